@@ -9,7 +9,7 @@ import numpy as np
 import special_test
 from jax import lax
 
-from jaxkern.ir.composites.registry import REALS
+from jaxkern.maths.registry import REALS
 
 
 def describe(bound):

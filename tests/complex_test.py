@@ -8,7 +8,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
 
-from jaxkern.ir import composites
+from jaxkern import maths
 
 _DTYPES = ["complex64", "complex128"]
 _SAMPLES = {"complex64": 2**14, "complex128": 200}
@@ -113,7 +113,7 @@ def _unsigned(z):
 
 
 def _exact_operations(z, w):
-    ordered = (composites.find(name, True)(z, w) for name in ("lt", "le", "gt", "ge"))
+    ordered = (maths.find(name, True)(z, w) for name in ("lt", "le", "gt", "ge"))
     return z + w, z - w, -z, lax.conj(z), z == w, z != w, lax.max(z, w), lax.min(z, w), *ordered
 
 

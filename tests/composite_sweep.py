@@ -11,7 +11,7 @@ from absl.testing import parameterized
 from jax import lax
 
 import jaxkern as jk
-from jaxkern.ir import composites
+from jaxkern import maths
 
 # Every call is padded to one length, so each function compiles once.
 _LENGTH = 2**15
@@ -19,7 +19,7 @@ _LAX_NAMES = {"regularized_incomplete_beta": "betainc"}
 
 
 def bounded(is_complex):
-    return [c for c in composites.registered() if c.bounds and c.is_complex == is_complex]
+    return [c for c in maths.registered() if c.bounds and c.is_complex == is_complex]
 
 
 def cases(is_complex, dtypes):
@@ -34,7 +34,7 @@ def arity(entry):
 
 def primitive(name, is_complex=False):
     """The function in `lax`, or the composite itself if this JAX predates the primitive."""
-    return getattr(lax, _LAX_NAMES.get(name, name), None) or composites.find(name, is_complex)
+    return getattr(lax, _LAX_NAMES.get(name, name), None) or maths.find(name, is_complex)
 
 
 @functools.cache

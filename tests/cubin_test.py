@@ -28,8 +28,8 @@ from jax import lax
 import jaxkern as jk
 from jaxkern.gpu.machine import Machine
 from jaxkern.gpu.triton import Triton
-from jaxkern.ir.fma import fma
 from jaxkern.ir.graph import MATHS
+from jaxkern.maths.fma import fma
 
 _INSTRUCTION = re.compile(r"(?:^|;)\s*(?:@!?%\w+\s+)?([a-z]\w*(?:\.[\w:]+)+)\s", re.MULTILINE)
 _SIGN_EXTENSION = r"^(cvt\.s64\.s32|(mul|mad)\.wide\.s32)"

@@ -13,8 +13,8 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 from jaxkern.cpu import compiler
-from jaxkern.ir.composites.registry import POSITIVE, REALS, Bound
 from jaxkern.ir.graph import MATHS
+from jaxkern.maths.registry import POSITIVE, REALS, Bound
 
 _UNIT = (-1.0, 1.0)
 _DOMAINS = {

@@ -11,7 +11,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 from scipy import special
 
-from jaxkern.ir import composites
+from jaxkern import maths
 
 _DTYPES = ("float32", "float64")
 _SAMPLES = {4: 2**15, 8: 200}
@@ -251,7 +251,7 @@ class ExactTest(sweep.TestCase):
 
     def test_polynomials(self):
         def both(x):
-            cubic = composites.find("polynomial", False)(x, *np.float32([1, 5, 0, 2]))
+            cubic = maths.find("polynomial", False)(x, *np.float32([1, 5, 0, 2]))
             return cubic, sweep.primitive("one_minus_square")(x)
 
         x = np.arange(-8, 8, dtype=np.float32)

@@ -1,4 +1,4 @@
-"""Writes jaxkern/ir/composites/coefficients.py.
+"""Writes jaxkern/maths/coefficients.py.
 
     python -m tools.fit_special
 
@@ -20,7 +20,7 @@ from tools.remez import max_error, remez
 
 Function = Callable[[mpf], mpf]
 
-_OUTPUT = pathlib.Path(__file__).parents[1] / "jaxkern/ir/composites/coefficients.py"
+_OUTPUT = pathlib.Path(__file__).parents[1] / "jaxkern/maths/coefficients.py"
 _TOLERANCE = {32: 2.0**-25, 64: 2.0**-54}
 
 # Where the ranges meet. The composites read these from the generated file.

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from jaxkern import maths
 from jaxkern.errors import Unsupported
-from jaxkern.ir import arrays, composites, control, jaxprs, reductions, scalars
+from jaxkern.ir import arrays, control, jaxprs, reductions, scalars
 from jaxkern.ir.builder import MAX_OPERATIONS, Builder, is_const, too_large
 from jaxkern.ir.graph import BOOL, Graph, Node, Port
 from jaxkern.ir.jaxprs import type_of
@@ -117,7 +118,7 @@ def _element_rule(scope: Scope, eqn: JaxprEqn) -> Callable[..., Element]:
         return functools.partial(_divide_in_row, scope)
     if rule := scalars.find(eqn, is_complex):
         return functools.partial(rule, scope.b, eqn)
-    if not (composite := composites.find(name, is_complex)):
+    if not (composite := maths.find(name, is_complex)):
         raise Unsupported(_no_form(name, is_complex))
     if name != "nextafter":
         dtypes = tuple(lane_dtype(dtype) if dtype in HALVES else dtype for dtype in dtypes)

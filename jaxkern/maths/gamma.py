@@ -10,12 +10,12 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxkern.ir.composites import coefficients
-from jaxkern.ir.composites.coefficients import STIRLING_FROM
-from jaxkern.ir.composites.floats import is_inf, polynomial, select, width
-from jaxkern.ir.composites.half_turns import cospi, sinpi
-from jaxkern.ir.composites.registry import POSITIVE, Bound, composite
-from jaxkern.ir.fma import fma
+from jaxkern.maths import coefficients
+from jaxkern.maths.coefficients import STIRLING_FROM
+from jaxkern.maths.floats import is_inf, polynomial, select, width
+from jaxkern.maths.fma import fma
+from jaxkern.maths.half_turns import cospi, sinpi
+from jaxkern.maths.registry import POSITIVE, Bound, composite
 
 _NEGATIVE = (-math.inf, 0.0)
 

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxkern.ir.composites import coefficients
-from jaxkern.ir.composites.floats import copy_sign, is_inf, polynomial, select, width
-from jaxkern.ir.composites.gamma import deviance, lgamma1p, poisson_peak
-from jaxkern.ir.composites.registry import POSITIVE, Bound, composite
-from jaxkern.ir.composites.series import Series, State, fraction_step, total, total_and_slope
+from jaxkern.maths import coefficients
+from jaxkern.maths.floats import copy_sign, is_inf, polynomial, select, width
+from jaxkern.maths.gamma import deviance, lgamma1p, poisson_peak
+from jaxkern.maths.registry import POSITIVE, Bound, composite
+from jaxkern.maths.series import Series, State, fraction_step, total, total_and_slope
 
 # The continued fraction needs about 90 / x terms for small a.
 _FRACTION_FROM = 1.0

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from jax import Array, lax
 
-from jaxkern.ir.composites import coefficients
-from jaxkern.ir.composites.floats import flip_sign, polynomial
-from jaxkern.ir.composites.registry import Bound, composite
+from jaxkern.maths import coefficients
+from jaxkern.maths.floats import flip_sign, polynomial
+from jaxkern.maths.registry import Bound, composite
 
 
 def _scaled(size: Array, near: Callable[[], Array], far: Mapping[int, Sequence[float]]) -> Array:

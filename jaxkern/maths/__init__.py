@@ -4,7 +4,7 @@ A composite is a JAX function of scalars with the signature of its primitive. Th
 it and expands the result in turn, so a composite may use any other.
 """
 
-from jaxkern.ir.composites import (  # noqa: F401
+from jaxkern.maths import (  # noqa: F401
     arithmetic,
     bessel,
     bits,
@@ -17,6 +17,6 @@ from jaxkern.ir.composites import (  # noqa: F401
     incomplete_gamma,
     zeta,
 )
-from jaxkern.ir.composites.registry import Bound, Composite, find, registered
+from jaxkern.maths.registry import Bound, Composite, find, registered
 
 __all__ = ["Bound", "Composite", "find", "registered"]

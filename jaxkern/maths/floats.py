@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxkern.ir.fma import fma, horner
+from jaxkern.maths.fma import fma, horner
 
 # Horner's rule waits on each step in turn, and past this length the CPU cannot hide the wait.
 _LONGEST_CHAIN = 12

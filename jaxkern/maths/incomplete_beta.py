@@ -9,11 +9,11 @@ import math
 
 from jax import Array, lax
 
-from jaxkern.ir.composites.floats import copy_sign, is_inf, select, two_product, two_sum, width
-from jaxkern.ir.composites.gamma import deviance, poisson_peak
-from jaxkern.ir.composites.registry import Bound, composite
-from jaxkern.ir.composites.series import Series, State, fraction_step, total
-from jaxkern.ir.fma import fma
+from jaxkern.maths.floats import copy_sign, is_inf, select, two_product, two_sum, width
+from jaxkern.maths.fma import fma
+from jaxkern.maths.gamma import deviance, poisson_peak
+from jaxkern.maths.registry import Bound, composite
+from jaxkern.maths.series import Series, State, fraction_step, total
 
 # At the mean the fraction needs about 6 cbrt(min(a, b)) terms. Past these sizes a corrected normal
 # distribution, whose error is about 1 / min(a, b), takes over, so the cap is never reached.

@@ -5,10 +5,10 @@ from typing import Any
 
 from jax import Array, lax
 
-from jaxkern.ir.composites import coefficients
-from jaxkern.ir.composites.floats import flip_sign, nearest, polynomial, select
-from jaxkern.ir.composites.registry import REALS, Bound, composite
-from jaxkern.ir.fma import fma
+from jaxkern.maths import coefficients
+from jaxkern.maths.floats import flip_sign, nearest, polynomial, select
+from jaxkern.maths.fma import fma
+from jaxkern.maths.registry import REALS, Bound, composite
 
 
 def is_odd(n: Array) -> Array:

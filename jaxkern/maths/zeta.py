@@ -5,13 +5,13 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxkern.ir.composites import coefficients
-from jaxkern.ir.composites.floats import is_nan, select, width
-from jaxkern.ir.composites.gamma import digamma
-from jaxkern.ir.composites.half_turns import is_odd
-from jaxkern.ir.composites.registry import POSITIVE, Bound, composite
-from jaxkern.ir.composites.series import State
-from jaxkern.ir.fma import fma
+from jaxkern.maths import coefficients
+from jaxkern.maths.floats import is_nan, select, width
+from jaxkern.maths.fma import fma
+from jaxkern.maths.gamma import digamma
+from jaxkern.maths.half_turns import is_odd
+from jaxkern.maths.registry import POSITIVE, Bound, composite
+from jaxkern.maths.series import State
 
 # The Euler-Maclaurin terms reach full precision once q exceeds s by this much.
 _MARGIN = {32: 4, 64: 8}

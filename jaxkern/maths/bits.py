@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxkern.ir.composites.floats import is_nan, select, to_signed, to_unsigned, width
-from jaxkern.ir.composites.registry import composite
+from jaxkern.maths.floats import is_nan, select, to_signed, to_unsigned, width
+from jaxkern.maths.registry import composite
 
 
 def _doublings(start: int, stop: int) -> list[int]:

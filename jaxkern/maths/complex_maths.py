@@ -11,8 +11,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxkern.ir.composites.complex_arithmetic import modulus, parts, rescale_for_squares
-from jaxkern.ir.composites.floats import (
+from jaxkern.maths.complex_arithmetic import modulus, parts, rescale_for_squares
+from jaxkern.maths.floats import (
     copy_sign,
     flip_sign,
     is_inf,
@@ -20,9 +20,9 @@ from jaxkern.ir.composites.floats import (
     nearest,
     select,
 )
-from jaxkern.ir.composites.registry import Bound, complex_composite
-from jaxkern.ir.composites.series import State
-from jaxkern.ir.fma import fma
+from jaxkern.maths.fma import fma
+from jaxkern.maths.registry import Bound, complex_composite
+from jaxkern.maths.series import State
 
 _LN2 = math.log(2)
 # Beyond this, exp(-2x) is lost beside 1 in either precision.

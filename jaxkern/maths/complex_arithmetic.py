@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxkern.ir.composites.floats import copy_sign, is_inf, is_nan, select
-from jaxkern.ir.composites.registry import REALS, Bound, complex_composite, composite
-from jaxkern.ir.fma import fma
+from jaxkern.maths.floats import copy_sign, is_inf, is_nan, select
+from jaxkern.maths.fma import fma
+from jaxkern.maths.registry import REALS, Bound, complex_composite, composite
 
 
 def parts(z: Array) -> tuple[Array, Array]:

@@ -5,10 +5,10 @@ from typing import Any
 
 from jax import Array, lax
 
-from jaxkern.ir.composites import coefficients
-from jaxkern.ir.composites.floats import flip_sign, polynomial, select, truncate, width
-from jaxkern.ir.composites.registry import Bound, composite
-from jaxkern.ir.fma import fma
+from jaxkern.maths import coefficients
+from jaxkern.maths.floats import flip_sign, polynomial, select, truncate, width
+from jaxkern.maths.fma import fma
+from jaxkern.maths.registry import Bound, composite
 
 
 def _at_most(x: Array, limit: float) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxkern.ir.composites.floats import (
+from jaxkern.maths.floats import (
     copy_sign,
     exponent,
     is_inf,
@@ -16,8 +16,8 @@ from jaxkern.ir.composites.floats import (
     two_product,
     two_sum,
 )
-from jaxkern.ir.composites.registry import Bound, complex_composite, composite
-from jaxkern.ir.fma import fma
+from jaxkern.maths.fma import fma
+from jaxkern.maths.registry import Bound, complex_composite, composite
 
 
 def _is_float(x: Array) -> bool:

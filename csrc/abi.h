@@ -1,11 +1,12 @@
 /* The contract between the runtime, compiled once, and each kernel, compiled on demand.
  *
  * A library exports a `jk_kernel` for each kernel in it. The runtime cuts the arrays into
- * blocks of rows and columns, and calls `run` on each. The kernel knows no shape.
+ * blocks of rows and columns, and calls `run` on each. Such a kernel knows no shape. One whose items
+ * are arrays knows their shapes and strides, and has `run_items` in its place.
  */
 #pragma once
 
-#define JK_ABI_VERSION 1
+#define JK_ABI_VERSION 2
 
 typedef __INT64_TYPE__ jk_int;
 
@@ -52,7 +53,8 @@ typedef struct {
   jk_int far; /* The arrays do not fit in the cache. */
   jk_int first_column;
   jk_int row_length;
-  char* scratch; /* `kept_bytes` for each lane of each vector of one row. */
+  char* kept; /* `kept_bytes` for each lane of each vector of one row. */
+  char* scratch;
 
   /* A row that is split over several blocks runs in stages. Stage s < `passes` writes the block's
    * share of the reductions of pass s to `partials`, and later stages read them, merged, from
@@ -64,10 +66,24 @@ typedef struct {
   const char* totals;
 } jk_block;
 
+/* A run of evenly spaced items. */
+typedef struct {
+  char* const* operands; /* The first item of each input, and then of each output. */
+  jk_int count;
+  char* scratch;
+} jk_items;
+
 typedef struct {
   jk_dtype dtype;
   int per_row;
 } jk_port;
+
+/* In elements. A summed output is given as doubles, to add to. */
+typedef struct {
+  jk_int step; /* From one item of a run to the next. */
+  jk_int span; /* From an item's first element to just past its last. */
+  int summed;
+} jk_item_port;
 
 typedef struct {
   int pass;
@@ -77,9 +93,11 @@ typedef struct {
 typedef struct {
   int abi_version;
   int lanes;
+  int together; /* How many vectors it works on at once. */
   int rowwise;
   int cost; /* Rough count of instructions for each vector. */
   int kept_bytes;
+  jk_int scratch_bytes;
   int passes; /* Those that reduce. */
   int input_count;
   int output_count;
@@ -87,4 +105,6 @@ typedef struct {
   int reduction_count;
   const jk_reduction* reductions;
   void (*run)(const jk_block* block);
+  const jk_item_port* item_ports;
+  void (*run_items)(const jk_items* items);
 } jk_kernel;

@@ -1,11 +1,36 @@
 """Every difference between the supported JAX versions, and nothing else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 DceRule = Callable[[list[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]]
+
+# The parameters that say how a scan's operands divide. JAX 0.11 gives them as trees.
+SCAN_STRUCTURE = ("num_consts", "num_carry", "ft_in", "ft_out")
+# From JAX 0.11 some functions, such as ldexp, stay whole until lowering, inside this primitive.
+WHOLE_FUNCTION = "call_hi_primitive"
+# The linear half of a custom_vjp, which can only be transposed.
+ONLY_TRANSPOSABLE = ("custom_lin", "call_hi_primitive_linearized")
+# Primitives that only call a jaxpr once differentiation is over, with their parameters. One of
+# those holds the jaxpr, and the others do not change its values.
+CALLS: dict[str, tuple[str, ...]] = {
+    "jit": (
+        *("jaxpr", "name", "inline", "keep_unused", "donated_invars", "compiler_options_kvs"),
+        *("in_shardings", "out_shardings", "in_layouts", "out_layouts", "ctx_mesh"),
+    ),
+    "call": ("call_jaxpr", "name"),
+    "closed_call": ("call_jaxpr", "name"),
+    "eval_jaxpr": ("call_jaxpr", "jaxpr", "name"),
+    "remat2": ("jaxpr", "prevent_cse", "differentiated", "policy"),
+    "custom_jvp_call": ("call_jaxpr", "jvp_jaxpr_fun", "num_consts", "symbolic_zeros"),
+    "custom_vjp_call": (
+        *("call_jaxpr", "fwd_jaxpr_thunk", "num_consts", "bwd", "out_trees", "symbolic_zeros"),
+    ),
+}
+# Primitives that a derivative replaces by the user's own rule, primal result included.
+CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call", WHOLE_FUNCTION)
 
 
 def dce_rule(rule: DceRule) -> Callable[..., Any]:
@@ -13,17 +38,20 @@ def dce_rule(rule: DceRule) -> Callable[..., Any]:
     return lambda used, *rest: rule(used, rest[-1])
 
 
-def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
-    """How many of a scan's operands are constants and carries. JAX 0.11 gives them as a tree."""
-    if "ft_in" in eqn.params:
-        constants, carries, _ = eqn.params["ft_in"].unpack()
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants and carries."""
+    if "ft_in" in params:
+        constants, carries, _ = params["ft_in"].unpack()
         return len(constants), len(carries)
-    return eqn.params["num_consts"], eqn.params["num_carry"]
+    return params["num_consts"], params["num_carry"]
 
 
-def definition(eqn: JaxprEqn) -> Callable[..., Any] | None:
-    """JAX 0.12 keeps some functions, such as ldexp, whole until lowering. This is their body."""
-    if eqn.primitive.name != "call_hi_primitive":
-        return None
+def definition(eqn: JaxprEqn) -> Callable[..., Any]:
+    """The body of a `WHOLE_FUNCTION`."""
     primitive: Any = eqn.primitive
     return lambda *args: primitive.to_lojax(*args, **eqn.params)
+
+
+def closed(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
+    """The two are one class from JAX 0.11."""
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())

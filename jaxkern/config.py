@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 
 import jax
 
+from jaxkern.errors import BadSetting
+
 BACKENDS = ("auto", "native", "xla", "interpret")
 
 
@@ -46,7 +48,7 @@ def cache_bytes() -> int:
     """The size past which the cache drops its least recently used kernels."""
     text = os.environ.get("JAXKERN_CACHE_MB") or "256"
     if not text.isdecimal():
-        raise ValueError(f"JAXKERN_CACHE_MB must be a whole number of megabytes; got {text!r}.")
+        raise BadSetting(f"JAXKERN_CACHE_MB must be a whole number of megabytes; got {text!r}.")
     return int(text) << 20
 
 

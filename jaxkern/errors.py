@@ -1,15 +1,31 @@
 """What jaxkern raises and warns about, and how it finds the user's line."""
 
 import os
+import sysconfig
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import jax
 
-_LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (__file__, jax.__file__))
+_OUR_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (__file__, jax.__file__))
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_PACKAGE_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 
 
 class FallbackWarning(UserWarning):
     """A kernel runs as plain XLA, for a reason that the user can mend."""
+
+
+class BadSetting(ValueError):
+    """An environment variable has a value that it cannot take."""
+
+
+class Line(NamedTuple):
+    path: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.path)}:{self.number}"
 
 
 class Unsupported(Exception):
@@ -19,7 +35,7 @@ class Unsupported(Exception):
         super().__init__(cause)
         self.cause = cause
         self.fix = fix
-        self.line: str | None = None
+        self.line: Line | None = None
 
     def __str__(self) -> str:
         return f"{self.cause} ({self.line})" if self.line else self.cause
@@ -29,9 +45,36 @@ class UnsupportedHere(Unsupported):
     """The machine is the cause, so one warning covers every kernel."""
 
 
-def user_line(frames: Iterable[tuple[str, int | None]]) -> str | None:
-    """The first (file, line) outside JAX and jaxkern, as `file.py:12`. Innermost comes first."""
-    for path, line in frames:
-        if not path.startswith(_LIBRARY_FOLDERS) and os.path.basename(path) != "contextlib.py":
-            return f"{os.path.basename(path)}:{line}"
-    return None
+class ByDesign(Unsupported):
+    """Plain XLA is the right way to run here, so there is nothing to warn about."""
+
+
+class NotARow(Unsupported):
+    """The program cannot run as passes over its row. It may still run with a row in each lane."""
+
+
+class OurFault(Unsupported):
+    """The program is valid, and jaxkern failed on it."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"of a bug in jaxkern, not in your program: {what}",
+            "report it to jaxkern with this message and the kernel",
+        )
+
+
+def is_ours(path: str) -> bool:
+    """Whether a file is JAX's or jaxkern's."""
+    return path.startswith(_OUR_FOLDERS)
+
+
+def is_library(path: str) -> bool:
+    installed = any(folder in path for folder in _PACKAGE_FOLDERS)
+    return installed or is_ours(path) or path.startswith((_STANDARD_LIBRARY, "<frozen "))
+
+
+def user_line(frames: Iterable[Line]) -> Line | None:
+    """The innermost line of the user's own. If all their code is installed, of any package."""
+    others = [frame for frame in frames if not is_ours(frame.path)]
+    installed = (x for x in others if any(folder in x.path for folder in _PACKAGE_FOLDERS))
+    return next((x for x in others if not is_library(x.path)), None) or next(installed, None)

@@ -1,9 +1,11 @@
 """The decorators."""
 
+import collections
 import functools
+import inspect
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +14,13 @@ from jax import lax
 
 from jaxkern import config, primitive
 from jaxkern import operands as checks
-from jaxkern.errors import Unsupported
-from jaxkern.ir.closures import MAX_TRACED_TABLE
-from jaxkern.ir.program import Axes, Call, Origin
-from jaxkern.ir.trace import Tracer, holds_tracers
+from jaxkern.frontend.program import Axes, Call, Origin
+from jaxkern.frontend.trace import Traced, item_type, trace_kernel
+from jaxkern.ir.graph import Shape
+from jaxkern.jitted import Jitted
 
-# How many sets of keyword values one kernel keeps compiled.
-_KEPT_VARIANTS = 256
+# How many sets of keyword values one kernel keeps compiled, and how many objects it is bound to.
+_KEPT_VARIANTS, _KEPT_OWNERS = 256, 16
 
 
 class Kernel:
@@ -33,25 +35,60 @@ class Kernel:
         self._origin = Origin(getattr(function, "__name__", "kernel"))
         self._variant = functools.lru_cache(_KEPT_VARIANTS, typed=True)(self._make_variant)
         self._plain = self._variant()
+        self._bound: collections.OrderedDict[Hashable, tuple[Kernel, Any]] = (
+            collections.OrderedDict()
+        )
 
     def __call__(self, /, *operands: Any, **keywords: Any) -> Any:
+        variant = self._plain
+        if keywords:
+            statics, keywords = checks.split_keywords(self._origin.name, keywords)
+            variant = self._variant(**statics)
         # The checks run only after a failure, which keeps an eager call as cheap as jit's.
         try:
-            return (self._variant(**keywords) if keywords else self._plain)(*operands)
-        except TypeError:
-            checks.check_hashable(self._origin.name, keywords)
-            checks.check_arrays(self._origin.name, operands)
-            raise
+            return variant.current(*operands, **keywords)
+        except TypeError as error:
+            if not checks.has_array_likes((operands, keywords)):
+                checks.check_arrays(self._origin.name, operands, keywords)
+                checks.check_no_lists(error, operands)
+                raise
+        operands, keywords = checks.with_arrays((operands, keywords))
+        return variant.current(*operands, **keywords)
+
+    def __get__(self, owner: Any, kind: type | None = None) -> "Kernel":
+        """A method's kernel closes over its `self`. Any other kernel stays as it is in a class."""
+        if owner is None or not self._is_method:
+            return self
+        # It is traced again once an attribute holds another value.
+        state = jax.tree.leaves(getattr(owner, "__dict__", owner))
+        key = (id(owner), *map(id, state))
+        if (entry := self._bound.pop(key, None)) is None:
+            entry = Kernel(self._function.__get__(owner), self._rowwise), state
+            entry[0]._origin = self._origin
+        if not any(isinstance(x, jax.core.Tracer) for x in state):
+            self._bound[key] = entry
+            if len(self._bound) > _KEPT_OWNERS:
+                self._bound.popitem(last=False)
+        return entry[0]
+
+    @functools.cached_property
+    def _is_method(self) -> bool:
+        is_function = inspect.isfunction(self._function)
+        return is_function and list(inspect.signature(self._function).parameters)[:1] == ["self"]
 
     def explain(self, /, *operands: Any, **keywords: Any) -> str:
         """Which back end would run this call, why, and the generated source."""
-        report = primitive.explain(functools.partial(self, **keywords), *operands)
+        report = primitive.explain(self, *operands, **keywords)
         return report or f"{self._origin.name}() is traced in line, as plain XLA."
 
     def __repr__(self) -> str:
         return f"<{'row' if self._rowwise else 'element-wise'} kernel {self._origin.name}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
+        if inspect.ismethod(self._function):
+            owner, name = self._function.__self__, self._function.__name__
+            if isinstance(inspect.getattr_static(owner, name, None), Kernel):
+                return getattr, (owner, name)
         # A decorated function cannot be pickled by name, as its name now means this object.
         name = getattr(self, "__qualname__", "")
         found = functools.reduce(
@@ -61,84 +98,80 @@ class Kernel:
         )
         return name if found is self else (Kernel, (self._function, self._rowwise))
 
-    def _make_variant(self, /, *, donate: bool = False, **statics: Any) -> Callable[..., Any]:
+    def _make_variant(self, /, *, donate: bool = False, **statics: Any) -> Jitted:
         axis = statics.pop("axis", -1) if self._rowwise else ()
 
-        @functools.cache
-        def tracer(present: tuple[bool, ...]) -> Tracer:
-            def function(*arrays: Any) -> Any:
-                given = iter(arrays)
-                return self._function(*(next(given) if p else None for p in present), **statics)
+        def call(*operands: Any, **keywords: Any) -> tuple[Any, Sequence[Any]]:
+            operands, keywords = checks.with_arrays((operands, keywords))
+            checks.check_arrays(self._origin.name, operands, keywords)
+            arrays, tree = jax.tree.flatten((operands, keywords))
 
-            return Tracer(self._origin, function, self._rowwise)
+            def function(*leaves: Any) -> Any:
+                args, kwargs = jax.tree.unflatten(tree, leaves)
+                return self._function(*args, **kwargs, **statics)
 
-        def call(*operands: Any) -> Any:
-            checks.check_arrays(self._origin.name, operands)
-            arrays = [x for x in operands if x is not None]
-            return self._call(tracer(tuple(x is not None for x in operands)), arrays, axis, donate)
+            return self._call(function, list(map(primitive.whole, arrays)), axis, bool(donate))
 
-        call.__name__ = call.__qualname__ = self._origin.name
-        return jax.jit(call)
+        return Jitted(call, self._origin.name)
 
-    def _call(self, tracer: Tracer, arrays: list[Any], axis: checks.Axis, donate: bool) -> Any:
+    def _call(
+        self, function: Callable[..., Any], arrays: list[Any], axis: checks.Axis, donate: bool
+    ) -> tuple[Any, Sequence[Any]]:
+        """The results, and the values that the function closes over."""
         name = self._origin.name
         shape = checks.broadcast_shape(name, [jnp.shape(x) for x in arrays])
         axes = checks.row_axes(name, axis, shape)
         length = math.prod(shape[d] for d in axes)
 
-        def inner_aval(x: Any) -> Any:
-            aval = jax.typeof(x)
-            sizes = (1,) * (len(shape) - aval.ndim) + aval.shape
+        def seen(x: Any) -> Shape:
+            sizes = (1,) * (len(shape) - jnp.ndim(x)) + jnp.shape(x)
             row = (length if any(sizes[d] != 1 for d in axes) else 1,)
-            return jax.ShapeDtypeStruct(
-                row if self._rowwise and (aval.ndim or not shape) else (),
-                aval.dtype,
-                weak_type=aval.weak_type,
-            )
+            return row if self._rowwise and (jnp.ndim(x) or not shape) else ()
 
-        traced, closed_over = tracer([inner_aval(x) for x in arrays], length)
-        row = {d: shape[d] for d in axes}
-        arrays = [*arrays, *traced.closure.operands(closed_over, len(shape), row)]
-        shape = checks.broadcast_shape(name, [jnp.shape(x) for x in arrays])
-        jaxpr = traced.program.jaxpr
-        operands = [
-            lax.expand_dims(_cast(x, aval.dtype), range(len(shape) - jnp.ndim(x)))
-            for x, aval in zip(arrays, jaxpr.in_avals, strict=True)
+        avals = [item_type(x, seen(x)) for x in arrays]
+        traced = trace_kernel(self._origin, function, avals, length if self._rowwise else None)
+        program = traced.program
+        arrays += _closed_over(traced, [n if d in axes else 1 for d, n in enumerate(shape)])
+        owns = program.input_shapes
+        domains = [
+            jnp.shape(x)[: jnp.ndim(x) - len(own)] for x, own in zip(arrays, owns, strict=True)
         ]
-        summed = ((),) * len(jaxpr.out_avals)
-        call = Call(traced.program, shape, axes, summed, config.current_backend(), bool(donate))
-        results = _without_row_axes(_run(call, operands), jaxpr.out_avals, axes)
-        return jax.tree.unflatten(traced.result_tree, results)
+        shape = checks.broadcast_shape(name, domains)
+        with program.settings():
+            operands = [
+                lax.expand_dims(_cast(x, aval.dtype), range(len(shape) - len(domain)))
+                for x, aval, domain in zip(arrays, program.jaxpr.in_avals, domains, strict=True)
+            ]
+        call = Call.of(
+            program, shape, axes if length != 1 else (), config.current_backend(), donate
+        )
+        results = _without_row_axes(primitive.run(call, operands, traced.error), traced, axes)
+        return jax.tree.unflatten(traced.result_tree, results), traced.closed_over
+
+
+def _closed_over(traced: Traced, row_shape: Sequence[int]) -> list[Any]:
+    rows = traced.program.row_inputs[len(traced.program.row_inputs) - len(traced.closed_over) :]
+    values = map(primitive.whole, traced.closed_over)
+    return [
+        jnp.reshape(x, row_shape) if is_row else x for x, is_row in zip(values, rows, strict=True)
+    ]
 
 
 def _cast(x: Any, dtype: Any) -> Any:
     return x if jax.typeof(x).dtype == dtype else lax.convert_element_type(x, dtype)
 
 
-def _run(call: Call, operands: list[Any]) -> list[Any]:
-    """Binds the primitive, unless the program is one that it cannot carry."""
-    if call.program.jaxpr.effects:
-        error = Unsupported("it has side effects, such as jax.debug.print", "remove them")
-    elif holds_tracers(call.program):
-        error = Unsupported(
-            f"it closes over a traced array of more than {MAX_TRACED_TABLE} entries",
-            "index that array outside the kernel",
-        )
-    else:
-        return primitive.bind(call, operands)
-    primitive.fall_back(call, error)
-    return primitive.inline.run(call, *operands)
-
-
-def _without_row_axes(results: list[Any], avals: Sequence[Any], axes: Axes) -> list[Any]:
-    return [y if a.ndim else lax.squeeze(y, axes) for y, a in zip(results, avals, strict=True)]
+def _without_row_axes(results: Sequence[Any], traced: Traced, axes: Axes) -> list[Any]:
+    pairs = zip(results, traced.result_types, strict=True)
+    return [y if aval.ndim else lax.squeeze(y, axes) for y, aval in pairs]
 
 
 def elementwise(function: Callable[..., Any]) -> Kernel:
     """Makes a kernel from a function of scalars. A call broadcasts its operands as NumPy does.
 
-    Positional arguments are operands, and keyword arguments are static. The function may return a
-    tuple. `donate=True` in a call writes the result over the first operand that fits it.
+    Positional arguments are operands: arrays, or pytrees of them. A keyword argument is an operand
+    if it holds an array, and is static otherwise. The function may return a pytree. `donate=True`
+    in a call writes the result over the first operand that fits it.
     """
     return Kernel(function, rowwise=False)
 

@@ -28,7 +28,7 @@ from jax import lax
 import jaxkern as jk
 from jaxkern.gpu.machine import Machine
 from jaxkern.gpu.triton import Triton
-from jaxkern.ir.graph import MATHS
+from jaxkern.ir.ops import MATHS
 from jaxkern.maths.fma import fma
 
 _INSTRUCTION = re.compile(r"(?:^|;)\s*(?:@!?%\w+\s+)?([a-z]\w*(?:\.[\w:]+)+)\s", re.MULTILINE)

@@ -13,7 +13,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 from jaxkern.cpu import compiler
-from jaxkern.ir.graph import MATHS
+from jaxkern.ir.ops import MATHS
 from jaxkern.maths.registry import POSITIVE, REALS, Bound
 
 _UNIT = (-1.0, 1.0)

@@ -23,7 +23,7 @@ import jaxkern as jk
 from jaxkern.gpu import block, tiling
 from jaxkern.gpu.fmod import fmod
 from jaxkern.gpu.interpreter import Interpreter
-from jaxkern.ir.graph import MATHS
+from jaxkern.ir.ops import MATHS
 from jaxkern.primitive import explain, route
 
 TRITON_CALL = "__gpu$xla.gpu.triton"

@@ -59,13 +59,6 @@ JK_INLINE V divide(V a, V b) {
   }
 }
 
-template <class T, class V>
-JK_INLINE Like<T, V> lookup(const T* table, V index) {
-  Like<T, V> result{};
-  for (int i = 0; i < lanes<V>; ++i) result[i] = table[index[i]];
-  return result;
-}
-
 // Calls a maths function instead of inlining it, which keeps compile time linear in a long kernel.
 template <auto Function, class... Args>
 __attribute__((noinline)) auto outlined(Args... args) {

@@ -11,6 +11,7 @@
 #include "memory.h"
 #include "ops.h"
 #include "reduce.h"
+#include "scratch.h"
 
 namespace jk {
 
@@ -96,7 +97,7 @@ struct At {
 
   template <class V>
   JK_INLINE char* kept(int offset) const {
-    return row.block.scratch + offset * N * row.vectors + k * sizeof(V);
+    return row.block.kept + offset * N * row.vectors + k * sizeof(V);
   }
 
   template <class V>
@@ -167,6 +168,8 @@ struct Row {
   JK_INLINE V length(V) const {
     return splat<V>(block.row_length);
   }
+
+  JK_INLINE char* scratch() const { return block.scratch; }
 
   // Whether the arrays are too large for the cache. Prefetching slows a cheap pass if they are not.
   JK_INLINE bool far() const { return block.far; }

@@ -9,6 +9,7 @@
 #pragma once
 
 #define JK_INLINE inline __attribute__((always_inline))
+#define JK_BODY __attribute__((always_inline))
 #define JK_COLD __attribute__((noinline, cold))
 
 namespace jk {

@@ -2,6 +2,8 @@
 
 #include <stdexcept>
 
+#include "item_job.h"
+#include "job.h"
 #include "registry.h"
 #include "team.h"
 #include "xla/ffi/api/ffi.h"
@@ -19,7 +21,8 @@ Buffer describe(const ffi::AnyBuffer& buffer) {
           span(buffer.dimensions())};
 }
 
-std::unique_ptr<Job> make_job(ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
+// `axes` holds the row axes, or for a kernel of items, each buffer's strides along the domain.
+std::unique_ptr<Work> make_job(ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
                               std::string_view key, Integers shape, Integers axes) {
   const jk_kernel* const kernel = find_kernel(key);
   if (!kernel) {
@@ -41,10 +44,11 @@ std::unique_ptr<Job> make_job(ffi::RemainingArgs inputs, ffi::RemainingRets outp
   for (size_t i = 0; i < outputs.size(); ++i) {
     buffers.push_back(describe(*outputs.get<ffi::AnyBuffer>(i).value()));
   }
+  if (kernel->run_items) return std::make_unique<ItemJob>(*kernel, span(shape), span(axes), buffers);
   return std::make_unique<Job>(*kernel, span(shape), span(axes), buffers);
 }
 
-void start(std::unique_ptr<Job> job, ffi::ThreadPool& pool, ffi::Promise promise) {
+void start(std::unique_ptr<Work> job, ffi::ThreadPool& pool, ffi::Promise promise) {
   int members = Team::useful_members(*job);
   if (members > 1) members = std::min<int64_t>(members, pool.num_threads());
   if (members <= 1) {

@@ -100,7 +100,8 @@ void Job::run_box(int stage, int64_t task) const {
     if (rows_are_done && d >= batch) box.extent[d] = tile.extent[d];
   }
 
-  char* const scratch = thread_scratch(plan_.scratch_bytes);
+  const Scratch held(plan_.scratch_bytes);
+  char* const scratch = held.get();
   // Kept between tasks, so that a task allocates nothing.
   thread_local std::vector<Window> windows;
   thread_local std::vector<jk_operand> operands;
@@ -120,7 +121,8 @@ void Job::run_box(int stage, int64_t task) const {
   block.across = plan_.across;
   block.far = plan_.far;
   block.row_length = domain_.columns();
-  block.scratch = scratch + plan_.kept_offset;
+  block.kept = scratch + plan_.kept_offset;
+  block.scratch = scratch + plan_.own_offset;
   block.stage = stage;
   const int64_t box_column = first_column(domain_, box);
   block.first_column = -1;

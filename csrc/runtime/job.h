@@ -1,24 +1,20 @@
-// One call of a kernel, as steps that run in order. The tasks of a step may run in parallel.
-//
-//   Job job(kernel, shape, axes, buffers);
-//   for (int step = 0; step < job.steps(); ++step)
-//     for (int64_t task = 0; task < job.tasks(step); ++task) job.run(step, task);
+// One call of a kernel whose operands are elements or rows.
 #pragma once
 
 #include "sums.h"
 #include "window.h"
+#include "work.h"
 
 namespace jk {
 
-class Job {
+class Job final : public Work {
  public:
   Job(const jk_kernel& kernel, Span shape, Span axes, const std::vector<Buffer>& buffers);
-  Job(const Job&) = delete;
 
-  int steps() const { return steps_.size(); }
-  int64_t tasks(int step) const { return steps_[step].tasks; }
-  double nanoseconds() const { return plan_.nanoseconds; }
-  void run(int step, int64_t task) const;
+  int steps() const override { return steps_.size(); }
+  int64_t tasks(int step) const override { return steps_[step].tasks; }
+  double nanoseconds() const override { return plan_.nanoseconds; }
+  void run(int step, int64_t task) const override;
 
  private:
   enum class Kind { kBoxes, kMergeRows, kCombineSums };

@@ -11,6 +11,7 @@ namespace jk {
 namespace {
 
 constexpr uintptr_t kHugePage = 2 << 20;
+constexpr int64_t kMostKept = 16 << 20;
 std::atomic<bool> huge_pages{true};
 
 }  // namespace
@@ -21,14 +22,17 @@ Bytes allocate(int64_t size) {
   return Bytes(static_cast<char*>(memory));
 }
 
-char* thread_scratch(int64_t size) {
-  thread_local Bytes memory;
+Scratch::Scratch(int64_t size) {
+  thread_local Bytes kept;
   thread_local int64_t capacity = -1;
-  if (size > capacity) {
-    memory = allocate(size);
+  if (size > kMostKept) {
+    owned_ = allocate(size);
+    advise_huge_pages(owned_.get(), size);
+  } else if (size > capacity) {
+    kept = allocate(size);
     capacity = size;
   }
-  return memory.get();
+  data_ = owned_ ? owned_.get() : kept.get();
 }
 
 void advise_huge_pages([[maybe_unused]] char* data, int64_t size) {

@@ -15,8 +15,16 @@ using Bytes = std::unique_ptr<char[], Free>;
 // Aligned for any vector, and not initialised. Throws std::bad_alloc.
 Bytes allocate(int64_t size);
 
-// Valid until this thread's next call.
-char* thread_scratch(int64_t size);
+// One task's scratch. A thread keeps it for its next task, unless it is large.
+class Scratch {
+ public:
+  explicit Scratch(int64_t size);
+  char* get() const { return data_; }
+
+ private:
+  Bytes owned_;
+  char* data_;
+};
 
 // Writing a large fresh output is mostly page faults, and a huge page takes one in place of 512.
 void advise_huge_pages(char* data, int64_t size);

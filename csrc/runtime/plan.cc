@@ -2,14 +2,10 @@
 
 #include <algorithm>
 
+#include "work.h"
+
 namespace jk {
 namespace {
-
-// A task is long enough to hide its set-up, and there are enough for threads to finish together.
-constexpr double kShortestTask = 6000, kLongestTask = 24000;  // In nanoseconds.
-constexpr int kWantedTasks = 16;
-constexpr double kNanosecondsPerByte = 0.012;
-constexpr double kNanosecondsPerInstruction = 0.2;
 
 // What a call can expect to keep of a last-level cache that it shares.
 constexpr double kCacheBytes = 11 << 20;
@@ -56,8 +52,8 @@ class Planner {
                                kNanosecondsPerByte * bytes / elements;
     plan_.nanoseconds = per_element * elements;
     plan_.far = bytes > kCacheBytes;
-    const double task = std::clamp(plan_.nanoseconds / kWantedTasks, kShortestTask, kLongestTask);
-    volume_ = round_up(int64_t(task / per_element) + 1, lanes_);
+    const double task = task_nanoseconds(plan_.nanoseconds);
+    volume_ = round_up(int64_t(task / per_element) + 1, lanes_ * kernel_.together);
     kernel_.rowwise ? orient_rows() : orient_elements();
     choose_box();
     choose_tile();
@@ -237,8 +233,9 @@ class Planner {
     }
     const int64_t width = columns(plan_.tile);
     plan_.kept_offset = offset;
-    plan_.scratch_bytes =
-        offset + kernel_.kept_bytes * (plan_.across ? width * lanes_ : round_up(width, lanes_));
+    offset += kernel_.kept_bytes * (plan_.across ? width * lanes_ : round_up(width, lanes_));
+    plan_.own_offset = round_up(offset, JK_SLOT_BYTES);
+    plan_.scratch_bytes = plan_.own_offset + kernel_.scratch_bytes;
   }
 
   const jk_kernel& kernel_;

@@ -23,6 +23,12 @@ void narrow(char* to, const char* from, int64_t count) {
 
 }  // namespace
 
+void store_floats(char* to, jk_dtype dtype, const char* from, int64_t count) {
+  if (dtype == JK_F16) return narrow<f16>(to, from, count);
+  if (dtype == JK_BF16) return narrow<bf16>(to, from, count);
+  std::memcpy(to, from, count * bytes_of(dtype));
+}
+
 Sums::Sums(const Domain& domain, const Plan& plan, int index)
     : operand_(domain.operands[index]), rank_(domain.rank), type_(sum_type(operand_.dtype)) {
   for (int d = rank_; d-- > 0;) {
@@ -56,14 +62,7 @@ void Sums::combine(int64_t chunk) const {
     upper_half.add_axis(count, 1, 1);
     upper_half.add(total, total + ceil_div(left, 2) * copy_bytes_, type_);
   }
-  char* const to = operand_.data + first * bytes_of(operand_.dtype);
-  if (operand_.dtype == JK_F16) {
-    narrow<f16>(to, total, count);
-  } else if (operand_.dtype == JK_BF16) {
-    narrow<bf16>(to, total, count);
-  } else {
-    std::memcpy(to, total, count * bytes_of(type_));
-  }
+  store_floats(operand_.data + first * bytes_of(operand_.dtype), operand_.dtype, total, count);
 }
 
 }  // namespace jk

@@ -9,6 +9,9 @@
 
 namespace jk {
 
+// Writes elements that are given in the `sum_type` of their dtype.
+void store_floats(char* to, jk_dtype dtype, const char* from, int64_t count);
+
 class Sums {
  public:
   Sums(const Domain& domain, const Plan& plan, int index);

@@ -21,13 +21,13 @@ void relax() {
 
 }  // namespace
 
-Team::Team(std::unique_ptr<Job> job, int members, std::function<void(bool)> on_done)
+Team::Team(std::unique_ptr<Work> job, int members, std::function<void(bool)> on_done)
     : job_(std::move(job)),
       members_(members),
       on_done_(std::move(on_done)),
       counters_(job_->steps() * (members + 1)) {}
 
-int Team::useful_members(const Job& job) {
+int Team::useful_members(const Work& job) {
   const double most = std::min<double>(job.tasks(0), 1 << 16);
   return std::clamp(job.nanoseconds() / kNanosecondsPerMember, 1.0, most);
 }

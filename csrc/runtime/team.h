@@ -11,20 +11,21 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <vector>
 
-#include "job.h"
+#include "work.h"
 
 namespace jk {
 
 class Team {
  public:
   // `on_done` is told whether every task found the memory that it needed.
-  Team(std::unique_ptr<Job> job, int members, std::function<void(bool)> on_done);
+  Team(std::unique_ptr<Work> job, int members, std::function<void(bool)> on_done);
 
   void work(int member);
 
   // How many threads the job can keep busy for longer than it takes to wake them.
-  static int useful_members(const Job& job);
+  static int useful_members(const Work& job);
 
  private:
   struct alignas(64) Counter {
@@ -34,7 +35,7 @@ class Team {
   int64_t run_tasks(int step, int member);
   bool linger_past(int step) const;
 
-  const std::unique_ptr<Job> job_;
+  const std::unique_ptr<Work> job_;
   const int members_;
   const std::function<void(bool)> on_done_;
   // For each step: the tasks claimed from each member's share, then the tasks finished.

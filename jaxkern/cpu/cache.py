@@ -4,7 +4,7 @@ import functools
 import hashlib
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from jaxkern import _runtime
@@ -20,18 +20,19 @@ def _headers() -> bytes:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
 
-def key_of(source: str, target: str) -> str:
+def key_of(source: str, target: str, users_flags: Sequence[str] = ()) -> str:
     """Covers all that decides what the code does. Not the compiler: a hit must not need one."""
-    text = "\n".join([target, *compiler.flags(target), source])
+    text = "\n".join([target, *users_flags, *compiler.flags(target), source])
     return hashlib.sha256(_headers() + text.encode()).hexdigest()[:32]
 
 
 def translation_unit(sources: Iterable[str], target: str) -> str:
     """Any number of kernels, each exported under its key."""
-    return "".join(
-        f"#define JK_KERNEL {_symbol(key_of(source, target))}\n{source}#undef JK_KERNEL\n"
-        for source in sources
-    )
+    return "".join(_exported(source, key_of(source, target)) for source in sources)
+
+
+def _exported(source: str, key: str) -> str:
+    return f"#define JK_KERNEL {_symbol(key)}\n{source}#undef JK_KERNEL\n"
 
 
 def _symbol(key: str) -> str:
@@ -40,9 +41,12 @@ def _symbol(key: str) -> str:
 
 def load(source: str) -> str:
     """Makes the kernel known to the handler, and returns its key."""
-    key = key_of(source, compiler.target())
-    with _locks.setdefault(key, threading.Lock()):
-        if not (_runtime.is_loaded(key) or _loads(key, store.prebuilt(key))):
+    plain = key_of(source, compiler.target())
+    with _locks.setdefault(plain, threading.Lock()):
+        if _runtime.is_loaded(plain) or _loads(plain, store.prebuilt(plain)):
+            return plain
+        key = key_of(source, compiler.target(), compiler.users_flags())
+        if not _runtime.is_loaded(key):
             with store.user_folder() as folder:
                 if not (folder and _loads(key, store.fetch(folder, key))):
                     _compile(source, key, folder)
@@ -65,7 +69,7 @@ def _compile(source: str, key: str, folder: Path | None) -> None:
     try:
         with tempfile.TemporaryDirectory(prefix="jaxkern-", ignore_cleanup_errors=True) as scratch:
             library = Path(scratch, f"{key}.so")
-            compiler.build(translation_unit([source], target), target, library)
+            compiler.build(_exported(source, key), target, library)
             if folder:
                 store.put(folder, key, library.read_bytes())
             if not (folder and _loads(key, store.fetch(folder, key))):

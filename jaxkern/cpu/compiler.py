@@ -1,7 +1,9 @@
 """Finding and running the C++ compiler."""
 
+import contextlib
 import functools
 import importlib.util
+import itertools
 import os
 import shlex
 import shutil
@@ -9,7 +11,7 @@ import subprocess
 from pathlib import Path
 
 from jaxkern import _runtime, config
-from jaxkern.errors import Unsupported, UnsupportedHere
+from jaxkern.errors import BadSetting, OurFault, UnsupportedHere
 
 # A wheel carries a copy of the headers. A checkout and Bazel's runfiles have them in csrc/.
 _PACKAGED = Path(__file__).with_name("include")
@@ -18,9 +20,12 @@ INCLUDE = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "csrc
 _FLAGS = (
     *("-std=c++17", "-O2", "-shared", "-fPIC", "-nostdlib", "-fno-exceptions", "-s", "-pipe"),
     "-fvisibility=hidden",
+    # These come after the words of CXX, and so undo a -ffast-math there.
+    *("-fno-fast-math", "-fno-unsafe-math-optimizations", "-fno-finite-math-only"),
     # Integers wrap, and the user's a * b + c rounds twice.
     *("-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
 )
+_SHOWN_OUTPUT = 4000
 # Each names its baseline, because a compiler's default may be more than that: zig's is this CPU.
 _SSE2 = ("-march=x86-64",)
 _AVX2 = (*_SSE2, "-mavx2", "-mfma", "-mf16c", "-mbmi2")
@@ -38,7 +43,7 @@ def target() -> str:
     available = _runtime.simd_targets()
     chosen = config.simd() or available[0]
     if chosen not in available:
-        raise ValueError(f"JAXKERN_SIMD is {chosen!r}, but this CPU runs {', '.join(available)}.")
+        raise BadSetting(f"JAXKERN_SIMD is {chosen!r}, but this CPU runs {', '.join(available)}.")
     return chosen
 
 
@@ -46,14 +51,28 @@ def flags(target: str) -> tuple[str, ...]:
     return (*_FLAGS, *_TARGET_FLAGS.get(target, ()))
 
 
+def _chosen() -> list[str]:
+    """The words of CXX. A path with spaces or a stray quote in it is one word."""
+    chosen = config.compiler() or ""
+    with contextlib.suppress(ValueError):
+        if not shutil.which(chosen):
+            return shlex.split(chosen)
+    return [chosen]
+
+
+def users_flags() -> list[str]:
+    """The options in CXX, which may change what the code does, or where it can run."""
+    return list(itertools.dropwhile(lambda word: not word.startswith("-"), _chosen()))
+
+
 def find() -> list[str]:
     """The command that starts a compiler: CXX, else the system's, else PyPI's ziglang."""
-    chosen = config.compiler()
-    # A path with spaces in it is one word.
-    if chosen and (words := [chosen] if shutil.which(chosen) else shlex.split(chosen)):
+    if words := _chosen():
         if shutil.which(words[0]):
             return words
-        raise UnsupportedHere(f"CXX is {chosen!r}, which is not a program", "correct or unset CXX")
+        raise UnsupportedHere(
+            f"CXX is {config.compiler()!r}, which is not a program", "correct or unset CXX"
+        )
     for name in ("c++", "g++", "clang++"):
         if shutil.which(name):
             return [name]
@@ -66,6 +85,16 @@ def find() -> list[str]:
 
 def build(source: str, target: str, library: Path) -> None:
     """Compiles `source` to `library`, whose folder it uses for scratch."""
+    if (failure := _run(source, target, library)) is None:
+        return
+    # A compiler that cannot build an empty kernel is at fault. Otherwise our source is.
+    if _run('#include "kernel/kernel.h"\n', target, library.with_name("probe.so")):
+        raise UnsupportedHere(failure, "set CXX to g++ 12, clang++ 14 or later")
+    raise OurFault(f"its C++ does not build: {failure}")
+
+
+def _run(source: str, target: str, library: Path) -> str | None:
+    """What went wrong, if anything."""
     file = library.with_suffix(".cc")
     file.write_text(source)
     command = [*find(), *flags(target), f"-I{INCLUDE}", str(file), "-o", str(library)]
@@ -81,9 +110,9 @@ def build(source: str, target: str, library: Path) -> None:
         stderr=subprocess.STDOUT,
         errors="replace",
     )
-    if done.returncode or not library.exists():
-        raise Unsupported(
-            f"the compiler failed with status {done.returncode}:\n"
-            f"$ {shlex.join(command)}\n{done.stdout}",
-            "set CXX to g++ 12, clang++ 14 or later",
-        )
+    if not done.returncode and library.exists():
+        return None
+    return (
+        f"the compiler failed with status {done.returncode}:\n"
+        f"$ {shlex.join(command)}\n{done.stdout[:_SHOWN_OUTPUT]}"
+    )

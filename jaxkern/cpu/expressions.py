@@ -5,40 +5,49 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern.ir.graph import BOOL, MATHS, Node
+from jaxkern.ir.graph import Node
+from jaxkern.ir.ops import BOOL, MATHS, Op
 
 _SPECIAL_TYPES = {BOOL: "pred", np.dtype(jnp.bfloat16): "bf16"}
 
-_TEXT = {
-    "add": "{0} + {1}",
-    "sub": "{0} - {1}",
-    "mul": "{0} * {1}",
-    "div": "divide({0}, {1})",
-    "neg": "-{0}",
-    "abs": "abs({0})",
-    "max": "maximum({0}, {1})",
-    "min": "minimum({0}, {1})",
-    "and": "{0} & {1}",
-    "or": "{0} | {1}",
-    "xor": "{0} ^ {1}",
-    "not": "~{0}",
-    "shl": "{0} << {1}",
-    "shr": "{0} >> {1}",
-    "eq": "to_mask<Mask>({0} == {1})",
-    "ne": "to_mask<Mask>({0} != {1})",
-    "lt": "to_mask<Mask>({0} < {1})",
-    "le": "to_mask<Mask>({0} <= {1})",
-    "select": "where({0}, {1}, {2})",
-    "cast": "convert<{lane}>({0})",
-    "bitcast": "bit_cast<{vector}>({0})",
-    "copy": "{0}",
-    "fma": "fma({0}, {1}, {2})",
-    "floor": "round<kDown>({0})",
-    "ceil": "round<kUp>({0})",
-    "round": "round<kNearestEven>({0})",
-    "sqrt": "sqrt({0})",
-    "index": "at.index({vector}{{}})",
-    "length": "row.length({vector}{{}})",
+_INSTRUCTIONS = {
+    Op.FLOOR: "round<kDown>({0})",
+    Op.CEIL: "round<kUp>({0})",
+    Op.ROUND: "round<kNearestEven>({0})",
+    Op.SQRT: "sqrt({0})",
+}
+# These are in kernel/math.h.
+LIBRARY = frozenset(MATHS.values()) - _INSTRUCTIONS.keys()
+# The text of each operation that needs nothing but its arguments. `statements.py` has the others.
+EXPRESSIONS = {
+    Op.ADD: "{0} + {1}",
+    Op.SUB: "{0} - {1}",
+    Op.MUL: "{0} * {1}",
+    Op.DIV: "divide({0}, {1})",
+    Op.NEG: "-{0}",
+    Op.ABS: "abs({0})",
+    Op.MAX: "maximum({0}, {1})",
+    Op.MIN: "minimum({0}, {1})",
+    Op.FMA: "fma({0}, {1}, {2})",
+    Op.AND: "{0} & {1}",
+    Op.OR: "{0} | {1}",
+    Op.XOR: "{0} ^ {1}",
+    Op.NOT: "~{0}",
+    Op.SHL: "{0} << {1}",
+    Op.SHR: "{0} >> {1}",
+    Op.EQ: "to_mask<Mask>({0} == {1})",
+    Op.NE: "to_mask<Mask>({0} != {1})",
+    Op.LT: "to_mask<Mask>({0} < {1})",
+    Op.LE: "to_mask<Mask>({0} <= {1})",
+    Op.SELECT: "where({0}, {1}, {2})",
+    Op.CAST: "convert<{lane}>({0})",
+    Op.BITCAST: "bit_cast<{vector}>({0})",
+    Op.TO_HALF: "to_half<{half}>({0})",
+    Op.FROM_HALF: "from_half<{half}>({0})",
+    Op.INDEX: "at@.index({vector}{{}})",
+    Op.LENGTH: "row.length({vector}{{}})",
+    **_INSTRUCTIONS,
+    **{op: "{function}({0})" if op.spec.arity == 1 else "{function}({0}, {1})" for op in LIBRARY},
 }
 
 
@@ -48,10 +57,6 @@ def lane_type(dtype: np.dtype) -> str:
 
 def vector_type(dtype: np.dtype) -> str:
     return "Mask" if dtype == BOOL else f"V<{lane_type(dtype)}>"
-
-
-def needs_maths(node: Node) -> bool:
-    return node.op in MATHS and node.op not in _TEXT
 
 
 def literal(value: np.generic) -> str:
@@ -74,15 +79,12 @@ def constant(node: Node) -> str:
 
 
 def expression(node: Node, args: list[str], outline: bool) -> str:
-    """The text of a node that is neither a load nor a region, given the names of its arguments."""
-    lane, vector = lane_type(node.dtype), vector_type(node.dtype)
-    if needs_maths(node):
-        function = f"outlined<jk::{node.op}<{vector}>>" if outline else node.op
-        return f"{function}({', '.join(args)})"
-    if node.op in ("to_half", "from_half"):
-        return f"{node.op}<{lane_type(node.attr)}>({args[0]})"
-    if node.op == "cast" and node.args[0].dtype == BOOL:
+    """The text of one of `EXPRESSIONS`, given the names of its arguments."""
+    op, lane, vector = node.op, lane_type(node.dtype), vector_type(node.dtype)
+    if op is Op.CAST and node.args[0].dtype == BOOL:
         return f"where({args[0]}, splat<{vector}>(1), {vector}{{}})"
-    if node.op in ("shl", "shr") and node.args[1].op == "const":
+    if op in (Op.SHL, Op.SHR) and node.args[1].op is Op.CONST:
         args = [args[0], literal(node.args[1].attr)]
-    return _TEXT[node.op].format(*args, lane=lane, vector=vector)
+    function = f"outlined<jk::{op!r}<{vector}>>" if outline else repr(op)
+    half = lane_type(node.attr) if node.attr else None
+    return EXPRESSIONS[op].format(*args, lane=lane, vector=vector, function=function, half=half)

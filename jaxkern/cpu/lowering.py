@@ -14,20 +14,20 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxkern import _runtime, config
-from jaxkern.cpu import cache, compiler
-from jaxkern.cpu.emit import emit
-from jaxkern.errors import UnsupportedHere
-from jaxkern.ir.expand import graph_of
-from jaxkern.ir.graph import Graph, cost
-from jaxkern.ir.launch import Launch
-from jaxkern.ir.passes import varying_nodes
-from jaxkern.ir.program import Call
+from jaxkern.cpu import cache, compiler, tuning
+from jaxkern.cpu.emit_items import Spacing, emit_items, passed_tables
+from jaxkern.cpu.emit_rows import emit_rows
+from jaxkern.errors import NotARow, UnsupportedHere
+from jaxkern.frontend.expand import graph_of
+from jaxkern.frontend.launch import Launch
+from jaxkern.frontend.program import Call, Flags, Layout, Program, per_program
+from jaxkern.ir.builder import MAX_OPERATIONS
+from jaxkern.ir.graph import Graph, Shape
 
 TARGET = "jaxkern"
 
-# Work on scalar operands alone is done once for a block, if it costs this much. That takes a
-# library of its own, so cheaper work is not worth it.
-_WORTH_HOISTING = 24
+# Lanes take the last axis, whose items are neighbours, if it has at least this many.
+_LONG_RUN = 32
 
 
 def register() -> None:
@@ -49,30 +49,44 @@ def _check_ffi_version() -> None:
 
 
 def source_of(call: Call, operands: Sequence[Any] = ()) -> str:
-    """The kernel's C++. Without operands, the general form, which serves every shape."""
-    program = call.program
-    rowwise = program.row_length != 1
-    scalars = () if rowwise else tuple(x.size == 1 for x in operands)
-    return program.memo(
-        ("c++", scalars), lambda: emit(_hoisted(graph_of(program), scalars), rowwise)
-    )
+    """The C++ of a call on elements or rows. Without operands, the form that serves every shape."""
+    scalars = () if call.axes else tuple(x.size == 1 for x in operands)
+    return _rows_source(call.program, graph_of(call, "cpu"), bool(call.axes), scalars)
 
 
-def _hoisted(graph: Graph, scalars: tuple[bool, ...]) -> Graph:
-    if all(scalars) or not any(scalars):
-        return graph
-    inputs = (dataclasses.replace(p, per_row=s) for p, s in zip(graph.inputs, scalars, strict=True))
-    hoisted = dataclasses.replace(graph, inputs=tuple(inputs))
-    varying = varying_nodes(hoisted)
-    saved = cost(node for node in graph.nodes() if node not in varying)
-    return hoisted if saved >= _WORTH_HOISTING else graph
+@per_program
+def _rows_source(program: Program, graph: Graph, rowwise: bool, scalars: Flags) -> str:
+    if any(scalars) and not all(scalars):
+        pairs = zip(graph.inputs, scalars, strict=True)
+        inputs = tuple(dataclasses.replace(port, per_row=is_scalar) for port, is_scalar in pairs)
+        hoisted = dataclasses.replace(graph, inputs=inputs)
+        graph = hoisted if tuning.is_worth_hoisting(hoisted) else graph
+    return emit_rows(graph, rowwise)
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: Call, key: str) -> Any:
-    rule = jax.ffi.ffi_lowering(TARGET, operand_output_aliases=call.aliases(ctx.avals_in))
-    axes = call.axes if call.program.row_length != 1 else ()
-    shape, row_axes = np.array(call.shape, np.int64), np.array(axes, np.int64)
-    return rule(ctx, *args, key=key, name=call.program.name, shape=shape, axes=row_axes)
+def _runs(shape: Shape, layouts: Sequence[Layout]) -> tuple[Shape, list[Shape]]:
+    """The domain in as few axes as can be, with the one for the lanes last; and the strides."""
+    axes: list[tuple[int, Shape]] = []
+    columns = zip(*(x.domain_strides for x in layouts), strict=True)
+    for size, strides in zip(shape, columns, strict=True):
+        if axes and axes[-1][1] == tuple(size * n for n in strides):
+            size *= axes.pop()[0]
+        if size != 1:
+            axes.append((size, strides))
+    if not axes:
+        return (1,), [(0,)] * len(layouts)
+    if axes[-1][0] < _LONG_RUN:
+        axes.sort(key=lambda axis: axis[0])
+    return tuple(size for size, _ in axes), list(zip(*(x for _, x in axes), strict=True))
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext, *args: Any, call: Call, key: str, shape: Shape, axes: Shape
+) -> Any:
+    operands = ctx.avals_in[: len(call.operand_leads)]
+    rule = jax.ffi.ffi_lowering(TARGET, operand_output_aliases=call.aliases(operands))
+    arrays = {"shape": np.array(shape, np.int64), "axes": np.array(axes, np.int64)}
+    return rule(ctx, *args, key=key, name=call.program.name, **arrays)
 
 
 @functools.cache
@@ -81,20 +95,50 @@ def _custom_call(name: str) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_abstract_eval(
-        lambda *_, call, key: [ShapedArray(x.shape, x.dtype) for x in call.results()]
+        lambda *_, call, **__: [ShapedArray(x.shape, x.dtype) for x in call.results()]
     )
     mlir.register_lowering(primitive, _lower)
     return primitive
 
 
 def launch(call: Call, operands: Sequence[Any]) -> Launch:
+    graph = graph_of(call, "cpu")
+    has_long_table = any(x.attr.values.size > MAX_OPERATIONS for x in passed_tables(graph))
+    if call.has_arrays or has_long_table:
+        if call.axes:
+            raise NotARow("it has a long table as well as a row")
+        return _launch_items(call, graph, operands)
     try:
         key = cache.load(source := source_of(call, operands))
     except UnsupportedHere:
         # Only the general form of a built-in is prebuilt.
         key = cache.load(source := source_of(call))
-    run = functools.partial(_custom_call(call.program.name).bind, call=call, key=key)
+    primitive = _custom_call(call.program.name)
+    run = functools.partial(primitive.bind, call=call, key=key, shape=call.shape, axes=call.axes)
     return Launch(run, f"C++ on CPU ({compiler.target()})", lambda: source)
+
+
+def _launch_items(call: Call, graph: Graph, operands: Sequence[Any]) -> Launch:
+    tables = [x.attr.values for x in passed_tables(graph)]
+    inputs = call.operand_layouts(operands) + [
+        Layout((), (1,) * len(call.shape), x.shape) for x in tables
+    ]
+    layouts = inputs + call.result_layouts()
+    shape, strides = _runs(call.shape, layouts)
+    summed = [False] * len(inputs) + list(call.really_summed)
+    spacings = [
+        Spacing(along[-1], layout.item_strides, is_summed)
+        for along, layout, is_summed in zip(strides, layouts, summed, strict=True)
+    ]
+    key = cache.load(source := emit_items(graph, spacings, shape[-1], call.size))
+
+    def run(*args: jax.Array) -> Sequence[jax.Array]:
+        primitive = _custom_call(call.program.name)
+        return primitive.bind(
+            *args, *tables, call=call, key=key, shape=shape, axes=sum(strides, ())
+        )
+
+    return Launch(run, f"C++ on CPU ({compiler.target()}), an item in each lane", lambda: source)
 
 
 register()

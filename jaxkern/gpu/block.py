@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from jax import Array, lax
 
+from jaxkern.frontend.program import Axes
 from jaxkern.gpu.tiling import Tiling
 from jaxkern.gpu.values import aligned
-from jaxkern.ir.program import Axes, Shape
+from jaxkern.ir.graph import Shape
 
 
 class Block:
@@ -57,6 +58,16 @@ class Block:
         for g in folded:
             offsets = lax.add(offsets, lax.mul(self._program[g], self._number(stride)))
             stride *= self.tiling.groups[g].programs
+        return offsets
+
+    def own_offsets(self, size: int) -> Array:
+        """Where each lane's array of this size starts, if an entry's lanes are neighbours."""
+        block = self.tiling.block
+        program = lax.convert_element_type(self._id, self._dtype)
+        offsets = lax.broadcast(lax.mul(program, self._number(size * math.prod(block))), block)
+        for g in range(len(block)):
+            lanes = lax.broadcasted_iota(self._dtype, block, g)
+            offsets = lax.add(offsets, lax.mul(lanes, self._number(math.prod(block[g + 1 :]))))
         return offsets
 
     def spanned(self, shape: Shape) -> list[int]:

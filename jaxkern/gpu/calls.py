@@ -10,19 +10,20 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from jaxkern.frontend.program import Call
+from jaxkern.gpu.body import Body
 from jaxkern.gpu.folds import Fold
-from jaxkern.gpu.kernel import Kernel
 from jaxkern.gpu.machine import Machine
 from jaxkern.gpu.task import Output
 from jaxkern.gpu.tiling import Tiling
 from jaxkern.ir.graph import Node
-from jaxkern.ir.program import Call
+from jaxkern.ir.ops import Op
 
 
 def run(machine: Machine, call: Call, tilings: Sequence[Tiling], *operands: Array) -> list[Array]:
     arrays: dict[Any, Array] = {}
-    for node in {x: None for t in tilings for x in t.task.sources if x.op == "input"}:
-        operand, part = operands[node.attr[0]], node.attr[1]
+    for node in {x: None for t in tilings for x in t.task.sources if x.op is Op.INPUT}:
+        operand, part = operands[node.attr.port], node.attr.part
         # Triton has no complex type, and XLA cannot view one as pairs.
         arrays[node] = (lax.real, lax.imag)[part](operand) if operand.dtype.kind == "c" else operand
     name = "jaxkern_" + re.sub(r"\W", "_", call.program.name, flags=re.ASCII)
@@ -45,20 +46,23 @@ def _launch(
     aliases = _aliases(list(task.sources), task.outputs, donated)
 
     def kernel(*refs: Any) -> None:
-        Kernel(machine, tiling, bool(aliases), *refs).run()
+        Body(machine, tiling, bool(aliases), *refs).run()
 
     buffers = pl.pallas_call(
         kernel,
-        out_shape=[_buffer(machine, tiling, x) for x in task.outputs],
+        out_shape=[
+            *(_buffer(machine, tiling, x) for x in task.outputs),
+            *(_struct(machine, tiling.scratch_size(x), x.dtype) for x in task.memory.scratch()),
+        ],
         grid=(tiling.programs,),
         input_output_aliases=aliases,
         name=name,
         **machine.options(tiling.warps),
     )(
         *(_flat(machine, arrays[x]) for x in task.sources),
-        *(np.array([x.attr for x in table]) for table in task.tables()),
+        *(table.attr.values.reshape(-1) for table in task.tables()),
     )
-    return {x.key: _finished(tiling, x, y) for x, y in zip(task.outputs, buffers, strict=True)}
+    return {x.key: _finished(tiling, x, y) for x, y in zip(task.outputs, buffers, strict=False)}
 
 
 def _aliases(
@@ -69,9 +73,9 @@ def _aliases(
         i: o
         for i, source in enumerate(sources)
         for o, output in enumerate(outputs)
-        if source.op == "input"
+        if source.op is Op.INPUT
         and not output.folded
-        and output.key == (donated.get(source.attr[0]), source.attr[1])
+        and output.key == (donated.get(source.attr.port), source.attr.part)
     }
 
 
@@ -84,15 +88,23 @@ def _flat(machine: Machine, x: Array) -> Array:
 def _buffer(machine: Machine, tiling: Tiling, output: Output) -> jax.ShapeDtypeStruct:
     partials = tiling.partials(output)
     dtype = output.dtype if partials == 1 else output.node.dtype
-    size = machine.allocation(partials * math.prod(output.shape), dtype)
+    return _struct(machine, partials * math.prod(_shape(output)), dtype)
+
+
+def _shape(output: Output) -> tuple[int, ...]:
+    return output.layout.shape if output.layout else output.shape
+
+
+def _struct(machine: Machine, size: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
+    size = machine.allocation(max(size, 1), dtype)
     return jax.ShapeDtypeStruct((size,), dtype, manual_axis_type=jax.sharding.ManualAxisType())
 
 
 def _finished(tiling: Tiling, output: Output, buffer: Array) -> Array:
-    partials, size = tiling.partials(output), math.prod(output.shape)
+    partials, size = tiling.partials(output), math.prod(_shape(output))
     if buffer.size != partials * size:
         buffer = lax.slice(buffer, (0,), (partials * size,))
     if partials > 1:
         fold = Fold(output.fold, buffer.dtype)
         buffer = fold.finish(fold.terms(lax.reshape(buffer, (partials, size))), [0])
-    return lax.reshape(lax.convert_element_type(buffer, output.dtype), output.shape)
+    return lax.reshape(lax.convert_element_type(buffer, output.dtype), _shape(output))

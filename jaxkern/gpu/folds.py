@@ -12,19 +12,19 @@ import numpy as np
 from jax import Array, lax
 
 from jaxkern.gpu.values import aligned, bits, full, like, where, word
-from jaxkern.ir.graph import BOOL, I32, identity
-from jaxkern.ir.program import Shape
+from jaxkern.ir.graph import Shape
+from jaxkern.ir.ops import BOOL, I32, Op, identity
 
-_ON_KEYS = {"add": "add", "max": "max", "min": "min", "or": "max", "and": "min"}
-_COMBINE = {"add": lax.add, "max": lax.max, "min": lax.min}
-_REDUCE = {"add": lax.reduce_sum, "max": lax.reduce_max, "min": lax.reduce_min}
+_ON_KEYS = {Op.ADD: Op.ADD, Op.MAX: Op.MAX, Op.MIN: Op.MIN, Op.OR: Op.MAX, Op.AND: Op.MIN}
+_COMBINE = {Op.ADD: lax.add, Op.MAX: lax.max, Op.MIN: lax.min}
+_REDUCE = {Op.ADD: lax.reduce_sum, Op.MAX: lax.reduce_max, Op.MIN: lax.reduce_min}
 
 
 @dataclasses.dataclass(frozen=True)
 class Fold:
-    """A `reduce` node's operation on values of one dtype. Totals are keys until `finish`."""
+    """A `REDUCE` node's operation on values of one dtype. Totals are keys until `finish`."""
 
-    op: str
+    op: Op
     dtype: np.dtype
 
     def start(self, shape: Shape) -> Array:
@@ -34,7 +34,7 @@ class Fold:
         """The keys of the real lanes, and the identity in the others."""
         if self._sorts_floats:
             limits = np.iinfo(word(self.dtype))
-            x = where(lax.eq(x, x), _flip(bits(x)), limits.max if self.op == "max" else limits.min)
+            x = where(lax.eq(x, x), _flip(bits(x)), limits.max if self.op == Op.MAX else limits.min)
         return where(real, lax.convert_element_type(x, self._identity.dtype), self._identity)
 
     def combine(self, a: Array, b: Array) -> Array:
@@ -49,24 +49,28 @@ class Fold:
             return lax.bitcast_convert_type(_flip(total), self.dtype)
         return lax.ne(total, np.int32(0)) if self.dtype == BOOL else total
 
+    def scalar(self, total: Array) -> Array:
+        """Folds all the lanes of an integer total, to what a loop or a branch can test."""
+        while total.ndim:
+            total = _REDUCE[_ON_KEYS[self.op]](total, (total.ndim - 1,))
+        return total
+
     @property
     def _sorts_floats(self) -> bool:
-        return self.dtype.kind == "f" and self.op != "add"
+        return self.dtype.kind == "f" and self.op != Op.ADD
 
     @property
     def _identity(self) -> np.generic:
         if self.dtype == BOOL:
-            return I32.type(_ON_KEYS[self.op] == "min")
+            return I32.type(_ON_KEYS[self.op] == Op.MIN)
         dtype = word(self.dtype) if self._sorts_floats else self.dtype
         return dtype.type(identity(self.op, dtype))
 
 
 def anywhere(mask: Array, real: Array | None = None) -> Array:
     """Whether a mask holds in some real lane, as a scalar that a loop or branch can test."""
-    votes = Fold("or", BOOL).terms(mask, real)
-    while votes.ndim:
-        votes = lax.reduce_max(votes, (votes.ndim - 1,))
-    return lax.ne(votes, np.int32(0))
+    vote = Fold(Op.OR, BOOL)
+    return lax.ne(vote.scalar(vote.terms(mask, real)), np.int32(0))
 
 
 def _flip(x: Array) -> Array:

@@ -7,23 +7,34 @@ from typing import Any
 
 import jax
 
-from jaxkern.errors import Unsupported, UnsupportedHere
+from jaxkern.errors import NotARow, Unsupported, UnsupportedHere
+from jaxkern.frontend.expand import graph_of
+from jaxkern.frontend.launch import Launch
+from jaxkern.frontend.program import Call
 from jaxkern.gpu import insulation, task, tiling
 from jaxkern.gpu.interpreter import Interpreter
 from jaxkern.gpu.machine import Machine
-from jaxkern.ir.expand import graph_of
-from jaxkern.ir.launch import Launch
-from jaxkern.ir.program import Call
 
 # CUDA's limit on the first dimension of a grid.
 _MOST_PROGRAMS = 2**31 - 1
+# Each item has its own, in the device's memory.
+_MOST_SCRATCH = 4 << 30
 
 
 def launch(call: Call, operands: Sequence[Any], interpret: bool) -> Launch:
     from jaxkern.gpu import calls
 
     machine = Interpreter() if interpret else _triton()
-    tilings = tiling.plan(task.whole(call, graph_of(call.program), [x.shape for x in operands]))
+    graph = graph_of(call, jax.default_backend() if interpret else "cuda")
+    whole = task.whole(call, graph, call.operand_layouts(operands))
+    if call.axes and whole.memory.scratch():
+        raise NotARow("it needs scratch as well as a row")
+    tilings = tiling.plan(whole)
+    scratch = sum(tilings[0].scratch_size(x) * x.dtype.itemsize for x in whole.memory.scratch())
+    if scratch > _MOST_SCRATCH:
+        raise Unsupported(
+            f"its items need {scratch >> 30} GiB of scratch", "call it on smaller pieces"
+        )
     if any(each.programs > _MOST_PROGRAMS for each in tilings):
         raise Unsupported("it needs more blocks than a CUDA grid has", "call it on smaller pieces")
     function = functools.partial(calls.run, machine, call, tilings)

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxkern.gpu.values import bits, like, where
-from jaxkern.ir.graph import F32, MATHS, Node
+from jaxkern.ir.graph import Node
+from jaxkern.ir.ops import F32, MATHS, Op
 
 
 class Machine(abc.ABC):
@@ -53,23 +54,11 @@ class Machine(abc.ABC):
 
     def apply(self, node: Node, *args: Array) -> Array:
         """The value of a node that needs nothing but its arguments."""
-        op, first = node.op, args[0]
-        if op == "cast":
-            return self.convert(first, node.dtype)
-        if op == "bitcast":
-            return lax.bitcast_convert_type(first, node.dtype)
-        if op == "to_half":
-            return lax.bitcast_convert_type(self.convert(first, node.attr), node.dtype)
-        if op == "from_half":
-            return self.convert(lax.bitcast_convert_type(first, node.attr), F32)
-        if node.dtype.kind == "f":
-            if op in _ON_FLOATS:
-                return _ON_FLOATS[op](self, *args)
-            if op in ("mul", "div", "fma", "sqrt", "round"):
-                return self.exact(op, *args)
-            if op in MATHS:
-                return self.maths(op, *args)
-        return _PLAIN[op](*args)
+        if node.op in CONVERSIONS:
+            return CONVERSIONS[node.op](self, node, *args)
+        if node.dtype.kind == "f" and node.op in ON_FLOATS:
+            return ON_FLOATS[node.op](self, *args)
+        return PLAIN[node.op](*args)
 
 
 def _on_sign(operation: Callable[[Array, Array], Array], x: Array) -> Array:
@@ -132,23 +121,47 @@ def _shift_right(x: Array, count: Array) -> Array:
     return shift(x, count)
 
 
-_ON_FLOATS: dict[str, Callable[..., Array]] = {
-    "neg": lambda m, x: negated(x),
-    "abs": lambda m, x: magnitude(x),
-    "max": functools.partial(_extreme, lax.gt, lax.bitwise_and),
-    "min": functools.partial(_extreme, lax.lt, lax.bitwise_or),
-    "rsqrt": _rsqrt,
-    "logistic": _logistic,
-    "log2": _log2,
+def _by_method(method: str, op: Op) -> Callable[..., Array]:
+    """`exact` and `maths` know their functions by their names in C."""
+    return lambda m, *args: getattr(m, method)(repr(op), *args)
+
+
+# With `lanes.EVALUATED`, these have every operation.
+CONVERSIONS: dict[Op, Callable[[Machine, Node, Array], Array]] = {
+    Op.CAST: lambda m, node, x: m.convert(x, node.dtype),
+    Op.BITCAST: lambda m, node, x: lax.bitcast_convert_type(x, node.dtype),
+    Op.TO_HALF: lambda m, node, x: lax.bitcast_convert_type(m.convert(x, node.attr), node.dtype),
+    Op.FROM_HALF: lambda m, node, x: m.convert(lax.bitcast_convert_type(x, node.attr), F32),
 }
-_PLAIN: dict[str, Callable[..., Array]] = {
-    **{op: getattr(lax, op) for op in ("add", "sub", "mul", "div", "max", "min", "select")},
-    **{op: getattr(lax, op) for op in ("eq", "ne", "lt", "le")},
-    **{op: getattr(lax, f"bitwise_{op}") for op in ("and", "or", "xor")},
-    "not": lambda x: lax.bitwise_xor(x, like(x, -1)),
-    "neg": _integer_neg,
-    "abs": _integer_abs,
-    "shl": lax.shift_left,
-    "shr": _shift_right,
-    "copy": lambda x: x,
+ON_FLOATS: dict[Op, Callable[..., Array]] = {
+    **{op: _by_method("maths", op) for op in MATHS.values()},
+    **{op: _by_method("exact", op) for op in (Op.MUL, Op.DIV, Op.FMA, Op.SQRT, Op.ROUND)},
+    Op.NEG: lambda m, x: negated(x),
+    Op.ABS: lambda m, x: magnitude(x),
+    Op.MAX: functools.partial(_extreme, lax.gt, lax.bitwise_and),
+    Op.MIN: functools.partial(_extreme, lax.lt, lax.bitwise_or),
+    Op.RSQRT: _rsqrt,
+    Op.LOGISTIC: _logistic,
+    Op.LOG2: _log2,
+}
+PLAIN: dict[Op, Callable[..., Array]] = {
+    Op.ADD: lax.add,
+    Op.SUB: lax.sub,
+    Op.MUL: lax.mul,
+    Op.DIV: lax.div,
+    Op.MAX: lax.max,
+    Op.MIN: lax.min,
+    Op.NEG: _integer_neg,
+    Op.ABS: _integer_abs,
+    Op.AND: lax.bitwise_and,
+    Op.OR: lax.bitwise_or,
+    Op.XOR: lax.bitwise_xor,
+    Op.NOT: lambda x: lax.bitwise_xor(x, like(x, -1)),
+    Op.SHL: lax.shift_left,
+    Op.SHR: _shift_right,
+    Op.EQ: lax.eq,
+    Op.NE: lax.ne,
+    Op.LT: lax.lt,
+    Op.LE: lax.le,
+    Op.SELECT: lax.select,
 }

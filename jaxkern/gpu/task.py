@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxkern.ir.graph import Graph, Node, flattened, ordered
+from jaxkern.frontend.program import Axes, Call, Layout
+from jaxkern.ir.graph import Graph, Node, Shape, flattened, ordered
+from jaxkern.ir.memory import Memory
+from jaxkern.ir.ops import Op
 from jaxkern.ir.passes import Pass, schedule
-from jaxkern.ir.program import Axes, Call, Shape
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -15,9 +17,10 @@ class Output:
     """A node's values in memory, after folding them over some axes.
 
     Attributes:
-      key: the (result, part) that it is, or the `reduce` node that it completes.
+      key: the (result, part) that it is, or the `REDUCE` node that it completes.
       shape: has the domain's rank, with size 1 where it is folded or is one value for the row.
-      fold: a `reduce` node's operation.
+      fold: a `REDUCE` node's operation.
+      layout: how its items lie, if they are arrays. Its node's stores then write it.
     """
 
     key: tuple[int, int] | Node
@@ -25,8 +28,9 @@ class Output:
     dtype: np.dtype
     shape: Shape
     folded: Axes
-    fold: str = "add"
+    fold: Op = Op.ADD
     per_row: bool = False
+    layout: Layout | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +40,7 @@ class Task:
     Attributes:
       row: the size of each row axis, for `index` and `length`.
       sources: the shapes of the nodes that are read from memory.
+      layouts: how the items of the sources that are buffers lie.
       passes: empty unless each program must see whole rows.
     """
 
@@ -43,32 +48,38 @@ class Task:
     row: Mapping[int, int]
     sources: Mapping[Node, Shape]
     outputs: Sequence[Output]
+    memory: Memory
+    layouts: Mapping[Node, Layout]
     passes: Sequence[Pass] = ()
 
     def nodes(self) -> list[Node]:
         """What it computes, without what it loads."""
         return ordered((x.node for x in self.outputs), self.sources.__contains__)
 
-    def tables(self) -> list[tuple[Node, ...]]:
-        return list(dict.fromkeys(x.attr for x in flattened(self.nodes()) if x.op == "lookup"))
+    def tables(self) -> list[Node]:
+        read = (x.args[0] for x in flattened(self.nodes()) if x.op is Op.LOAD)
+        return [x for x in dict.fromkeys(read) if x.op is Op.TABLE]
 
 
-def whole(call: Call, graph: Graph, shapes: Sequence[Shape]) -> Task:
+def whole(call: Call, graph: Graph, operands: Sequence[Layout]) -> Task:
     """The call as one task."""
     row = {d: call.shape[d] for d in call.axes if call.shape[d] != 1}
     outputs = []
-    for i, (port, result) in enumerate(zip(graph.outputs, call.results(), strict=True)):
+    for i, (port, layout) in enumerate(zip(graph.outputs, call.result_layouts(), strict=True)):
         spans = (d for d in call.summed[i] if not (port.per_row and d in row))
         folded = tuple(d for d in spans if call.shape[d] != 1)
         for part, node in enumerate(graph.results[i]):
             dtype = node.dtype if port.dtype.kind == "c" else port.dtype
-            outputs.append(
-                Output((i, part), node, dtype, result.shape, folded, per_row=port.per_row)
-            )
-    sources = {x: shapes[x.attr[0]] for x in graph.nodes() if x.op == "input"}
+            output = Output((i, part), node, dtype, layout.domain, folded, per_row=port.per_row)
+            outputs.append(dataclasses.replace(output, layout=layout) if port.shape else output)
+    read = [*graph.nodes(), *(x.args[0] for x in flattened(graph.nodes()) if x.op is Op.LOAD)]
+    layouts = {x: operands[x.attr.port] for x in read if x.op is Op.INPUT}
+    sources = {x: layout.domain for x, layout in layouts.items()}
     passes = schedule(graph, keep=False)
     needs_rows = len(passes) > 1 or any(x.per_row for x in outputs)
-    return Task(call.shape, row, sources, outputs, passes if needs_rows else ())
+    return Task(
+        call.shape, row, sources, outputs, Memory(graph), layouts, passes if needs_rows else ()
+    )
 
 
 def in_stages(task: Task) -> list[Task]:
@@ -79,7 +90,8 @@ def in_stages(task: Task) -> list[Task]:
     def stage(shape: Shape, outputs: Sequence[Output]) -> Task:
         roots = [x.node for x in outputs]
         read = {*roots, *(x for node in ordered(roots, known.__contains__) for x in node.args)}
-        return Task(shape, task.row, {x: known[x] for x in known if x in read}, outputs)
+        sources = {x: known[x] for x in known if x in read}
+        return dataclasses.replace(task, shape=shape, sources=sources, outputs=outputs, passes=())
 
     stages = []
     for each in task.passes[:-1]:

@@ -9,9 +9,11 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from jaxkern.frontend.program import Axes
 from jaxkern.gpu.task import Output, Task, in_stages
-from jaxkern.ir.graph import cost, flattened
-from jaxkern.ir.program import Axes, Shape
+from jaxkern.ir.graph import Shape, cost, flattened
+from jaxkern.ir.memory import Storage
+from jaxkern.ir.ops import Op
 
 _WARP = 32
 _WARPS = 4
@@ -82,7 +84,19 @@ class Tiling:
 
     @property
     def needs_64_bits(self) -> bool:
-        return math.prod(group.padded for group in self.groups) >= 2**31
+        task = self.task
+        layouts = [*task.layouts.values(), *(x.layout for x in task.outputs if x.layout)]
+        entries = [math.prod(x.before + x.after) for x in layouts]
+        entries += [x.size for x in task.memory.scratch()]
+        return self.lanes * max([1, *entries]) >= 2**31
+
+    @property
+    def lanes(self) -> int:
+        """Those of all the programs, in all their steps."""
+        return math.prod(group.padded for group in self.groups)
+
+    def scratch_size(self, storage: Storage) -> int:
+        return self.programs * math.prod(self.block) * max(storage.size, 1)
 
     @property
     def has_own_tail(self) -> bool:
@@ -167,7 +181,7 @@ def _groups(task: Task) -> list[Group]:
 def _budget(task: Task) -> tuple[int, int]:
     """The lanes that a block should have, and how many of them a thread should take."""
     nodes = task.nodes()
-    if any(node.op == "while" for node in flattened(nodes)):
+    if any(node.op in (Op.FOR, Op.WHILE) or node.is_scratch for node in flattened(nodes)):
         return _LOOPING_LANES, _LOOPING_LANES // _WARP
     narrowest = min(
         [x.dtype.itemsize for x in task.sources] + [x.dtype.itemsize for x in task.outputs]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax import Array, lax
 
-from jaxkern.ir.program import Shape
+from jaxkern.ir.graph import Shape
 
 
 def word(dtype: np.dtype) -> np.dtype:

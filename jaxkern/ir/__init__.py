@@ -1,1 +1,1 @@
-"""What a kernel is, apart from any back end."""
+"""The graph that back ends read: its operations, its verifier and its passes. It knows no jaxpr."""

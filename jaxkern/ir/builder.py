@@ -1,132 +1,199 @@
 """Makes graph nodes. It shares equal ones and applies only rewrites that change no bit."""
 
-from collections.abc import Callable, Hashable
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxkern.errors import Unsupported
-from jaxkern.ir.graph import BOOL, Node, Region, identity
+from jaxkern.ir.attributes import Region
+from jaxkern.ir.graph import Node, Shape, ordered
+from jaxkern.ir.ops import BOOL, Form, Op, identity
 
 # Far above real kernels, and still only seconds in the compiler.
 MAX_OPERATIONS = 10_000
+# Many nodes turn out to be dead, such as the half of a symmetric matrix that is never read.
+_MAX_MADE = 5 * MAX_OPERATIONS
 
-_COMPARISONS = ("eq", "ne", "lt", "le")
-_FOLDS: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "neg": np.negative,
-    "abs": np.abs,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "not": np.invert,
-    "shl": np.left_shift,
-    "shr": np.right_shift,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "sqrt": np.sqrt,
-}
+Step = Callable[[Node, list[Node]], Sequence[Node]]
 
 
-def too_large() -> Unsupported:
-    return Unsupported(
-        f"it has more than {MAX_OPERATIONS:,} operations",
-        "split it, or write repeated steps as a lax.fori_loop",
-    )
+class TooLarge(Unsupported):
+    def __init__(self) -> None:
+        super().__init__(
+            f"it has more than {MAX_OPERATIONS:,} operations",
+            "split it, or write repeated steps as a lax.fori_loop",
+        )
 
 
 def is_const(node: Node, value: Any) -> bool:
-    return node.op == "const" and bool(node.attr == value)
+    return node.op is Op.CONST and bool(node.attr == value)
 
 
 class Builder:
     def __init__(self) -> None:
         self._nodes: dict[Hashable, Node] = {}
-        self._operations = 0
+        self._made: dict[Node, int] = {}
+        self._levels = itertools.count(1)
+        self._open = [0]
+        self.true, self.false = self.const(True, BOOL), self.const(False, BOOL)
 
     def node(
-        self,
-        op: str,
-        dtype: np.dtype,
-        *args: Node,
-        attr: Any = None,
-        in_row: bool = False,
-        depth: int = 0,
+        self, op: Op, dtype: np.dtype, *args: Node, attr: Any = None, shape: Shape = ()
     ) -> Node:
         """A node exactly as given."""
         # Constants compare by their bytes, to keep -0.0 apart from 0.0 and NaN equal to itself.
-        key = (op, dtype, args, attr.tobytes() if op == "const" else attr, in_row, depth)
-        if key not in self._nodes:
-            self._operations += op != "const"
-            if self._operations > MAX_OPERATIONS:
-                raise too_large()
-            in_row |= op not in ("reduce", "copy") and any(x.in_row for x in args)
-            depth = max([depth, *(x.depth for x in args)])
-            self._nodes[key] = Node(op, dtype, args, attr, in_row, depth)
-        return self._nodes[key]
+        key = (op, dtype, args, attr.tobytes() if op is Op.CONST else attr, shape)
+        if (node := self._nodes.get(key)) is None:
+            if len(self._made) > _MAX_MADE:
+                raise TooLarge
+            level = max([x.level for x in args], default=0)
+            node = self._nodes[key] = Node(op, dtype, args, attr, shape, level)
+            self._made[node] = len(self._made)
+        return node
 
     def const(self, value: Any, dtype: np.dtype) -> Node:
-        with np.errstate(all="ignore"):
-            return self.node("const", dtype, attr=np.asarray(value).astype(dtype)[()])
-
-    def __call__(self, op: str, first: Node, *rest: Any) -> Node:
-        """An operation on arguments of one type. Plain numbers take the type of the first."""
-        args = (first, *(x if isinstance(x, Node) else self.const(x, first.dtype) for x in rest))
-        dtype = BOOL if op in _COMPARISONS else first.dtype
-        fold = np.divide if op == "div" and dtype.kind == "f" else _FOLDS.get(op)
-        if fold and all(x.op == "const" for x in args):
+        if type(value) is not dtype.type:
             with np.errstate(all="ignore"):
-                return self.const(fold(*(x.attr for x in args)), dtype)
+                value = np.asarray(value).astype(dtype)[()]
+        return self.node(Op.CONST, dtype, attr=value)
+
+    def __call__(self, op: Op, first: Node, *rest: Any) -> Node:
+        """An operation on arguments of one type. Plain numbers take the type of the first."""
+        args = (first, *[x if type(x) is Node else self.const(x, first.dtype) for x in rest])
+        dtype = BOOL if op.spec.form is Form.COMPARE else first.dtype
+        if op.spec.fold and first.op is Op.CONST and all(x.op is Op.CONST for x in args):
+            with np.errstate(all="ignore"):
+                return self.const(op.spec.fold(*(x.attr for x in args)), dtype)
         return self._simplified(op, *args) or self.node(op, dtype, *args)
 
-    def _simplified(self, op: str, a: Node, b: Node | None = None, *_: Node) -> Node | None:
+    def _simplified(self, op: Op, a: Node, b: Node | None = None, *rest: Node) -> Node | None:
         if b is None:
-            return a.args[0] if op == a.op and op in ("not", "neg") else None
-        if op == "div" and is_const(b, 1):
+            return a.args[0] if op is a.op and op in (Op.NOT, Op.NEG) else None
+        if a is b and op in (Op.AND, Op.OR):
+            return a
+        is_whole = a.dtype.kind in "iu"
+        if op is Op.DIV and is_const(b, 1):
+            return a
+        if op in (Op.SUB, Op.SHL, Op.SHR) and is_whole and is_const(b, 0):
             return a
         for x, y in ((a, b), (b, a)):
-            if y.op != "const":
+            if y.op is not Op.CONST:
                 continue
-            if op == "mul" and y.attr == 1:
+            if op is Op.FMA and y.attr == 1:
+                return self(Op.ADD, x, *rest)
+            if op in (Op.MUL, Op.MAX, Op.MIN) and y.attr == identity(op, y.dtype):
                 return x
-            if op in ("max", "min") and y.attr == identity(op, y.dtype):
+            if op in (Op.ADD, Op.XOR) and is_whole and y.attr == 0:
                 return x
-            if op in ("and", "or") and y.dtype == BOOL:
+            if op in (Op.AND, Op.OR) and y.dtype == BOOL:
                 return x if y.attr == identity(op, BOOL) else y
             # lax.cond passes its predicate through an integer.
-            if op == "eq" and x.op == "cast" and x.args[0].dtype == BOOL and y.attr in (0, 1):
-                return x.args[0] if y.attr else self("not", x.args[0])
+            if op is Op.EQ and x.op is Op.CAST and x.args[0].dtype == BOOL and y.attr in (0, 1):
+                return x.args[0] if y.attr else self(Op.NOT, x.args[0])
         return None
 
     def select(self, mask: Node, yes: Node, no: Node) -> Node:
-        if mask.op == "const" or yes is no:
-            return yes if is_const(mask, True) else no
-        if mask.op == "not":
+        if mask.op is Op.CONST or yes is no:
+            return yes if mask is self.true else no
+        if mask.op is Op.NOT:
             return self.select(mask.args[0], no, yes)
         if yes.dtype == BOOL:
-            return self("or", self("and", mask, yes), self("and", self("not", mask), no))
-        return self.node("select", yes.dtype, mask, yes, no)
+            return self(Op.OR, self(Op.AND, mask, yes), self(Op.AND, self(Op.NOT, mask), no))
+        return self.node(Op.SELECT, yes.dtype, mask, yes, no)
 
     def cast(self, x: Node, dtype: np.dtype) -> Node:
         if x.dtype == dtype:
             return x
-        return self.const(x.attr, dtype) if x.op == "const" else self.node("cast", dtype, x)
+        return self.const(x.attr, dtype) if x.op is Op.CONST else self.node(Op.CAST, dtype, x)
 
     def bitcast(self, x: Node, dtype: np.dtype) -> Node:
-        if x.op == "bitcast":
+        if x.op is Op.BITCAST:
             x = x.args[0]
         if x.dtype == dtype:
             return x
-        if x.op == "const":
+        if x.op is Op.CONST:
             return self.const(x.attr.view(dtype), dtype)
-        return self.node("bitcast", dtype, x)
+        return self.node(Op.BITCAST, dtype, x)
 
-    def region(self, op: str, args: list[Node], region: Region) -> list[Node]:
-        """The results of a new `while` or `when`."""
-        in_row = any(param.in_row for param in region.params)
-        node = self.node(op, BOOL, *args, attr=region, in_row=in_row)
-        return [self.node("get", x.dtype, node, attr=i) for i, x in enumerate(region.results)]
+    def fresh(self, op: Op, dtype: np.dtype, shape: Shape) -> Node:
+        """An `EMPTY` or `ZEROS` buffer that is equal to no other node."""
+        return Node(op, dtype, shape=shape)
+
+    def load(self, buffer: Node, index: Sequence[Node]) -> Node:
+        if buffer.op in (Op.EMPTY, Op.ZEROS):
+            return self.const(0, buffer.dtype)
+        if buffer.op is Op.TABLE and all(i.op is Op.CONST for i in index):
+            return self.const(buffer.attr.values[tuple(i.attr for i in index)], buffer.dtype)
+        return self.node(Op.LOAD, buffer.dtype, buffer, *index)
+
+    def write(self, op: Op, buffer: Node, mask: Node, value: Node, index: Sequence[Node]) -> Node:
+        """The buffer after a `STORE` or an `ACCUMULATE`."""
+        if mask is self.false:
+            return buffer
+        return self.node(op, buffer.dtype, buffer, mask, value, *index, shape=buffer.shape)
+
+    def for_loop(self, count: Node, start: Sequence[Node], step: Step) -> list[Node]:
+        """The carries after `count` steps. `step` maps the counter and the carries to the next."""
+        return self._loop(Op.FOR, count, start, step)
+
+    def while_loop(self, running: Node, start: Sequence[Node], step: Step) -> list[Node]:
+        """The same, but `step` takes the mask of running lanes, and gives its next value first."""
+        return self._loop(Op.WHILE, running, start, step)
+
+    def _loop(self, op: Op, first: Node, start: Sequence[Node], step: Step) -> list[Node]:
+        if is_const(first, 0):
+            return list(start)
+        level = next(self._levels)
+        head, *carries = (
+            Node(Op.PARAM, x.dtype, (), i, x.shape, level) for i, x in enumerate((first, *start))
+        )
+        self._open.append(level)
+        try:
+            results = list(step(head, carries))
+        finally:
+            self._open.pop()
+        test = results.pop(0) if op is Op.WHILE else None
+        # A carry that never changes is its start, which may be a constant.
+        changes = [new is not old for new, old in zip(results, carries, strict=True)]
+        roots = [test, *results] if test else results
+        nodes = ordered(roots, lambda x: x.level < level or x.op is Op.PARAM)
+        outer = [x for x in _read_by(nodes, roots) if x.level < level]
+        region = Region(head, tuple(carries), tuple(results), test, tuple(nodes))
+        final = self._results(op, [first, *start, *outer], region)
+        return [new if c else old for new, old, c in zip(final, start, changes, strict=True)]
+
+    def mark(self) -> int:
+        """The place where a branch starts, for `branch`."""
+        return len(self._made)
+
+    def branch(self, mark: int, results: Sequence[Node]) -> list[Node]:
+        """What the results need of the nodes made since the mark, less what a loop can hoist."""
+
+        def is_outside(x: Node) -> bool:
+            is_older = self._made.get(x, -1) < mark or x.level < self._open[-1]
+            return is_older or x.op.spec.form is Form.SOURCE or x.op is Op.REDUCE
+
+        return ordered(results, is_outside)
+
+    def when(self, taken: Node, nodes: Sequence[Node], results: Sequence[Node]) -> list[Node]:
+        """The results, with the nodes of a `branch` skipped unless some lane takes it."""
+        inside = set(nodes)
+        guarded = [x for x in dict.fromkeys(results) if x in inside]
+        outer = [x for x in _read_by(nodes, ()) if x not in inside]
+        region = Region(None, (), tuple(guarded), None, tuple(nodes))
+        replaced = dict(zip(guarded, self._results(Op.WHEN, [taken, *outer], region), strict=True))
+        return [replaced.get(x, x) for x in results]
+
+    def _results(self, op: Op, args: Sequence[Node], region: Region) -> list[Node]:
+        node = self.node(op, BOOL, *args, attr=region)
+        return [
+            self.node(Op.GET, x.dtype, node, attr=i, shape=x.shape)
+            for i, x in enumerate(region.results)
+        ]
+
+
+def _read_by(nodes: Sequence[Node], roots: Sequence[Node]) -> list[Node]:
+    read = [*roots, *(x for node in nodes for x in node.args)]
+    return [x for x in dict.fromkeys(read) if not x.is_ambient]

@@ -1,120 +1,100 @@
-"""The form that back ends read: a graph of simple operations on one lane.
-
-Every node is bool, an integer, float32 or float64. Half types exist only in memory, and a complex
-value is two nodes. Guards against traps are already in the graph, so each operation below may
-assume what its entry says.
-
-| op                        | meaning                                                            |
-|---------------------------|--------------------------------------------------------------------|
-| input                     | `attr` is (operand, part); part 1 is the imaginary one             |
-| const                     | `attr` is a NumPy scalar                                           |
-| index, length             | the position in the row, and the row's length                      |
-| add sub mul neg abs       | integers wrap                                                      |
-| div                       | IEEE; for integers it truncates, and never by 0 or minimum by -1   |
-| max min                   | NaN wins, and -0 is less than +0                                   |
-| and or xor not            | bool or integer                                                    |
-| shl shr                   | the count is in range; `shr` is arithmetic on signed types         |
-| eq ne lt le               | never on bool                                                      |
-| select                    | (mask, yes, no)                                                    |
-| cast                      | never to bool; a float cast to an integer is in range              |
-| bitcast                   | between types of one size                                          |
-| to_half from_half         | float32 rounded to the uint16 bits of the type in `attr`, and back |
-| copy                      | its argument, which a nested kernel sees as a scalar               |
-| fma                       | may round once or twice                                            |
-| lookup                    | `attr` is a tuple of `const` nodes; the int32 index is in range    |
-| reduce                    | over the row; `attr` is add, max, min, and or or                   |
-| while, when, param, get   | see `Region`                                                       |
-| the keys of `MATHS`       | as in C; `round` is to nearest even                                |
-"""
+"""The form that back ends read: a graph of simple operations on one lane."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-BOOL = np.dtype(bool)
-F32 = np.dtype(np.float32)
-I32 = np.dtype(np.int32)
+from jaxkern.ir.attributes import Region
+from jaxkern.ir.ops import Form, Op
 
-# Rough cost in vector instructions. It steers caching, unrolling and the size of a thread's task.
-MATHS = {
-    **dict.fromkeys(["floor", "ceil", "round"], 1),
-    **dict.fromkeys(["sqrt", "rsqrt"], 10),
-    **dict.fromkeys(["exp", "exp2", "log", "log2"], 16),
-    **dict.fromkeys(["expm1", "log1p", "tanh", "logistic", "sin", "cos", "fmod"], 24),
-    **dict.fromkeys(["tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "cbrt"], 32),
-    **dict.fromkeys(["asinh", "acosh", "atanh", "pow"], 56),
-}
-_COSTS = {
-    **MATHS,
-    **dict.fromkeys(["const", "length", "param", "get", "bitcast", "copy"], 0),
-    "div": 8,
-    "max": 4,
-    "min": 4,
-    "lookup": 16,
-}
-_GUESSED_ITERATIONS = 8
+Shape = tuple[int, ...]
+
+_GUESSED_STEPS = 8
+# These need no place in the order of a body: they are the same everywhere.
+_AMBIENT = (Op.CONST, Op.TABLE, Op.EMPTY, Op.ZEROS)
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False, slots=True)
+@dataclasses.dataclass(eq=False, repr=False, slots=True)
 class Node:
-    """One value. Equal nodes are the same object.
+    """One value: a scalar, or if it has a shape, a buffer. Equal nodes are the same object.
 
     Attributes:
-      in_row: whether it varies along the row of a row kernel.
-      depth: the nesting depth of the innermost loop whose carries it depends on.
+      attr: of the type that the operation's `Spec` gives.
+      level: the innermost loop whose variables it depends on, and so is computed in; 0 for none.
+        Loops are numbered as they open, so an inner loop has the greater number.
     """
 
-    op: str
+    op: Op
     dtype: np.dtype
     args: tuple[Node, ...] = ()
     attr: Any = None
-    in_row: bool = False
-    depth: int = 0
+    shape: Shape = ()
+    level: int = 0
 
     def __repr__(self) -> str:
-        return f"<{self.op} {self.dtype}>"
+        return f"<{self.op!r} {self.dtype}{list(self.shape) or ''}>"
 
+    @property
+    def is_ambient(self) -> bool:
+        return self.op in _AMBIENT or (self.op is Op.INPUT and bool(self.shape))
 
-@dataclasses.dataclass(frozen=True)
-class Region:
-    """The body of a `while` or `when` node. `get` nodes read its results, by the index in `attr`.
+    @property
+    def is_scratch(self) -> bool:
+        return bool(self.shape) and self.op not in (Op.INPUT, Op.TABLE)
 
-    A `while` starts its params from its first arguments, and replaces them with the results for as
-    long as the first param holds in some real lane. The body itself freezes finished lanes.
-    A `when` has no params. It may be skipped if its first argument holds in no real lane, and its
-    results then have any value. The other arguments of both are the outer values that they read.
-    """
-
-    params: tuple[Node, ...]
-    results: tuple[Node, ...]
+    @property
+    def region(self) -> Region | None:
+        return self.attr if self.op.spec.form is Form.REGION else None
 
 
 @dataclasses.dataclass(frozen=True)
 class Port:
-    """An operand or a result as it lies in memory."""
+    """An operand or a result as it lies in memory.
+
+    Attributes:
+      per_row: in a row kernel, whether it has one value for the whole row.
+      shape: that of one item.
+    """
 
     dtype: np.dtype
-    per_row: bool
+    per_row: bool = False
+    shape: Shape = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Graph:
-    """A whole program. Each entry of `results` is one node, or two for a complex output."""
+    """A whole program.
+
+    Each entry of `results` is one node, or two for a complex output. A result with a shape is a
+    buffer that is never read. It is made by stores alone, or if it is summed over items, by
+    accumulating into zeros.
+    """
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     results: tuple[tuple[Node, ...], ...]
 
+    @property
+    def roots(self) -> list[Node]:
+        return [node for parts in self.results for node in parts]
+
     def nodes(self) -> list[Node]:
-        return ordered(node for parts in self.results for node in parts)
+        return ordered(self.roots)
 
 
-def ordered(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
-    """The roots and what they need, arguments first, up to but without the nodes that `stop`."""
+def ordered(
+    roots: Iterable[Node],
+    stop: Callable[[Node], bool] = lambda _: False,
+    after: Mapping[Node, Sequence[Node]] | None = None,
+) -> list[Node]:
+    """The roots and what they need, arguments first, up to but without the nodes that `stop`.
+
+    `after` gives further nodes that must come before a node.
+    """
     order: dict[Node, None] = {}
     stack = [(node, False) for node in reversed(list(roots))]
     while stack:
@@ -123,39 +103,55 @@ def ordered(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: Fals
             order[node] = None
         elif node not in order and not stop(node):
             stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+            needed = (*node.args, *after.get(node, ())) if after else node.args
+            stack.extend((arg, False) for arg in reversed(needed))
     return list(order)
-
-
-def body(node: Node) -> list[Node]:
-    """The nodes that a `while` or `when` computes, in order."""
-    region: Region = node.attr
-    given = {*region.params, *node.args[len(region.params) :]}
-    return ordered(region.results, given.__contains__)
 
 
 def flattened(nodes: Iterable[Node]) -> Iterator[Node]:
     """The nodes, and those in their regions."""
     for node in nodes:
         yield node
-        if isinstance(node.attr, Region):
-            yield from flattened(body(node))
+        if node.region:
+            yield from flattened(node.region.nodes)
 
 
 def cost(nodes: Iterable[Node]) -> int:
+    """Rough vector instructions for one run. A loop of unknown length counts as a short one."""
     total = 0
     for node in nodes:
-        if isinstance(node.attr, Region):
-            total += cost(body(node)) * (_GUESSED_ITERATIONS if node.op == "while" else 1)
-        else:
-            total += _COSTS.get(node.op, 1)
+        total += cost(node.region.nodes) * _steps(node) if node.region else node.op.spec.cost
     return total
 
 
-def identity(op: str, dtype: np.dtype) -> Any:
-    """The value that a reduction starts from."""
-    if op in ("max", "min") and dtype.kind == "f":
-        return -np.inf if op == "max" else np.inf
-    if op in ("max", "min"):
-        return np.iinfo(dtype).min if op == "max" else np.iinfo(dtype).max
-    return op == "and"
+def _steps(node: Node) -> int:
+    if node.op is Op.WHEN:
+        return 1
+    count = node.args[0]
+    if node.op is Op.FOR and count.op is Op.MIN:
+        count = count.args[1]
+    return int(count.attr) if node.op is Op.FOR and count.op is Op.CONST else _GUESSED_STEPS
+
+
+def dependents(nodes: Sequence[Node], is_source: Callable[[Node], bool]) -> set[Node]:
+    """The values, in regions too, that a source can change. Each carry is judged by itself."""
+    found: set[Node] = set()
+    every = list(flattened(nodes))
+    found.update(x for node in every for x in node.args if x.is_ambient and is_source(x))
+    while True:
+        before = len(found)
+        for node in every:
+            if region := node.region:
+                flows = zip(region.carries, node.args[1:], region.results, strict=False)
+                found.update(carry for carry, *given in flows if not found.isdisjoint(given))
+                if region.head and not found.isdisjoint((node.args[0], region.test)):
+                    found.add(region.head)
+            elif node.op is Op.GET:
+                owner, position = node.args[0], node.attr
+                variables = owner.attr.carries or owner.attr.results
+                if variables[position] in found:
+                    found.add(node)
+            elif is_source(node) or not found.isdisjoint(node.args):
+                found.add(node)
+        if len(found) == before:
+            return found

@@ -5,8 +5,9 @@ An element-wise graph is the simple case: no reduction, and one pass that stores
 
 import dataclasses
 
-from jaxkern.errors import Unsupported
+from jaxkern.errors import NotARow
 from jaxkern.ir.graph import Graph, Node, cost, ordered
+from jaxkern.ir.ops import Op
 
 # A store and a load from the cache cost about as much as this many operations.
 _WORTH_KEEPING = 10
@@ -21,7 +22,7 @@ class Pass:
     Attributes:
       before: what to compute once for the row, before the sweep.
       body: what to compute for each element. It includes what the reductions read.
-      reductions: the `reduce` nodes that the sweep completes.
+      reductions: the `REDUCE` nodes that the sweep completes.
       keeps: nodes of `body` to put in scratch for a later pass.
       recalls: nodes to take from scratch. A back end without scratch computes them again.
     """
@@ -37,10 +38,10 @@ def varying_nodes(graph: Graph) -> set[Node]:
     """The nodes that differ from one element of the row to the next."""
     varying: set[Node] = set()
     for node in graph.nodes():
-        source = node.op == "index" or (
-            node.op == "input" and not graph.inputs[node.attr[0]].per_row
+        source = node.op is Op.INDEX or (
+            node.op is Op.INPUT and not graph.inputs[node.attr.port].per_row
         )
-        if source or (node.op != "reduce" and not varying.isdisjoint(node.args)):
+        if source or (node.op is not Op.REDUCE and not varying.isdisjoint(node.args)):
             varying.add(node)
     return varying
 
@@ -50,13 +51,13 @@ def schedule(graph: Graph, keep: bool = True) -> list[Pass]:
     nodes, varying = graph.nodes(), varying_nodes(graph)
     level: dict[Node, int] = {}
     for node in nodes:
-        level[node] = max((level[x] for x in node.args), default=0) + (node.op == "reduce")
+        level[node] = max((level[x] for x in node.args), default=0) + (node.op is Op.REDUCE)
     count = max(level.values(), default=0) + 1
     if count > MAX_PASSES:
-        raise Unsupported(f"it needs more than {MAX_PASSES} passes over the row", "split it")
+        raise NotARow(f"it needs more than {MAX_PASSES} passes over the row")
     passes = [Pass([], [], [], [], []) for _ in range(count)]
     for node in nodes:
-        if node.op == "reduce":
+        if node.op is Op.REDUCE:
             passes[level[node] - 1].reductions.append(node)
         elif node not in varying:
             passes[level[node]].before.append(node)
@@ -70,7 +71,7 @@ def schedule(graph: Graph, keep: bool = True) -> list[Pass]:
     computed_in: dict[Node, Pass] = {}
 
     def is_kept(node: Node) -> bool:
-        if not keep or node not in computed_in or node.op in ("while", "when"):
+        if not keep or node not in computed_in or node.region or node.shape:
             return False
         return cost(ordered([node], lambda x: x not in varying)) >= _WORTH_KEEPING
 

@@ -1,6 +1,6 @@
 """Primitives written in simpler ones, once for every back end.
 
-A composite is a JAX function of scalars with the signature of its primitive. The importer traces
+A composite is a JAX function of scalars with the signature of its primitive. The front end traces
 it and expands the result in turn, so a composite may use any other.
 """
 
@@ -17,6 +17,6 @@ from jaxkern.maths import (  # noqa: F401
     incomplete_gamma,
     zeta,
 )
-from jaxkern.maths.registry import Bound, Composite, find, registered
+from jaxkern.maths.registry import Bound, Composite, registered
 
-__all__ = ["Bound", "Composite", "find", "registered"]
+__all__ = ["Bound", "Composite", "registered"]

@@ -1,7 +1,6 @@
 """Signs, powers, rounding and other short formulas on real numbers."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -57,7 +56,7 @@ def integer_pow(x: Array, *, y: int) -> Array:
 
 @composite("polynomial")
 @complex_composite("polynomial")
-def polynomial(x: Array, *coefficients: Array, **_: Any) -> Array:
+def polynomial(x: Array, *coefficients: Array, unroll: int | None = None) -> Array:
     total = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient) if _is_float(x) else total * x + coefficient
@@ -75,21 +74,20 @@ def clamp(low: Array, x: Array, high: Array) -> Array:
     return lax.min(lax.max(low, x), high)
 
 
-@composite("round")
-def round_away_from_zero(x: Array, **_: Any) -> Array:
+def round_away_from_zero(x: Array) -> Array:
     # Adding a half first would round the float just under 0.5 up to 1.
     whole = lax.floor(abs(x))
     return copy_sign(select(abs(x) - whole >= 0.5, whole + 1, whole), x)
 
 
 @composite("exp2m1", Bound(3.5, 3.5))
-def exp2m1(x: Array, **_: Any) -> Array:
+def exp2m1(x: Array) -> Array:
     # From 1 on nothing cancels, and exp2 is exact at the integers.
     return select(abs(x) < 1, lax.expm1(x * math.log(2)), lax.exp2(x) - 1)
 
 
 @composite("log2p1", Bound(3.5, 3.5, ((-1.0, math.inf),)))
-def log2p1(x: Array, **_: Any) -> Array:
+def log2p1(x: Array) -> Array:
     # Whole binades come out first, which makes the result exact where 1 + x is a power of two.
     total, error = two_sum(jnp.ones_like(x), x)
     binades = exponent(total * math.sqrt(0.5)) + 1
@@ -108,12 +106,25 @@ def _add_rounding_to_odd(a: Array, b: Array) -> Array:
     return select(error == 0, total, lax.bitcast_convert_type(toward_zero | 1, a.dtype))
 
 
-@composite("fma", Bound(0.5, 0.5, ((-math.inf, math.inf),) * 3))
+def _half_multiply_add(a: Array, b: Array, c: Array) -> Array:
+    """The product of two halves is exact in float32, so only the sum must avoid a rounding."""
+    x, y, z = (v.astype(jnp.float32) for v in (a, b, c))
+    # A bfloat16 product may overflow, and be brought back by c.
+    scale = select(abs(x * y) > 2.0**126, jnp.full_like(x, 0.25), 1.0)
+    product, addend = x * scale * y, z * scale
+    plain = product + addend
+    total = select(is_finite(plain), _add_rounding_to_odd(product, addend), plain)
+    return select(is_inf(z) & is_finite(x) & is_finite(y), z, total / scale).astype(a.dtype)
+
+
+@composite("fma", Bound(0.5, 0.5, ((-math.inf, math.inf),) * 3), takes_halves=True)
 def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
     """`a * b + c` rounded once on any target, by Boldo and Melquiond's rounding to odd.
 
     The factors are scaled to [1, 2) first, so that no partial product leaves the range.
     """
+    if a.dtype.itemsize == 2:
+        return _half_multiply_add(a, b, c)
     info = jnp.finfo(a.dtype)
     digits = info.nmant + 1
 

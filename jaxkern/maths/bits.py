@@ -49,7 +49,7 @@ def multiply_high(a: Array, b: Array) -> Array:
     return high - select(a < 0, b, 0) - select(b < 0, a, 0)
 
 
-@composite("nextafter")
+@composite("nextafter", takes_halves=True)
 def nextafter(x: Array, toward: Array) -> Array:
     """Steps in the integer domain, where subnormals are not flushed and half types are exact."""
     info = jnp.finfo(x.dtype)

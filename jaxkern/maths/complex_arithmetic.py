@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxkern.maths.floats import copy_sign, is_inf, is_nan, select
 from jaxkern.maths.fma import fma
-from jaxkern.maths.registry import REALS, Bound, complex_composite, composite
+from jaxkern.maths.registry import REALS, Bound, complex_composite
 
 
 def parts(z: Array) -> tuple[Array, Array]:
@@ -37,12 +37,6 @@ def modulus(x: Array, y: Array) -> Array:
     return select(is_inf(x) | is_inf(y), math.inf, lax.sqrt(fma(u, u, v * v)) * restore)
 
 
-@complex_composite("add")
-@complex_composite("add_any")
-def add(z: Array, w: Array) -> Array:
-    return lax.complex(lax.real(z) + lax.real(w), lax.imag(z) + lax.imag(w))
-
-
 @complex_composite("sub")
 def subtract(z: Array, w: Array) -> Array:
     return lax.complex(lax.real(z) - lax.real(w), lax.imag(z) - lax.imag(w))
@@ -54,17 +48,12 @@ def negate(z: Array) -> Array:
 
 
 @complex_composite("conj")
-def conjugate(z: Array, **_: Any) -> Array:
+def conjugate(z: Array, *, input_dtype: Any = None) -> Array:
     return lax.complex(lax.real(z), -lax.imag(z))
 
 
-@composite("conj")
-def conjugate_of_real(x: Array, **_: Any) -> Array:
-    return lax.complex(x, jnp.zeros_like(x))
-
-
 @complex_composite("mul", Bound(2.5, 2.5, ((-1e18, 1e18),) * 2))
-def multiply(z: Array, w: Array, **_: Any) -> Array:
+def multiply(z: Array, w: Array) -> Array:
     (a, b), (c, d) = parts(z), parts(w)
     return lax.complex(a * c - b * d, a * d + b * c)
 

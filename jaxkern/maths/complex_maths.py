@@ -6,7 +6,6 @@ functions", which cancel nowhere.
 """
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -54,7 +53,7 @@ def _polar(x: Array, first: Array, second: Array, angle: Array) -> Array:
 
 
 @complex_composite("exp", Bound(4, 4))
-def exp(z: Array, **_: Any) -> Array:
+def exp(z: Array) -> Array:
     x, y = parts(z)
     halve = x > _SATURATED
     first = lax.exp(select(halve, 0.5 * x, x))
@@ -62,7 +61,7 @@ def exp(z: Array, **_: Any) -> Array:
 
 
 @complex_composite("exp2", Bound(16, 16, ((-16.0, 16.0),)))
-def exp2(z: Array, **_: Any) -> Array:
+def exp2(z: Array) -> Array:
     x, y = parts(z)
     halve = x > _SATURATED
     first = lax.exp2(select(halve, 0.5 * x, x))
@@ -70,7 +69,7 @@ def exp2(z: Array, **_: Any) -> Array:
 
 
 @complex_composite("expm1", Bound(6, 6))
-def expm1(z: Array, **_: Any) -> Array:
+def expm1(z: Array) -> Array:
     x, y = parts(z)
     real, imag = parts(exp(z))
     half_sine = lax.sin(0.5 * y)
@@ -79,7 +78,7 @@ def expm1(z: Array, **_: Any) -> Array:
 
 
 @complex_composite("logistic", Bound(8, 8, ((-2.0, 2.0),)))
-def logistic(z: Array, **_: Any) -> Array:
+def logistic(z: Array) -> Array:
     left = lax.real(z) < 0
     decaying = exp(lax.select(left, z, -z))
     return lax.select(left, decaying, jnp.ones_like(z)) / (1 + decaying)
@@ -96,19 +95,19 @@ def _log_modulus(x: Array, y: Array) -> Array:
 
 
 @complex_composite("log", Bound(4, 4))
-def log(z: Array, **_: Any) -> Array:
+def log(z: Array) -> Array:
     x, y = parts(z)
     return lax.complex(_log_modulus(x, y), lax.atan2(y, x))
 
 
 @complex_composite("log2", Bound(5, 5))
-def log2(z: Array, **_: Any) -> Array:
+def log2(z: Array) -> Array:
     real, imag = parts(log(z))
     return lax.complex(real * math.log2(math.e), imag * math.log2(math.e))
 
 
 @complex_composite("log1p", Bound(4, 4))
-def log1p(z: Array, **_: Any) -> Array:
+def log1p(z: Array) -> Array:
     x, y = parts(z)
     near_zero = 0.5 * lax.log1p(fma(y, y, x * (2 + x)))
     real = select((abs(x) < 0.5) & (abs(y) < 1), near_zero, _log_modulus(1 + x, y))
@@ -116,7 +115,7 @@ def log1p(z: Array, **_: Any) -> Array:
 
 
 @complex_composite("sqrt", Bound(2.5, 2.5))
-def sqrt(z: Array, **_: Any) -> Array:
+def sqrt(z: Array) -> Array:
     x, y = parts(z)
     u, v, restore = rescale_for_squares(x, y)
     size = select(is_inf(x), math.inf, lax.sqrt(fma(u, u, v * v)))
@@ -128,7 +127,7 @@ def sqrt(z: Array, **_: Any) -> Array:
 
 
 @complex_composite("rsqrt", Bound(5, 5))
-def rsqrt(z: Array, **_: Any) -> Array:
+def rsqrt(z: Array) -> Array:
     return 1 / sqrt(z)
 
 
@@ -181,17 +180,17 @@ def _hyperbolic(z: Array, *, odd: bool) -> Array:
 
 
 @complex_composite("sinh", Bound(5, 5))
-def sinh(z: Array, **_: Any) -> Array:
+def sinh(z: Array) -> Array:
     return _hyperbolic(z, odd=True)
 
 
 @complex_composite("cosh", Bound(5, 5))
-def cosh(z: Array, **_: Any) -> Array:
+def cosh(z: Array) -> Array:
     return _hyperbolic(z, odd=False)
 
 
 @complex_composite("tanh", Bound(8, 8))
-def tanh(z: Array, **_: Any) -> Array:
+def tanh(z: Array) -> Array:
     x, y = parts(z)
     saturated = abs(x) > _SATURATED
     tangent, s = lax.tan(y), lax.sinh(x)
@@ -208,17 +207,17 @@ def tanh(z: Array, **_: Any) -> Array:
 
 
 @complex_composite("sin", Bound(5, 5))
-def sin(z: Array, **_: Any) -> Array:
+def sin(z: Array) -> Array:
     return _over_i(sinh(_times_i(z)))
 
 
 @complex_composite("cos", Bound(5, 5))
-def cos(z: Array, **_: Any) -> Array:
+def cos(z: Array) -> Array:
     return cosh(_times_i(z))
 
 
 @complex_composite("tan", Bound(8, 8))
-def tan(z: Array, **_: Any) -> Array:
+def tan(z: Array) -> Array:
     return _over_i(tanh(_times_i(z)))
 
 
@@ -240,30 +239,30 @@ def _arcsine_parts(z: Array) -> tuple[Array, Array, Array]:
 
 
 @complex_composite("asin", Bound(6, 6))
-def asin(z: Array, **_: Any) -> Array:
+def asin(z: Array) -> Array:
     real, _cosine, size = _arcsine_parts(z)
     return lax.complex(real, copy_sign(size, lax.imag(z)))
 
 
 @complex_composite("acos", Bound(6, 6))
-def acos(z: Array, **_: Any) -> Array:
+def acos(z: Array) -> Array:
     _sine, real, size = _arcsine_parts(z)
     return lax.complex(real, -copy_sign(size, lax.imag(z)))
 
 
 @complex_composite("asinh", Bound(6, 6))
-def asinh(z: Array, **_: Any) -> Array:
+def asinh(z: Array) -> Array:
     return _over_i(asin(_times_i(z)))
 
 
 @complex_composite("acosh", Bound(6, 6))
-def acosh(z: Array, **_: Any) -> Array:
+def acosh(z: Array) -> Array:
     _sine, angle, size = _arcsine_parts(z)
     return lax.complex(size, copy_sign(angle, lax.imag(z)))
 
 
 @complex_composite("atanh", Bound(6, 6))
-def atanh(z: Array, **_: Any) -> Array:
+def atanh(z: Array) -> Array:
     x, y = parts(z)
     size, gap = abs(x), 1 - abs(x)
     real = 0.25 * lax.log1p(4 * size / fma(gap, gap, y * y))
@@ -279,7 +278,7 @@ def atanh(z: Array, **_: Any) -> Array:
 
 
 @complex_composite("atan", Bound(6, 6))
-def atan(z: Array, **_: Any) -> Array:
+def atan(z: Array) -> Array:
     return _over_i(atanh(_times_i(z)))
 
 

@@ -1,7 +1,6 @@
 """The error function, its complement and its inverse."""
 
 import math
-from typing import Any
 
 from jax import Array, lax
 
@@ -17,7 +16,7 @@ def _at_most(x: Array, limit: float) -> Array:
 
 
 @composite("erf", Bound(3, 3))
-def erf(x: Array, **_: Any) -> Array:
+def erf(x: Array) -> Array:
     """Needs no exponential and no division: the eighth root of erfc is nearly a polynomial."""
     size = _at_most(abs(x), coefficients.ERF_SATURATES[width(x)])
     near = fma(size, polynomial(x * x, coefficients.ERF_NEAR), size)
@@ -28,7 +27,7 @@ def erf(x: Array, **_: Any) -> Array:
 
 
 @composite("erfc", Bound(6, 6))
-def erfc(x: Array, **_: Any) -> Array:
+def erfc(x: Array) -> Array:
     """One polynomial serves every x, in a variable that maps the half line to [-1, 1)."""
     size = _at_most(abs(x), coefficients.ERFC_VANISHES[width(x)])
     pole = coefficients.ERFC_POLE[width(x)]
@@ -43,7 +42,7 @@ def erfc(x: Array, **_: Any) -> Array:
 
 
 @composite("erf_inv", Bound(4, 4, ((-1.0, 1.0),)))
-def erf_inv(x: Array, **_: Any) -> Array:
+def erf_inv(x: Array) -> Array:
     """Polynomials in w = -log(1 - x²), after Giles. The tail takes 0.1% of uniform inputs."""
     w = -lax.log((1 - x) * (1 + x))
 

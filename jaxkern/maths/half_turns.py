@@ -1,7 +1,6 @@
 """Trigonometry in units of pi, where reducing the argument is exact."""
 
 import math
-from typing import Any
 
 from jax import Array, lax
 
@@ -32,17 +31,17 @@ def _sine_and_cosine(x: Array) -> tuple[Array, Array]:
 
 
 @composite("sinpi", Bound(2, 2))
-def sinpi(x: Array, **_: Any) -> Array:
+def sinpi(x: Array) -> Array:
     return _sine_and_cosine(x)[0]
 
 
 @composite("cospi", Bound(2, 2))
-def cospi(x: Array, **_: Any) -> Array:
+def cospi(x: Array) -> Array:
     return _sine_and_cosine(x)[1]
 
 
 @composite("tanpi", Bound(3.5, 3.5))
-def tanpi(x: Array, **_: Any) -> Array:
+def tanpi(x: Array) -> Array:
     sine, cosine = _sine_and_cosine(x)
     tangent = sine / cosine
     return select(abs(x - nearest(x)) == 0.25, lax.sign(tangent), tangent)
@@ -52,20 +51,20 @@ def tanpi(x: Array, **_: Any) -> Array:
 
 
 @composite("asinpi", Bound(3.5, 3.5, ((-1.0, 1.0),)))
-def asinpi(x: Array, **_: Any) -> Array:
+def asinpi(x: Array) -> Array:
     return lax.asin(x) / math.pi
 
 
 @composite("acospi", Bound(3.5, 3.5, ((-1.0, 1.0),)))
-def acospi(x: Array, **_: Any) -> Array:
+def acospi(x: Array) -> Array:
     return lax.acos(x) / math.pi
 
 
 @composite("atanpi", Bound(3.5, 3.5))
-def atanpi(x: Array, **_: Any) -> Array:
+def atanpi(x: Array) -> Array:
     return lax.atan(x) / math.pi
 
 
 @composite("atan2pi", Bound(3.5, 3.5, (REALS, REALS)))
-def atan2pi(y: Array, x: Array, **_: Any) -> Array:
+def atan2pi(y: Array, x: Array) -> Array:
     return lax.atan2(y, x) / math.pi

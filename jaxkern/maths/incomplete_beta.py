@@ -7,6 +7,7 @@ gap = a - (a + b) x, which is computed exactly here.
 
 import math
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxkern.maths.floats import copy_sign, is_inf, select, two_product, two_sum, width
@@ -44,6 +45,10 @@ def _fraction(b: Array, x: Array, gap: Array) -> Series:
 
 
 def _interior(a: Array, b: Array, x: Array) -> Array:
+    # Where a + b would overflow, the distribution is far narrower than the gap between two floats,
+    # so only the ratio of a to b counts.
+    shrink = select(a + b > float(jnp.finfo(x.dtype).max) / 16, jnp.full_like(x, 2.0**-5), 1.0)
+    a, b = a * shrink, b * shrink
     size, size_error = two_sum(a, b)
     mean, mean_error = two_product(size, x)
     gap = (a - mean) - (mean_error + size_error * x)

@@ -1,4 +1,4 @@
-"""The table from a primitive's name to its composite and the accuracy that this promises."""
+"""The list of composites, each with its primitive's name and the accuracy that it promises."""
 
 import dataclasses
 import math
@@ -35,38 +35,39 @@ class Bound:
 
 @dataclasses.dataclass(frozen=True)
 class Composite:
+    """A primitive as a function of scalars. Its keyword-only arguments are the parameters.
+
+    Attributes:
+      takes_halves: it is given half types as they are. Other composites are given float32.
+    """
+
     name: str
     is_complex: bool
     function: Function
     bounds: tuple[Bound, ...]
+    takes_halves: bool
 
 
-_COMPOSITES: dict[tuple[str, bool], Composite] = {}
+_COMPOSITES: list[Composite] = []
 
 
-def composite(name: str, *bounds: Bound, is_complex: bool = False) -> Callable[[_F], _F]:
-    """Registers a function as the form of the primitive `name`."""
+def composite(
+    name: str, *bounds: Bound, is_complex: bool = False, takes_halves: bool = False
+) -> Callable[[_F], _F]:
+    """Lists a function as the form of the primitive `name`. The front end makes it a rule."""
 
-    def register(function: _F) -> _F:
-        if (name, is_complex) in _COMPOSITES:
-            raise ValueError(f"{name} already has a composite (is_complex={is_complex}).")
-        _COMPOSITES[name, is_complex] = Composite(name, is_complex, function, bounds)
+    def add(function: _F) -> _F:
+        _COMPOSITES.append(Composite(name, is_complex, function, bounds, takes_halves))
         return function
 
-    return register
+    return add
 
 
 def complex_composite(name: str, *bounds: Bound) -> Callable[[_F], _F]:
-    """Registers a function as the form of the primitive `name` when an operand is complex."""
+    """The same, for when an operand is complex."""
     return composite(name, *bounds, is_complex=True)
-
-
-def find(name: str, is_complex: bool) -> Function | None:
-    """The composite for a primitive, to be called as `function(*scalars, **eqn.params)`."""
-    entry = _COMPOSITES.get((name, is_complex))
-    return entry.function if entry else None
 
 
 def registered() -> list[Composite]:
     """Every composite, real ones first, by name."""
-    return sorted(_COMPOSITES.values(), key=lambda entry: (entry.is_complex, entry.name))
+    return sorted(_COMPOSITES, key=lambda entry: (entry.is_complex, entry.name))

@@ -35,7 +35,7 @@ def wide(x: Array) -> Array:
     return x.astype(jnp.float32) if is_half(x) else x
 
 
-def like(result: Array, x: Array) -> Array:
+def narrowed(result: Array, x: Array) -> Array:
     """The inverse of `wide`."""
     return result.astype(x.dtype) if is_half(x) else result
 

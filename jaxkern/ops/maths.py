@@ -5,21 +5,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxkern.kernel import elementwise
-from jaxkern.ops.helpers import is_float, like, partials, promoted, wide
+from jaxkern.ops.helpers import is_float, narrowed, partials, promoted, wide
 
 
 @elementwise
 def atan2(y: Array, x: Array, /) -> Array:
     """The angle of the point `(x, y)`."""
     rise, run = promoted(jnp.atan2, y, x)
-    return like(_atan2(wide(rise), wide(run)), rise) if is_float(rise) else jnp.atan2(y, x)
+    return narrowed(_atan2(wide(rise), wide(run)), rise) if is_float(rise) else jnp.atan2(y, x)
 
 
 @elementwise
 def hypot(x: Array, y: Array, /) -> Array:
     """`sqrt(x**2 + y**2)`, without overflow. The gradient at the origin is 0."""
     x, y = promoted(jnp.hypot, x, y)
-    return like(_hypot(wide(x), wide(y)), x)
+    return narrowed(_hypot(wide(x), wide(y)), x)
 
 
 @elementwise

@@ -23,6 +23,7 @@ class RowOp:
 
         @functools.wraps(function)
         def checked(*args: Any, **kwargs: Any) -> Array:
+            args, kwargs = operands.with_arrays((args, kwargs))
             self._check(args, kwargs)
             return function(*args, **kwargs)
 
@@ -33,8 +34,11 @@ class RowOp:
         try:
             return self._jitted(*args, **kwargs)
         except (TypeError, ValueError):
-            self._check(args, kwargs)
-            raise
+            if not operands.has_array_likes((args, kwargs)):
+                self._check(args, kwargs)
+                raise
+        args, kwargs = operands.with_arrays((args, kwargs))
+        return self(*args, **kwargs)
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """Which back end would run this call, why, and the generated source."""
@@ -49,4 +53,11 @@ class RowOp:
     def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = self._signature.bind(*args, **kwargs).arguments
         operands.check_hashable(self._name, {k: v for k, v in given.items() if k in _STATIC})
-        operands.check_arrays(self._name, [v for k, v in given.items() if k not in _STATIC])
+        arrays = {k: v for k, v in given.items() if k not in _STATIC}
+        operands.check_arrays(self._name, (), arrays)
+        for keyword, x in arrays.items():
+            if x is not None and not jax.tree_util.all_leaves([x]):
+                raise TypeError(
+                    f"{self._name}() got a {type(x).__name__} for {keyword}, which is one array. "
+                    "Convert it with jnp.asarray, or use jax.tree.map."
+                ) from None

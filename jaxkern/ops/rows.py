@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxkern.kernel import rowwise
-from jaxkern.ops.helpers import divided, is_float, like, promoted, wide
+from jaxkern.ops.helpers import divided, is_float, narrowed, promoted, wide
 
 
 @rowwise
@@ -16,7 +16,7 @@ def softmax(x: Array, where: Array | None) -> Array:
     row = _masked(wide(x), where, -jnp.inf)
     weights = jnp.exp(row - _peak(row))
     total = jnp.sum(weights)
-    return like(_masked(weights * divided(jnp.ones_like(total), total), where, 0), x)
+    return narrowed(_masked(weights * divided(jnp.ones_like(total), total), where, 0), x)
 
 
 @rowwise
@@ -24,7 +24,7 @@ def log_softmax(x: Array, where: Array | None) -> Array:
     x = _real(x)
     row = _masked(wide(x), where, -jnp.inf)
     shifted = row - _peak(row)
-    return like(_masked(shifted - _log_mass(shifted), where, -jnp.inf), x)
+    return narrowed(_masked(shifted - _log_mass(shifted), where, -jnp.inf), x)
 
 
 @rowwise
@@ -32,7 +32,7 @@ def logsumexp(x: Array, where: Array | None) -> Array:
     x = _real(x)
     row = _masked(wide(x), where, -jnp.inf)
     peak = _peak(row)
-    return like(peak + _log_mass(row - jnp.where(jnp.isfinite(peak), peak, 0)), x)
+    return narrowed(peak + _log_mass(row - jnp.where(jnp.isfinite(peak), peak, 0)), x)
 
 
 @rowwise
@@ -40,11 +40,12 @@ def softmax_cross_entropy(logits: Array, label: Array) -> Array:
     logits = _real(logits)
     row = wide(logits)
     peak = _peak(row)
-    chosen = jnp.sum(jnp.where(lax.iota(label.dtype, row.size) == label, row, 0))
+    position = lax.iota(label.dtype, row.size)
+    chosen = jnp.sum(jnp.where(position == label, row, 0))
     loss = _log_mass(row - peak) + (peak - chosen)
-    # Unlike `row.size`, this sum leaves the row's length out of the generated code.
-    in_range = (label >= 0) & (label < jnp.sum(jnp.ones(row.size, label.dtype), dtype=label.dtype))
-    return like(jnp.where(in_range.reshape(()), loss, jnp.nan), logits)
+    # Unlike `row.size`, the last position leaves the row's length out of the generated code.
+    in_range = (label >= 0) & (label <= jnp.max(position, initial=-1))
+    return narrowed(jnp.where(in_range.reshape(()), loss, jnp.nan), logits)
 
 
 @rowwise

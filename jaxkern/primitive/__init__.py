@@ -1,8 +1,8 @@
 """What JAX sees: one primitive, whose derivatives and batches are that primitive again."""
 
-from jaxkern.primitive import autodiff, batching, inline, lowering  # noqa: F401  (they register the rules)
-from jaxkern.primitive.core import bind
+from jaxkern.primitive import autodiff, batching, lowering, nesting  # noqa: F401  (they register rules)
 from jaxkern.primitive.explain import explain
-from jaxkern.primitive.route import fall_back
+from jaxkern.primitive.route import fall_back, run
+from jaxkern.primitive.sharding import whole
 
-__all__ = ["bind", "explain", "fall_back", "inline"]
+__all__ = ["explain", "fall_back", "run", "whole"]

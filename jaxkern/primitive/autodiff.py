@@ -9,18 +9,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from jaxkern import compat
-from jaxkern.ir import jaxprs
-from jaxkern.ir.program import Call, Program
-from jaxkern.primitive import sharding
+from jaxkern.frontend import dependence, jaxprs
+from jaxkern.frontend.program import Call, Flags, Program, per_program
+from jaxkern.primitive import sharding, tape
 from jaxkern.primitive.core import bind, kernel_p, pruned
-
-Flags = tuple[bool, ...]
-
-# Reversing a loop stores every step. Past this many, forward mode is used for each input instead.
-_STORED_STEPS = 8
 
 
 def _merged(flags: Flags, chosen: Sequence[Any], others: Sequence[Any]) -> list[Any]:
@@ -29,129 +25,134 @@ def _merged(flags: Flags, chosen: Sequence[Any], others: Sequence[Any]) -> list[
     return [next(sources[flag]) for flag in flags]
 
 
-def _without(values: Sequence[Any], flags: Flags) -> list[Any]:
-    return [x for x, flag in zip(values, flags, strict=True) if not flag]
+def _only(values: Sequence[Any], flags: Flags) -> tuple[Any, ...]:
+    return tuple(compress(values, flags))
 
 
-def _is_inexact(aval: Any) -> bool:
-    return jnp.issubdtype(aval.dtype, jnp.inexact)
+def _without(values: Sequence[Any], flags: Flags) -> tuple[Any, ...]:
+    return tuple(x for x, flag in zip(values, flags, strict=True) if not flag)
+
+
+def _inexact(avals: Sequence[Any]) -> Flags:
+    return tuple(jnp.issubdtype(x.dtype, jnp.inexact) for x in avals)
 
 
 def _bind_needed(call: Call, operands: Sequence[Any]) -> list[Any]:
     call, needed = pruned(call, [True] * len(call.summed), list(map(jax.typeof, operands)))
-    return bind(call.replace(donate=False), list(compress(operands, needed)))
+    return bind(call.replace(donate=False), _only(operands, needed))
 
 
-def _tangent_program(program: Program, moving: Flags) -> tuple[Program, Flags]:
-    """From the inputs and the tangents of the moving ones, to those of the inexact outputs."""
+def _of_moving(program: Program, moving: Flags, primals: Sequence[Any]) -> Callable[..., list[Any]]:
+    return lambda *varied: jaxprs.run(
+        program.jaxpr, _merged(moving, varied, _without(primals, moving))
+    )
+
+
+@per_program
+def _primal_program(program: Program, moving: Flags) -> Program:
+    """Under a derivative, a custom rule gives the value too, and a higher one goes through that."""
     jaxpr = program.jaxpr
-    inexact = tuple(map(_is_inexact, jaxpr.out_avals))
+    if not any(x.primitive.name in compat.CUSTOM_RULES for x in jaxprs.equations(jaxpr.jaxpr)):
+        return program
 
-    def tangents(*args: Any) -> list[Any]:
+    def values(*primals: Any) -> list[Any]:
+        return jax.linearize(_of_moving(program, moving, primals), *_only(primals, moving))[0]
+
+    derived = program.derive(values, jaxpr.in_avals)
+    used = [True] * len(jaxpr.out_avals)
+    same_types = list(derived.jaxpr.out_avals) == list(jaxpr.out_avals)
+    return (
+        derived.replace(jaxpr=jaxprs.prune(derived.jaxpr, used, True)[0]) if same_types else program
+    )
+
+
+@per_program
+def _tangent_program(program: Program, moving: Flags) -> Program:
+    """From the inputs and the tangents of the moving ones, to those of the inexact outputs."""
+    avals, inexact = program.jaxpr.in_avals, _inexact(program.jaxpr.out_avals)
+
+    def tangents(*args: Any) -> tuple[Any, ...]:
         primals, given = args[: len(moving)], args[len(moving) :]
+        function = _of_moving(program, moving, primals)
+        return jax.jvp(lambda *xs: _only(function(*xs), inexact), _only(primals, moving), given)[1]
 
-        def function(*varied: Any) -> list[Any]:
-            inputs = _merged(moving, varied, _without(primals, moving))
-            return list(compress(jaxprs.run(jaxpr, inputs), inexact))
-
-        return jax.jvp(function, tuple(compress(primals, moving)), given)[1]
-
-    avals = [*jaxpr.in_avals, *compress(jaxpr.in_avals, moving)]
-    return program.derive(jaxprs.trace(tangents, avals)[0], program.suffix + "_jvp"), inexact
+    return program.derive(
+        tangents,
+        [*avals, *_only(avals, moving)],
+        row_inputs=program.row_inputs + _only(program.row_inputs, moving),
+        row_outputs=_only(program.row_outputs, inexact),
+        suffix=program.suffix + "_jvp",
+    )
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
-    results = bind(call, primals)
-    zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
     program = call.program
-    moving = tuple(
-        type(t) is not ad.Zero and _is_inexact(aval)
-        for t, aval in zip(tangents, program.jaxpr.in_avals, strict=True)
+    given = zip(tangents, _inexact(program.jaxpr.in_avals), strict=True)
+    moving = tuple(type(t) is not ad.Zero and is_inexact for t, is_inexact in given)
+    inexact = _inexact(program.jaxpr.out_avals)
+    moves = any(moving) and any(inexact)
+    results = bind(
+        call.replace(program=_primal_program(program, moving)) if moves else call, primals
     )
-    if not any(moving) or not any(map(_is_inexact, program.jaxpr.out_avals)):
+    zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
+    if not moves:
         return results, zeros
-    derived, inexact = program.memo(("jvp", moving), lambda: _tangent_program(program, moving))
-    moved = _bind_needed(
-        call.replace(program=derived, summed=tuple(compress(call.summed, inexact))),
-        [*primals, *compress(tangents, moving)],
+    derived = call.replace(
+        program=_tangent_program(program, moving),
+        summed=_only(call.summed, inexact),
+        operand_leads=call.operand_leads + _only(call.operand_leads, moving),
+        result_leads=_only(call.result_leads, inexact),
     )
+    moved = _bind_needed(derived, [*primals, *_only(tangents, moving)])
     return results, _merged(inexact, moved, _without(zeros, inexact))
 
 
-def _transposed_program(program: Program, linear: Flags, given: Flags) -> Program:
+@per_program
+def _transposed_program(program: Program, linear: Flags, given: Flags, row_length: Any) -> Program:
     """From the other inputs and the given cotangents, to the cotangents of the linear inputs."""
     jaxpr = program.jaxpr
     known_avals = _without(jaxpr.in_avals, linear)
-    linear_avals = list(compress(jaxpr.in_avals, linear))
-    avals = [*known_avals, *compress(jaxpr.out_avals, given)]
 
-    def transposed(transpose: Callable[..., Any]) -> Any:
+    def transposed(apply: jaxprs.Apply) -> Program:
         def cotangents(*args: Any) -> Any:
-            known, incoming = args[: len(known_avals)], list(args[len(known_avals) :])
+            known, incoming = args[: len(known_avals)], args[len(known_avals) :]
 
-            def function(*varied: Any) -> list[Any]:
-                return list(compress(jaxprs.run(jaxpr, _merged(linear, varied, known)), given))
+            def function(*varied: Any) -> tuple[Any, ...]:
+                return _only(jaxprs.run(jaxpr, _merged(linear, varied, known), apply), given)
 
-            return transpose(function, *linear_avals)(incoming)
+            return jax.linear_transpose(function, *_only(jaxpr.in_avals, linear))(incoming)
 
-        traced, _ = jaxprs.trace(cotangents, avals)
-        return traced
+        derived = program.derive(
+            cotangents,
+            [*known_avals, *_only(jaxpr.out_avals, given)],
+            row_inputs=_without(program.row_inputs, linear) + _only(program.row_outputs, given),
+            row_outputs=_only(program.row_inputs, linear),
+            suffix=program.suffix.removesuffix("_jvp") + "_vjp",
+        )
+        return derived.replace(jaxpr=jaxprs.prune(derived.jaxpr, [True] * sum(linear), True)[0])
 
     try:
-        result = transposed(jax.linear_transpose)
-    except ValueError as error:
-        if "lax.while_loop" not in str(error):
-            raise
-        raise _no_reverse_mode(program) from None
-    if program.row_length == 1 and _stores_steps(result) and _has_forward_mode(jaxpr):
-        result = transposed(_transpose_by_columns)
-    return program.derive(result, program.suffix.removesuffix("_jvp") + "_vjp")
-
-
-def _stores_steps(jaxpr: Any) -> bool:
-    return any(
-        eqn.primitive.name == "scan"
-        and eqn.params["length"] > _STORED_STEPS
-        and len(eqn.outvars) > compat.scan_counts(eqn)[1]
-        for eqn in jaxprs.equations(jaxpr.jaxpr)
+        result = transposed(jaxprs.bind)
+    except ValueError:
+        dependence.outputs(jaxpr, linear, lambda eqn: _check_reversible(program, eqn))
+        raise
+    return (
+        transposed(tape.with_checkpoints) if tape.is_too_long(result.jaxpr, row_length) else result
     )
 
 
-def _has_forward_mode(jaxpr: Any) -> bool:
-    return not any(eqn.primitive.name == "custom_lin" for eqn in jaxprs.equations(jaxpr.jaxpr))
-
-
-def _transpose_by_columns(function: Callable[..., Any], *avals: Any) -> Callable[..., Any]:
-    """Like `jax.linear_transpose` for scalars, but it only ever runs `function` forwards."""
-
-    def along(i: int, direction: complex, incoming: list[Any]) -> Any:
-        column = function(
-            *(jnp.full(a.shape, direction * (i == j), a.dtype) for j, a in enumerate(avals))
-        )
-        dtype = jnp.finfo(avals[i].dtype).dtype
-        terms = (jnp.real(y * c).astype(dtype).sum() for y, c in zip(column, incoming, strict=True))
-        return sum(terms, jnp.zeros(avals[i].shape, dtype))
-
-    def cotangent(i: int, incoming: list[Any]) -> Any:
-        real = along(i, 1, incoming)
-        return (
-            jax.lax.complex(real, -along(i, 1j, incoming)) if avals[i].dtype.kind == "c" else real
-        )
-
-    return lambda incoming: [cotangent(i, incoming) for i in range(len(avals))]
-
-
-def _no_reverse_mode(program: Program) -> ValueError:
-    return ValueError(
-        f"{program.origin.name}() has a lax.while_loop, which reverse mode cannot go through. Give "
-        "the loop a fixed length, or give the solver its implicit derivative:\n\n"
-        "    @jax.custom_jvp\n"
-        "    def solve(a): ...  # the loop, which finds x with f(x, a) = 0\n\n"
-        "    @solve.defjvp\n"
-        "    def _(primals, tangents):\n"
-        "        x = solve(*primals)\n"
-        "        return x, -tangents[0] * df_da(x, *primals) / df_dx(x, *primals)"
-    )
+def _check_reversible(program: Program, eqn: JaxprEqn) -> None:
+    if eqn.primitive.name == "while":
+        raise ValueError(
+            f"{program.origin.name}() has a lax.while_loop, which reverse mode cannot go through. "
+            "Give the loop a fixed length, or give the solver its implicit derivative:\n\n"
+            "    @jax.custom_jvp\n"
+            "    def solve(a): ...  # the loop, which finds x with f(x, a) = 0\n\n"
+            "    @solve.defjvp\n"
+            "    def _(primals, tangents):\n"
+            "        x = solve(*primals)\n"
+            "        return x, -tangents[0] * df_da(x, *primals) / df_dx(x, *primals)"
+        ) from None
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Any]:
@@ -159,25 +160,28 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
     given = tuple(type(c) is not ad.Zero for c in cotangents)
     if not any(given):
         return [None] * len(operands)
-    program = call.program
-    derived = program.memo(
-        ("transpose", linear, given), lambda: _transposed_program(program, linear, given)
-    )
-    avals = [x.aval for x in compress(operands, linear)]
+    program = _transposed_program(call.program, linear, given, call.row_length)
+    avals = [x.aval if flag else jax.typeof(x) for x, flag in zip(operands, linear, strict=True)]
     # The program itself sums a per-row operand over the row.
     summed = tuple(
         tuple(
             d
-            for d, size in enumerate(aval.shape)
-            if size != call.shape[d] and (d not in call.axes or program.is_row(inner))
+            for d, size in enumerate(layout.domain)
+            if size != call.shape[d] and (is_row or d not in call.axes)
         )
-        for aval, inner in zip(avals, derived.jaxpr.out_avals, strict=True)
+        for layout, is_row in zip(
+            _only(call.operand_layouts(avals), linear), program.row_outputs, strict=True
+        )
     )
-    results = _bind_needed(
-        call.replace(program=derived, summed=summed),
-        [*_without(operands, linear), *compress(cotangents, given)],
+    derived = call.replace(
+        program=program,
+        summed=summed,
+        operand_leads=_without(call.operand_leads, linear) + _only(call.result_leads, given),
+        result_leads=_only(call.operand_leads, linear),
     )
-    return _merged(linear, list(map(sharding.like, results, avals)), [None] * len(operands))
+    results = _bind_needed(derived, _without(operands, linear) + _only(cotangents, given))
+    placed = list(map(sharding.placed_as, results, _only(avals, linear)))
+    return _merged(linear, placed, [None] * len(operands))
 
 
 ad.primitive_jvps[kernel_p] = _jvp

@@ -1,6 +1,7 @@
 """The primitive, its type rule and its dead-code rule."""
 
 import functools
+import weakref
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -10,33 +11,42 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import partial_eval, xla
 
 from jaxkern import compat
-from jaxkern.ir import jaxprs
-from jaxkern.ir.program import Call, Program
+from jaxkern.frontend import jaxprs
+from jaxkern.frontend.program import Call, Flags, Program, per_program
 from jaxkern.primitive import sharding
 
 kernel_p = Primitive("jaxkern")
 kernel_p.multiple_results = True
+
+# The programs that came out of pruning, and whether that kept their inputs.
+_settled: weakref.WeakKeyDictionary[Program, bool] = weakref.WeakKeyDictionary()
 
 
 def bind(call: Call, operands: Sequence[Any]) -> list[Any]:
     return kernel_p.bind(*sharding.vary_alike(operands), call=call)
 
 
-def pruned(call: Call, used: Sequence[bool], operands: Sequence[Any]) -> tuple[Call, list[bool]]:
+def pruned(call: Call, used: Sequence[bool], operands: Sequence[Any]) -> tuple[Call, Flags]:
     """The call that gives only the used results, and which operands it takes."""
     # On a mesh, an unused operand may be the only one that says how the domain is split.
     keep_inputs = not sharding.mesh_of(operands).empty
+    program, needed = _pruned(call.program, tuple(used), keep_inputs)
+    return call.keeping(program, needed, used), needed
 
-    def make() -> tuple[Program, list[bool]]:
-        jaxpr, needed = jaxprs.prune(call.program.jaxpr, used, keep_inputs)
-        smaller = call.program.derive(jaxpr)
-        # JAX prunes again and again, and must reach a fixed point.
-        whole = ("pruned", (True,) * sum(used), keep_inputs)
-        smaller.memo(whole, lambda: (smaller, [True] * sum(needed)))
-        return smaller, needed
 
-    program, needed = call.program.memo(("pruned", tuple(used), keep_inputs), make)
-    return call.replace(program=program, summed=tuple(compress(call.summed, used))), list(needed)
+@per_program
+def _pruned(program: Program, used: Flags, keep_inputs: bool) -> tuple[Program, Flags]:
+    # JAX prunes again and again, and must reach a fixed point.
+    if all(used) and _settled.get(program) == keep_inputs:
+        return program, (True,) * len(program.row_inputs)
+    jaxpr, needed = jaxprs.prune(program.jaxpr, used, keep_inputs)
+    smaller = program.replace(
+        jaxpr=jaxpr,
+        row_inputs=tuple(compress(program.row_inputs, needed)),
+        row_outputs=tuple(compress(program.row_outputs, used)),
+    )
+    _settled[smaller] = keep_inputs
+    return smaller, tuple(needed)
 
 
 def _abstract_eval(*operands: ShapedArray, call: Call) -> list[ShapedArray]:
@@ -53,7 +63,7 @@ def _dce(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
     if not any(used):
         return [False] * len(eqn.invars), None
     call, needed = pruned(eqn.params["call"], used, [x.aval for x in eqn.invars])
-    return needed, eqn.replace(
+    return list(needed), eqn.replace(
         invars=list(compress(eqn.invars, needed)),
         outvars=list(compress(eqn.outvars, used)),
         params={"call": call},

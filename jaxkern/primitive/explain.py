@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from jaxkern.ir import jaxprs
+from jaxkern.frontend import jaxprs
 from jaxkern.primitive import route, sharding
 from jaxkern.primitive.core import kernel_p
 

@@ -2,11 +2,13 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from jax.interpreters import mlir
 
-from jaxkern.ir.program import Call
+from jaxkern.frontend.launch import Launch
+from jaxkern.frontend.program import Call
 from jaxkern.primitive import route, sharding
 from jaxkern.primitive.core import kernel_p
 
@@ -24,13 +26,24 @@ def _lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, call: Call)
         platform, _devices(module.axis_context), module.lowering_parameters.for_export
     )
     launch, error = route.choose(call, ctx.avals_in, site)
+    if not launch.plain:
+        try:
+            return _emit(ctx, args, call, launch)
+        except Exception as fault:
+            error = route.our_fault(fault)
+            launch = route.plain(call, str(error))
     if error:
-        route.fall_back(call, error)
+        route.fall_back(call.program.origin, call.backend, error)
+    return _emit(ctx, args, call, launch)
+
+
+def _emit(ctx: mlir.LoweringRuleContext, args: Sequence[Any], call: Call, launch: Launch) -> Any:
     run, mesh = launch.run, sharding.mesh_of(ctx.avals_in)
     if launch.plain and mesh.explicit_axes:
         run = sharding.partitioned_by_xla(run, mesh, ctx.avals_out)
     ctx = ctx.replace(avals_in=[sharding.invariant(aval) for aval in ctx.avals_in])
-    return mlir.lower_fun(run, multiple_results=True)(ctx, *args)
+    with call.program.settings():
+        return mlir.lower_fun(run, multiple_results=True)(ctx, *args)
 
 
 mlir.register_lowering(kernel_p, functools.partial(_lower, "this platform"))

@@ -2,22 +2,27 @@
 
 import dataclasses
 import functools
+import traceback
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from jaxkern import cpu, gpu
-from jaxkern.errors import FallbackWarning, Unsupported, UnsupportedHere
-from jaxkern.ir.launch import Launch
-from jaxkern.ir.program import Call
-from jaxkern.ir.widen import widen
-from jaxkern.primitive import inline, sharding
+from jaxkern import cpu, errors, gpu
+from jaxkern.errors import (
+    ByDesign,
+    FallbackWarning,
+    NotARow,
+    OurFault,
+    Unsupported,
+    UnsupportedHere,
+)
+from jaxkern.frontend.launch import Launch
+from jaxkern.frontend.program import Call, Origin
+from jaxkern.frontend.widen import widened
+from jaxkern.primitive import forms, inline, sharding
+from jaxkern.primitive.core import bind
 
 _warned_here: set[str] = set()
-
-
-class ByDesign(Unsupported):
-    """Plain XLA is the right way to run here, so there is nothing to warn about."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,43 +38,64 @@ class Site:
     exported: bool = False
 
 
+def run(call: Call, operands: Sequence[Any], error: Unsupported | None) -> list[Any]:
+    """Binds the primitive, unless there is a reason why it cannot carry the program."""
+    if error is None:
+        return bind(call, operands)
+    fall_back(call.program.origin, call.backend, error)
+    return inline.run_apart(call, *operands)
+
+
 def choose(call: Call, operands: Sequence[Any], site: Site) -> tuple[Launch, Unsupported | None]:
     """How the call runs, and if that is a fallback, why."""
     if call.backend == "xla":
-        return _plain(call, 'backend("xla") is set'), None
+        return plain(call, 'backend("xla") is set'), None
     if call.size == 0:
-        return _plain(call, "there are no elements"), None
+        return plain(call, "there are no elements"), None
     try:
         return _native(call, operands, site), None
     except Unsupported as error:
-        return _plain(call, str(error)), error
+        return plain(call, str(error)), error
+    except errors.BadSetting:
+        raise
+    except Exception as error:
+        return plain(call, str(fault := our_fault(error))), fault
 
 
-def fall_back(call: Call, error: Unsupported) -> None:
-    """Raises under `native` and `interpret`. Otherwise warns, once, of what the user can mend."""
-    origin = call.program.origin
-    if call.backend in ("native", "interpret"):
+def our_fault(error: Exception) -> OurFault:
+    """JAX has accepted the program by now, so whatever else goes wrong is not the user's doing."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    fault = OurFault(f"{type(error).__name__} in {place.name}(): {error}")
+    fault.__cause__ = error
+    return fault
+
+
+def fall_back(origin: Origin, backend: str, error: Unsupported) -> None:
+    """Raises under `native` and `interpret`. Otherwise warns, once for each cause."""
+    if backend in ("native", "interpret"):
         raise NotImplementedError(
-            f'{origin.name}() cannot run under backend("{call.backend}"), because {error}. '
+            f'{origin.name}() cannot run under backend("{backend}"), because {error}. '
             f'To run it there, {error.fix}. backend("auto") runs it as plain XLA.'
-        ) from None
-    is_known = error.cause in _warned_here if isinstance(error, UnsupportedHere) else origin.warned
-    if call.backend == "auto" and not isinstance(error, ByDesign) and not is_known:
-        origin.warned = True
-        if isinstance(error, UnsupportedHere):
-            _warned_here.add(error.cause)
-        warnings.warn(
+        ) from error.__cause__
+    warned = _warned_here if isinstance(error, UnsupportedHere) else origin.warned
+    # A compiler's output, which follows the first line, names temporary files.
+    cause = error.cause.partition("\n")[0]
+    if backend == "auto" and not isinstance(error, ByDesign) and cause not in warned:
+        warned.add(cause)
+        stack = (errors.Line(x.f_code.co_filename, n) for x, n in traceback.walk_stack(None))
+        line = error.line or errors.user_line(stack) or errors.Line("<unknown>", 0)
+        warnings.warn_explicit(
             f"{origin.name}() runs as plain XLA, because {error}. To run it natively, {error.fix}.",
             FallbackWarning,
-            stacklevel=2,
+            *line,
         )
 
 
-def _plain(call: Call, reason: str) -> Launch:
-    program = call.program
-    wide = program.memo("wide", lambda: program.derive(widen(program.jaxpr)))
-    run = functools.partial(inline.run, call.replace(program=wide))
-    return Launch(run, f"plain XLA, because {reason}", lambda: str(program.jaxpr), plain=True)
+def plain(call: Call, reason: str) -> Launch:
+    def run(*operands: Any) -> list[Any]:
+        return inline.run_apart(call.replace(program=widened(call.program)), *operands)
+
+    return Launch(run, f"plain XLA, because {reason}", lambda: str(call.program.jaxpr), plain=True)
 
 
 def _native(call: Call, operands: Sequence[Any], site: Site) -> Launch:
@@ -83,14 +109,27 @@ def _native(call: Call, operands: Sequence[Any], site: Site) -> Launch:
     placement = sharding.placement_of(call, operands)
     if any(placement[d] for d in call.axes):
         raise ByDesign("its rows are split over devices", "shard only the other axes")
+    if sharding.splits_items(call, operands):
+        raise ByDesign("its items are split over devices", "shard only the batch axes")
     launch = _on_one_device(*sharding.shard_of(call, operands, mesh, placement), site.platform)
     run = sharding.on_each_shard(launch.run, call, mesh, placement)
     return Launch(run, f"{launch.summary}, on each of {site.devices} shards", launch.source)
 
 
 def _on_one_device(call: Call, operands: Sequence[Any], platform: str) -> Launch:
-    if call.backend == "interpret" or platform in ("cuda", "gpu"):
-        return gpu.launch(call, operands, interpret=call.backend == "interpret")
-    if platform == "cpu":
-        return cpu.launch(call, operands)
-    raise ByDesign(f"there is no back end for {platform}", "use a CPU or a CUDA GPU")
+    on_gpu = call.backend == "interpret" or platform in ("cuda", "gpu")
+    if not on_gpu and platform != "cpu":
+        raise ByDesign(f"there is no back end for {platform}", "use a CPU or a CUDA GPU")
+    launch: forms.Launcher = cpu.launch
+    if on_gpu:
+        launch = functools.partial(gpu.launch, interpret=call.backend == "interpret")
+        launch = functools.partial(forms.summed_by_xla, launch)
+    try:
+        if (on_gpu or call.axes) and forms.has_small_tables(call, operands):
+            return forms.by_entries(launch, call, operands)
+        if not (call.axes and call.has_arrays):
+            return launch(call, operands)
+    except NotARow:
+        if not call.axes:
+            raise
+    return forms.row_in_each_lane(launch, call, operands)

@@ -1,5 +1,6 @@
 """Kernels on many devices: the types of their results, and running them shard by shard."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import jax
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxkern.ir.program import Call
+from jaxkern.frontend.program import Call, Layout
 
 # For each axis of a domain, the Explicit mesh axes that it is split over.
 Placement = tuple[tuple[str, ...], ...]
@@ -22,6 +23,17 @@ def vary_alike(operands: Sequence[Any]) -> list[Any]:
         lax.pcast(x, tuple(sorted(union - own, key=str)), to="varying") if union - own else x
         for x, own in zip(operands, varying, strict=True)
     ]
+
+
+def whole(x: Any) -> Any:
+    """An array that is unreduced holds a term on each device. A kernel needs their sum."""
+    aval = jax.typeof(x)
+    spec, manual = aval.sharding.spec, aval.manual_axis_type
+    if spec.unreduced or spec.reduced:
+        x = jax.sharding.reshard(x, aval.sharding.update(spec=PartitionSpec(*spec.partitions)))
+    if manual.unreduced:
+        x = lax.psum(x, tuple(manual.unreduced))
+    return lax.pcast(x, tuple(manual.reduced), to="varying") if manual.reduced else x
 
 
 def invariant(aval: Any) -> Any:
@@ -41,8 +53,8 @@ def _names(entry: Any) -> tuple[str, ...]:
 def placement_of(call: Call, operands: Sequence[Any]) -> Placement:
     merged: list[tuple[str, ...]] = [()] * len(call.shape)
     clash = False
-    for aval in operands:
-        for d, names in enumerate(map(_names, aval.sharding.spec)):
+    for aval, layout in zip(operands, call.operand_layouts(operands), strict=True):
+        for d, names in enumerate(_names(aval.sharding.spec.partitions[i]) for i in layout.axes):
             clash |= bool(names and merged[d] and names != merged[d])
             merged[d] = names or merged[d]
     used = [name for names in merged for name in names]
@@ -55,9 +67,20 @@ def placement_of(call: Call, operands: Sequence[Any]) -> Placement:
     return tuple(merged)
 
 
-def _spec(placement: Placement, shape: Sequence[int]) -> PartitionSpec:
-    entries = (names if size != 1 else () for names, size in zip(placement, shape, strict=True))
-    return PartitionSpec(*(names[0] if len(names) == 1 else names or None for names in entries))
+def splits_items(call: Call, operands: Sequence[Any]) -> bool:
+    """Whether an axis of some item's own is sharded."""
+    pairs = zip(operands, call.operand_layouts(operands), strict=True)
+    return any(
+        names and d not in layout.axes
+        for aval, layout in pairs
+        for d, names in enumerate(aval.sharding.spec.partitions)
+    )
+
+
+def _spec(placement: Placement, layout: Layout) -> PartitionSpec:
+    entries = (names if n != 1 else () for names, n in zip(placement, layout.domain, strict=True))
+    domain = (names[0] if len(names) == 1 else names or None for names in entries)
+    return PartitionSpec(*[None] * len(layout.before), *domain, *[None] * len(layout.after))
 
 
 def result_types(call: Call, operands: Sequence[Any]) -> list[dict[str, Any]]:
@@ -67,14 +90,14 @@ def result_types(call: Call, operands: Sequence[Any]) -> list[dict[str, Any]]:
     mesh, placement = mesh_of(operands), placement_of(call, operands)
     return [
         {
-            "sharding": NamedSharding(mesh, _spec(placement, result.shape)),
+            "sharding": NamedSharding(mesh, _spec(placement, result)),
             "manual_axis_type": operands[0].manual_axis_type,
         }
-        for result in call.results()
+        for result in call.result_layouts()
     ]
 
 
-def like(cotangent: jax.Array, aval: Any) -> jax.Array:
+def placed_as(cotangent: jax.Array, aval: Any) -> jax.Array:
     """A cotangent, sharded as its primal is."""
     if jax.typeof(cotangent).sharding.spec == aval.sharding.spec:
         return cotangent
@@ -94,7 +117,12 @@ def shard_of(
         ways = (math.prod(mesh.shape[name] for name in names) for names in placement)
         return tuple(max(size // n, 1) for size, n in zip(shape, ways, strict=True))
 
-    structs = [jax.ShapeDtypeStruct(local(x.shape), x.dtype) for x in operands]
+    layouts = (
+        dataclasses.replace(x, domain=local(x.domain)) for x in call.operand_layouts(operands)
+    )
+    structs = [
+        jax.ShapeDtypeStruct(y.shape, x.dtype) for x, y in zip(operands, layouts, strict=True)
+    ]
     return call.replace(shape=local(call.shape)), structs
 
 
@@ -110,19 +138,19 @@ def on_each_shard(
             for x, names in zip(run(*operands), split, strict=True)
         ]
 
-    def whole(*operands: jax.Array) -> Sequence[jax.Array]:
-        specs = tuple(_spec(placement, x.shape) for x in operands)
+    def everywhere(*operands: jax.Array) -> Sequence[jax.Array]:
+        specs = tuple(_spec(placement, x) for x in call.operand_layouts(operands))
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.shard_map(
                 shard,
                 mesh=mesh,
                 in_specs=specs,
-                out_specs=[_spec(placement, result.shape) for result in call.results()],
+                out_specs=[_spec(placement, result) for result in call.result_layouts()],
                 axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
                 check_vma=False,
             )(*map(jax.sharding.reshard, operands, specs))
 
-    return whole
+    return everywhere
 
 
 def partitioned_by_xla(
@@ -130,11 +158,11 @@ def partitioned_by_xla(
 ) -> Callable[..., Sequence[jax.Array]]:
     """Lets XLA place the intermediates of `run`, whose types say nothing of Explicit axes."""
 
-    def whole(*operands: jax.Array) -> Sequence[jax.Array]:
+    def everywhere(*operands: jax.Array) -> Sequence[jax.Array]:
         specs = [aval.sharding.spec for aval in results]
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=specs)(
                 *operands
             )
 
-    return whole
+    return everywhere

@@ -14,23 +14,22 @@ from jaxkern.gpu.machine import Machine
 from jaxkern.gpu.task import Output
 from jaxkern.gpu.tiling import Tiling
 from jaxkern.gpu.values import spread
-from jaxkern.ir.graph import Node
-from jaxkern.ir.program import Shape
+from jaxkern.ir.graph import Node, Shape
 
 T = TypeVar("T")
 
 
-class Kernel:
-    """Takes the refs of the task's sources, then of its tables, then of its outputs."""
+class Body:
+    """Takes the refs of the task's sources and tables, and then of its outputs and scratch."""
 
     def __init__(self, machine: Machine, tiling: Tiling, in_place: bool, *refs: Any) -> None:
         task = tiling.task
-        keys = [*task.sources, *task.tables()]
+        keys = [*task.sources, *task.tables(), *task.outputs, *task.memory.scratch()]
         self._machine = machine
         self._tiling = tiling
         self._in_place = in_place
-        self._inputs = dict(zip(keys, refs, strict=False))
-        self._outputs = dict(zip(task.outputs, refs[len(keys) :], strict=True))
+        self._refs = dict(zip(keys, refs, strict=True))
+        self._outputs = task.outputs
         self._row = [g for g, group in enumerate(tiling.groups) if group.in_row]
 
     def run(self) -> None:
@@ -45,7 +44,7 @@ class Kernel:
             self._run_block(Block(self._tiling, program))
 
     def _run_block(self, block: Block) -> None:
-        lanes = Lanes(self._machine, block, self._inputs)
+        lanes = Lanes(self._machine, block, self._refs)
         stepped = self._tiling.stepped
         if stepped is None:
             self._in_one_step(lanes, list(self._outputs))
@@ -138,6 +137,8 @@ class Kernel:
         return tuple(n if g in groups else 1 for g, n in enumerate(self._tiling.block))
 
     def _store(self, lanes: Lanes, outputs: Sequence[Output]) -> None:
+        lanes.values(x.node for x in outputs if x.layout)
+        outputs = [x for x in outputs if not x.layout]
         values = [
             _fold(x).finish(self._output_terms(lanes, x), self._tiling.folded(x))
             if x.folded
@@ -151,7 +152,7 @@ class Kernel:
             self._write(lanes.block, output, value)
 
     def _write(self, block: Block, output: Output, value: Array) -> None:
-        ref = self._outputs[output]
+        ref = self._refs[output]
         offsets = block.partial_offsets(output.shape, self._tiling.folded(output))
         real = block.real(block.spanned(output.shape))
         mask = None if real is None else spread(real, offsets.shape)

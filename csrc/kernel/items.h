@@ -1,0 +1,217 @@
+// The loop of a kernel whose items are arrays, with one item in each lane.
+//
+//   Items<Mask, 2>(*items).for_each<1, true>([&](auto at) {
+//     at.store(f32{}, Port<1, 1>{}, 0, at.load(f32{}, Port<0, 3>{}, i64(2)));   // y = x[2]
+//   });
+//
+// An offset is in elements from an item's first: a scalar if all lanes share it, else a vector.
+// A lane without an item reads the last real one, or zero. It leaves nothing in memory: its store
+// is aimed at the last real item, and is made before that item's own.
+#pragma once
+
+#include "kernel.h"
+#include "transpose.h"
+
+namespace jk {
+
+// An operand's number, and how many elements lie from one item to the next. 0 means shared.
+template <int Number, i64 Step>
+struct Port {};
+
+template <class T>
+struct RawOf {
+  using type = T;
+};
+// clang-format off
+template <> struct RawOf<pred> { using type = u8; };
+template <> struct RawOf<f16> { using type = u16; };
+template <> struct RawOf<bf16> { using type = u16; };
+// clang-format on
+template <class T>
+using Raw = typename RawOf<T>::type;
+
+template <class V>
+JK_INLINE Lane<V> sum_of_lanes(V x) {
+  if constexpr (lanes<V> == 2) {
+    return x[0] + x[1];
+  } else {
+    return sum_of_lanes(low_half(x) + high_half(x));
+  }
+}
+
+// One vector of items. Part is Whole or First.
+template <class Items, class Part>
+struct Group {
+  using Mask = typename Items::Mask;
+  static constexpr int N = lanes<Mask>;
+
+  const Items& items;
+  i64 first;
+  Part part;
+
+  template <class T, int Number, i64 Step, class Offset>
+  JK_INLINE auto load(T, Port<Number, Step> port, Offset offset) const {
+    using V = Vec<Raw<T>, N>;
+    const auto at = address<Raw<T>>(port, offset);
+    if constexpr (Step == 0 && is_shared<Offset>) {
+      return decoded<T>(splat<V>(*at(0)));
+    } else if constexpr (Step == 1 && is_shared<Offset>) {
+      return decoded<T>(part.template load<V>(reinterpret_cast<const char*>(at(0))));
+    } else {
+      return decoded<T>(from_lanes<V>([&](int i) JK_BODY { return *at(i); }));
+    }
+  }
+
+  // Count neighbouring entries.
+  template <class T, class P, int Count>
+  JK_INLINE auto load_run(T, P port, i64 offset, Indices<Count>) const {
+    return load_transposed<Vec<T, N>, Count>(address<T>(port, offset));
+  }
+
+  template <class T, int Number, i64 Step, class Offset, class V>
+  JK_INLINE void store(T, Port<Number, Step> port, Offset offset, V value) const {
+    const auto x = encoded<T>(value);
+    const auto at = address<Raw<T>>(port, offset);
+    if constexpr (Step == 1 && is_shared<Offset>) {
+      part.store(reinterpret_cast<char*>(at(0)), x);
+    } else if constexpr (is_shared<Offset>) {
+      if (!count()) return;
+#pragma GCC unroll 16
+      for (int i = N - 1; i >= 0; --i) *at(i) = x[i];
+    } else {
+      store_where(T{}, port, offset, value, ~Mask{});
+    }
+  }
+
+  template <class T, class P, class Offset, class V>
+  JK_INLINE void store_where(T, P port, Offset offset, V value, Mask mask) const {
+    const auto x = encoded<T>(value);
+    const auto at = address<Raw<T>>(port, offset);
+    for (int i = 0; i < count(); ++i) {
+      if (mask[i]) *at(i) = x[i];
+    }
+  }
+
+  template <class T, class P, class... V>
+  JK_INLINE void store_run(T, P port, i64 offset, V... values) const {
+    if (!count()) return;
+    store_transposed<sizeof...(V)>(address<T>(port, offset), Square<Vec<T, N>>{{values...}});
+  }
+
+  // Adds to a summed output.
+  template <int Number, i64 Step, class Offset, class V>
+  JK_INLINE void add(Port<Number, Step> port, Offset offset, V x) const {
+    const auto at = address<f64>(port, offset);
+    if constexpr (Step == 0 && is_shared<Offset>) {
+      *at(0) += sum_of_lanes(real(x));
+    } else {
+      for (int i = 0; i < count(); ++i) *at(i) += x[i];
+    }
+  }
+
+  // Zero in the lanes that hold no item.
+  template <class V>
+  JK_INLINE V real(V x) const {
+    if constexpr (is_same<Part, Whole>) {
+      return x;
+    } else {
+      return select(part.template lane_mask<V>(), x, V{});
+    }
+  }
+
+  JK_INLINE bool any(Mask mask) const { return jk::any(real(mask)); }
+
+ private:
+  JK_INLINE int count() const {
+    if constexpr (is_same<Part, Whole>) {
+      return N;
+    } else {
+      return part.count;
+    }
+  }
+
+  template <class T, int Number, i64 Step, class Offset>
+  JK_INLINE auto address(Port<Number, Step>, Offset offset) const {
+    T* const start = reinterpret_cast<T*>(items.operands[Number]) + first * Step;
+    const int last = count() ? count() - 1 : 0;
+    return [=](int i) JK_BODY {
+      T* const item = start + (i < last ? i : last) * Step;
+      if constexpr (is_shared<Offset>) {
+        return item + offset;
+      } else {
+        return item + offset[i];
+      }
+    };
+  }
+
+  template <class T, class V>
+  static JK_INLINE auto decoded(V x) {
+    if constexpr (is_same<T, pred>) {
+      return to_mask<Mask>(convert<Lane<Mask>>(x) != 0);
+    } else if constexpr (is_same<T, Raw<T>>) {
+      return x;
+    } else {
+      return from_half<T>(x);
+    }
+  }
+
+  template <class T, class V>
+  static JK_INLINE auto encoded(V x) {
+    if constexpr (is_same<T, pred>) {
+      return convert<u8>(bits(x)) & 1;
+    } else if constexpr (is_same<T, Raw<T>>) {
+      return x;
+    } else {
+      return to_half<T>(x);
+    }
+  }
+};
+
+template <class MaskType, int Operands>
+struct Items {
+  using Mask = MaskType;
+  static constexpr int N = lanes<Mask>;
+
+  // Local copies, which the compiler can tell that no store changes.
+  char* operands[Operands];
+  i64 count;
+  char* memory;
+
+  JK_INLINE explicit Items(const jk_items& items) : count(items.count), memory(items.scratch) {
+    for (int i = 0; i < Operands; ++i) operands[i] = items.operands[i];
+  }
+
+  JK_INLINE char* scratch() const { return memory; }
+
+  // Gives the body Together groups at once. With Twice, whole groups get a copy of the body that is
+  // spared the clamping of addresses.
+  template <int Together, bool Twice, class Body>
+  JK_INLINE void for_each(Body body) const {
+    for_each<Twice>(body, Range<Together>{});
+  }
+
+  // Adds the lanes of sums that were kept in scratch to their output.
+  template <int Number, class V>
+  JK_INLINE void add_lanes(Port<Number, 0>, const V* sums, i64 size) const {
+    for (i64 i = 0; i < size; ++i) reinterpret_cast<f64*>(operands[Number])[i] += sum_of_lanes(sums[i]);
+  }
+
+ private:
+  template <bool Twice, class Body, int... I>
+  JK_INLINE void for_each(Body body, Indices<I...>) const {
+    constexpr int kStep = N * sizeof...(I);
+    i64 first = 0;
+    if constexpr (Twice) {
+      for (; first + kStep <= count; first += kStep) body(Group<Items, Whole>{*this, first + I * N, {}}...);
+    }
+#pragma GCC unroll 1
+    for (; first < count; first += kStep) body(partial(first + I * N)...);
+  }
+
+  JK_INLINE Group<Items, First> partial(i64 first) const {
+    const i64 left = count - first;
+    return {*this, left > 0 ? first : 0, {int(left < 0 ? 0 : left > N ? N : left)}};
+  }
+};
+
+}  // namespace jk

@@ -1,0 +1,133 @@
+#include "item_job.h"
+
+#include <stdexcept>
+#include <string>
+
+#include "sums.h"
+
+namespace jk {
+namespace {
+
+// The kernel sums in its own precision for one call, which takes no more groups than this.
+constexpr int64_t kGroupsInCall = 32;
+// Clearing and adding the tasks' sums may take this share of the time, and this much memory.
+constexpr double kShareOfSums = 0.1, kNanosecondsPerSum = 0.5;
+constexpr int64_t kMostSums = 4 << 20;
+constexpr int64_t kMostSummingTasks = 256;
+constexpr int64_t kChunk = 2048;
+
+int parts_of(jk_dtype dtype) { return dtype == JK_C64 || dtype == JK_C128 ? 2 : 1; }
+
+}  // namespace
+
+ItemJob::ItemJob(const jk_kernel& kernel, Span shape, Span strides,
+                 const std::vector<Buffer>& buffers)
+    : kernel_(kernel),
+      shape_(shape.data, shape.data + shape.size),
+      strides_(strides.data, strides.data + strides.size) {
+  int64_t items = 1;
+  bool valid = shape.size && strides.size == shape.size * buffers.size();
+  for (const int64_t size : shape_) valid &= size > 0 && !__builtin_mul_overflow(items, size, &items);
+  if (!valid) throw std::invalid_argument("its domain is empty, too large or without strides");
+  for (size_t i = 0; i < buffers.size(); ++i) add_array(i, buffers[i]);
+
+  groups_in_run_ = ceil_div(shape_.back(), kernel.lanes * kernel.together);
+  groups_ = items / shape_.back() * groups_in_run_;
+  nanoseconds_ = kNanosecondsPerInstruction * (kernel.cost + 1.0) * kernel.together * groups_;
+  for (const Array& x : arrays_) nanoseconds_ += kNanosecondsPerByte * x.size * bytes_of(x.dtype);
+  choose_tasks();
+}
+
+void ItemJob::add_array(int index, const Buffer& buffer) {
+  const jk_item_port& port = kernel_.item_ports[index];
+  Array array{static_cast<char*>(buffer.data), kernel_.ports[index].dtype, 1};
+  for (size_t d = 0; d < buffer.shape.size; ++d) array.size *= buffer.shape.data[d];
+
+  const int64_t* const strides = &strides_[index * shape_.size()];
+  int64_t end = port.span;
+  bool fits = buffer.dtype == array.dtype && strides[shape_.size() - 1] == port.step;
+  for (size_t d = 0; fits && port.span && d < shape_.size(); ++d) {
+    int64_t reach;
+    fits = strides[d] >= 0 && !__builtin_mul_overflow(strides[d], shape_[d] - 1, &reach) &&
+           !__builtin_add_overflow(end, reach, &end);
+  }
+  if (!fits || end > array.size) {
+    throw std::invalid_argument("buffer " + std::to_string(index) +
+                                " has another type or size than the kernel takes");
+  }
+  if (port.summed) {
+    const int64_t reals = array.size * parts_of(array.dtype);
+    for (int64_t first = 0; first < reals; first += kChunk) {
+      chunks_.push_back({index, first, std::min(kChunk, reals - first)});
+    }
+    array.sums = sums_in_task_;
+    sums_in_task_ += round_up(reals, JK_SLOT_BYTES / sizeof(double));
+  }
+  if (index >= kernel_.input_count) advise_huge_pages(array.data, array.size * bytes_of(array.dtype));
+  arrays_.push_back(array);
+}
+
+void ItemJob::choose_tasks() {
+  double tasks = nanoseconds_ / task_nanoseconds(nanoseconds_);
+  if (sums_in_task_) {
+    const double by_time = kShareOfSums * nanoseconds_ / (kNanosecondsPerSum * sums_in_task_);
+    const double by_memory = std::max(double(kMostSums) / sums_in_task_, 2.0);
+    tasks = std::min({tasks, by_time, by_memory, double(kMostSummingTasks)});
+  }
+  tasks_ = std::clamp<double>(tasks, 1, std::min<int64_t>(groups_, INT32_MAX));
+  if (sums_in_task_) sums_ = allocate(tasks_ * sums_in_task_ * sizeof(double));
+}
+
+double* ItemJob::sums_of(int64_t task) const {
+  return reinterpret_cast<double*>(sums_.get()) + task * sums_in_task_;
+}
+
+void ItemJob::run(int step, int64_t task) const {
+  step ? combine(chunks_[task]) : run_groups(task);
+}
+
+void ItemJob::run_groups(int64_t task) const {
+  const Scratch scratch(kernel_.scratch_bytes);
+  std::fill_n(sums_of(task), sums_in_task_, 0.0);
+  thread_local std::vector<char*> operands;
+  operands.resize(arrays_.size());
+
+  const auto start_of = [&](int64_t t) { return t * (groups_ / tasks_) + std::min(t, groups_ % tasks_); };
+  const int64_t rank = shape_.size(), group = kernel_.lanes * kernel_.together;
+  for (int64_t at = start_of(task), end = start_of(task + 1), taken; at < end; at += taken) {
+    const int64_t first = at % groups_in_run_ * group;
+    taken = std::min(end - at, groups_in_run_ - at % groups_in_run_);
+    if (sums_in_task_) taken = std::min(taken, kGroupsInCall);
+    for (size_t i = 0; i < arrays_.size(); ++i) {
+      const Array& array = arrays_[i];
+      int64_t offset = first * strides_[i * rank + rank - 1];
+      for (int64_t d = rank - 1, rest = at / groups_in_run_; d-- > 0; rest /= shape_[d]) {
+        offset += rest % shape_[d] * strides_[i * rank + d];
+      }
+      if (!array.size) offset = 0;
+      operands[i] = array.sums < 0 ? array.data + offset * bytes_of(array.dtype)
+                                   : reinterpret_cast<char*>(sums_of(task) + array.sums +
+                                                             offset * parts_of(array.dtype));
+    }
+    const jk_items items{operands.data(), std::min(taken * group, shape_.back() - first),
+                         scratch.get()};
+    kernel_.run_items(&items);
+  }
+}
+
+void ItemJob::combine(const Chunk& chunk) const {
+  const Array& array = arrays_[chunk.array];
+  double* const total = sums_of(0) + array.sums + chunk.first;
+  for (int64_t task = 1; task < tasks_; ++task) {
+    const double* const part = total + task * sums_in_task_;
+    for (int64_t i = 0; i < chunk.count; ++i) total[i] += part[i];
+  }
+  const int bytes = bytes_of(array.dtype) / parts_of(array.dtype);
+  char* const to = array.data + chunk.first * bytes;
+  if (bytes == 8) return store_floats(to, JK_F64, reinterpret_cast<char*>(total), chunk.count);
+  float floats[kChunk];
+  std::copy_n(total, chunk.count, floats);
+  store_floats(to, bytes == 4 ? JK_F32 : array.dtype, reinterpret_cast<char*>(floats), chunk.count);
+}
+
+}  // namespace jk

@@ -1,0 +1,225 @@
+"""Expands a program into a graph, or raises `Unsupported` with the cause and the user's line."""
+
+from collections.abc import Collection, Sequence
+
+import jax
+import numpy as np
+
+from jaxkern.errors import NotARow, Unsupported
+from jaxkern.frontend import axes, elements, halves, rows, steps
+from jaxkern.frontend.arrays import Array, Filled, Stored, terms_of
+from jaxkern.frontend.elements import from_parts, lane_dtype, part_count, parts
+from jaxkern.frontend.program import Call, Flags, Program, per_program
+from jaxkern.frontend.registry import AlongRow
+from jaxkern.frontend.scope import Scope, too_long
+from jaxkern.frontend.steps import Block, Step, Var
+from jaxkern.ir.attributes import Part
+from jaxkern.ir.builder import MAX_OPERATIONS, Builder, TooLarge
+from jaxkern.ir.graph import Graph, Node, Port, flattened
+from jaxkern.ir.memory import Memory
+from jaxkern.ir.ops import I32, Op
+from jaxkern.ir.passes import varying_nodes
+from jaxkern.ir.verify import verify
+
+# Arrays are unrolled up to the first size. If that gives a graph so large that the compiler would
+# take seconds over it, the next size is tried.
+SMALL_SIZES = (64, 16, 4)
+_COMFORTABLE_OPERATIONS = 4000
+# What one item may hold in scratch.
+MAX_SCRATCH_BYTES = 8 << 20
+# Python's stack bounds how many formulas a read may go through.
+_DEEPEST_FORMULA = 24
+
+
+def graph_of(call: Call, platform: str) -> Graph:
+    # Only an item's own array is built in another way when it is summed.
+    pairs = zip(call.really_summed, call.program.output_shapes, strict=True)
+    summed = tuple(is_summed and bool(shape) for is_summed, shape in pairs)
+    return _graph_of(call.program, call.row_length if call.axes else None, summed, platform)
+
+
+@per_program
+def _graph_of(program: Program, row_length: int | None, summed: Flags, platform: str) -> Graph:
+    with program.settings():
+        block = steps.flatten(program.jaxpr)
+        steps.check(block)
+        halves.mark_rounding(block, program.origin.rounds_every_cast)
+        flags = (*program.row_inputs, *program.row_outputs)
+        ports = zip((*block.inputs, *block.outputs), flags, strict=True)
+        along = axes.erase_row(block, [x for x, is_row in ports if is_row]) if any(flags) else set()
+        graph = _smallest(_Expansion(program, block, along, row_length, summed), platform)
+    verify(graph)
+    scratch = sum(x.size * x.dtype.itemsize for x in Memory(graph).scratch())
+    if scratch > MAX_SCRATCH_BYTES:
+        raise Unsupported(
+            f"one item needs {scratch >> 20} MiB of scratch, and {MAX_SCRATCH_BYTES >> 20} is the "
+            "most",
+            "make its longest axis a batch axis, or use jax.checkpoint on its loops",
+        )
+    return graph
+
+
+def _smallest(expansion: "_Expansion", platform: str) -> Graph:
+    best, least = None, MAX_OPERATIONS + 1
+    variables = [x for step in expansion.block.every_step() for x in step.outputs]
+    largest = max((int(np.prod(x.shape)) for x in variables), default=0)
+    for small in SMALL_SIZES:
+        if small != SMALL_SIZES[0] and largest <= small:
+            continue
+        try:
+            graph = expansion.graph(small, platform)
+        except TooLarge:
+            continue
+        size = sum(x.op is not Op.CONST for x in flattened(graph.nodes()))
+        # Loops are slower, so they must save much.
+        if size < (least if best is None else least * 2 // 3):
+            best, least = graph, size
+        if least <= _COMFORTABLE_OPERATIONS:
+            break
+    if best is None:
+        raise TooLarge
+    return best
+
+
+class _Expansion:
+    def __init__(
+        self,
+        program: Program,
+        block: Block,
+        along_row: Collection[Step],
+        row_length: int | None,
+        summed: Flags,
+    ) -> None:
+        def ports(variables: Sequence[Var], flags: Flags, shapes: list) -> tuple[Port, ...]:
+            per_row = (row_length is not None and not is_row for is_row in flags)
+            return tuple(map(Port, (x.dtype for x in variables), per_row, shapes))
+
+        self.block = block
+        self._along_row = along_row
+        self._row_length = row_length
+        self._summed = summed
+        self._inputs = ports(block.inputs, program.row_inputs, program.input_shapes)
+        self._outputs = ports(block.outputs, program.row_outputs, program.output_shapes)
+
+    def graph(self, small: int, platform: str) -> Graph:
+        b = Builder()
+        scope = Scope(b, b.true, small, self._row_length, platform, self._run)
+        operands = [self._operand(scope, i, x) for i, x in enumerate(self.block.inputs)]
+        values = scope.run(self.block, operands)
+        results = [self._result(scope, i, x) for i, x in enumerate(values)]
+        graph = Graph(self._inputs, self._outputs, tuple(results))
+        if self._row_length is not None:
+            results = self._once_per_row(scope, graph)
+        elif any(port.shape for port in self._outputs):
+            results = self._only_written(scope, graph, values)
+        return Graph(self._inputs, self._outputs, tuple(results))
+
+    def _operand(self, scope: Scope, i: int, var: Var) -> Array:
+        shape, lane = self._inputs[i].shape, lane_dtype(var.dtype)
+        count = part_count(var.dtype)
+        nodes = [scope.b.node(Op.INPUT, lane, attr=Part(i, p), shape=shape) for p in range(count)]
+        if shape:
+            return rows.erased(scope, var, Stored(scope.b, var.dtype, nodes))
+        return Filled(var.shape, var.dtype, from_parts(nodes))
+
+    def _result(self, scope: Scope, i: int, x: Array) -> tuple[Node, ...]:
+        if not self._outputs[i].shape:
+            return tuple(_unrounded(node, x.dtype) for node in parts(x.entries()[0]))
+        if self.block.outputs[i].row is not None:
+            raise rows.moves_row()
+        if not self._summed[i]:
+            return scope.stored(x).buffers
+        terms = terms_of(x)
+        if terms is None and isinstance(x, Stored) and x.is_scratch:
+            return x.buffers
+        return self._copied(scope, i, x)
+
+    def _copied(self, scope: Scope, i: int, x: Array) -> tuple[Node, ...]:
+        """The result, in buffers that nothing else uses."""
+        b, terms = scope.b, terms_of(x) if self._summed[i] else None
+        start, op = (Op.ZEROS, Op.ACCUMULATE) if self._summed[i] else (Op.EMPTY, Op.STORE)
+        # Equal results would be one node, but each needs an output of its own.
+        buffers = [b.fresh(start, lane_dtype(x.dtype), x.shape) for _ in range(part_count(x.dtype))]
+        for writes in terms or [scope.whole(x)]:
+            buffers = scope.write(op, buffers, writes, b.true)
+        return tuple(buffers)
+
+    def _only_written(
+        self, scope: Scope, graph: Graph, values: Sequence[Array]
+    ) -> list[tuple[Node, ...]]:
+        memory, results = Memory(graph), list(graph.results)
+        for i, buffers in enumerate(results):
+            op = Op.ACCUMULATE if self._summed[i] else Op.STORE
+            if buffers[0].shape and not all(memory.is_only_written(x, op) for x in buffers):
+                # An array that is in scratch anyway is copied from there.
+                is_cheap = not values[i].cost and not isinstance(values[i], Stored)
+                source = values[i] if is_cheap else Stored(scope.b, values[i].dtype, buffers)
+                results[i] = self._copied(scope, i, source)
+        return results
+
+    def _once_per_row(self, scope: Scope, graph: Graph) -> list[tuple[Node, ...]]:
+        """A loop that carries a row runs for each element, and so do its other carries."""
+        varying = varying_nodes(graph)
+        return [
+            parts(rows.pick(scope, from_parts(nodes), 0))
+            if port.per_row and not varying.isdisjoint(nodes)
+            else nodes
+            for port, nodes in zip(graph.outputs, graph.results, strict=True)
+        ]
+
+    def _run(self, scope: Scope, block: Block, args: Sequence[Array]) -> list[Array]:
+        values = dict(zip(block.inputs, args, strict=True))
+
+        def read(var: Var) -> Array:
+            if var not in values:
+                values[var] = rows.erased(scope, var, scope.constant(var.value, var.dtype))
+            return values[var]
+
+        for step in block.steps:
+            try:
+                results = self._step(scope, step, list(map(read, step.inputs)))
+                for var, x in zip(step.outputs, results, strict=True):
+                    values[var] = _finished(scope, var, x, block.uses[var])
+            except Unsupported as error:
+                error.line = error.line or step.line()
+                raise
+        return list(map(read, block.outputs))
+
+    def _step(self, scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
+        assert step.rule
+        if step not in self._along_row or step.rule.along_row is AlongRow.REDUCES:
+            return _by_rule(scope, step, args)
+        if step.rule.along_row is AlongRow.PULLS:
+            return rows.pull(scope, step, args, _by_rule, self._varies)
+        raise NotARow(f"it uses {step.name} along the row")
+
+    def _varies(self, node: Node) -> bool:
+        is_input = node.op is Op.INPUT and not self._inputs[node.attr.port].per_row
+        return is_input or node.op is Op.INDEX
+
+
+def _by_rule(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
+    assert step.rule
+    assert step.rule.expand
+    sizes = [int(np.prod(x.shape, dtype=object)) for x in step.outputs]
+    if max(sizes, default=0) > np.iinfo(I32).max:
+        raise too_long(max(sizes))
+    if all(not n or x.dtype == jax.dtypes.float0 for n, x in zip(sizes, step.outputs, strict=True)):
+        return [scope.filled(x, 0) for x in step.outputs]
+    results = step.rule.expand(scope, step, *args)
+    return [results] if isinstance(results, Array) else list(results)
+
+
+def _finished(scope: Scope, var: Var, x: Array, uses: int) -> Array:
+    if var.rounds:
+        wide = x
+        x = scope.array(var, lambda i: elements.rounded(scope.b, wide.at(i), var.dtype), [wide], 4)  # type: ignore[arg-type]
+    if x.depth > _DEEPEST_FORMULA:
+        return scope.settled(x)
+    return scope.reusable(x) if uses > 1 else x
+
+
+def _unrounded(node: Node, dtype: np.dtype) -> Node:
+    """A store rounds to its half type by itself, after any sum over broadcast axes."""
+    rounds = node.op is Op.FROM_HALF and node.args[0].op is Op.TO_HALF
+    return node.args[0].args[0] if rounds and node.attr == node.args[0].attr == dtype else node

@@ -1,0 +1,250 @@
+"""A kernel's program, and one call of it over an array domain."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from itertools import compress
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import jax
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr
+
+from jaxkern.frontend import jaxprs
+from jaxkern.ir.graph import Shape
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Axes = tuple[int, ...]
+Flags = tuple[bool, ...]
+
+
+@dataclasses.dataclass(eq=False)
+class Origin:
+    """What all the programs of one kernel share: every dtype, and every derivative.
+
+    Attributes:
+      rounds_every_cast: the policy for half types. If false, the casts inside jax.numpy's
+        reductions do not round, so the sum of a half row stays wide.
+      warned: the causes of a fallback that the user has been told of.
+    """
+
+    name: str
+    rounds_every_cast: bool = False
+    warned: set[str] = dataclasses.field(default_factory=set)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """The maths of one item, as a jaxpr.
+
+    An input or output is either the row, whose axis is the domain's, or an array of the item's own,
+    such as a scalar or a table. Which it is is stated here, and never read from its shape.
+
+    Attributes:
+      x64: whether 64-bit types were on when it was traced.
+    """
+
+    origin: Origin
+    jaxpr: ClosedJaxpr
+    row_inputs: Flags
+    row_outputs: Flags
+    x64: bool
+    suffix: str = ""
+    cache: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def name(self) -> str:
+        return self.origin.name + self.suffix
+
+    @property
+    def input_shapes(self) -> list[Shape]:
+        """The axes that each operand has besides the domain's."""
+        return _own_shapes(self.jaxpr.in_avals, self.row_inputs)
+
+    @property
+    def output_shapes(self) -> list[Shape]:
+        return _own_shapes(self.jaxpr.out_avals, self.row_outputs)
+
+    def settings(self) -> AbstractContextManager[None]:
+        """What anything that is derived from the program is traced under."""
+        return jaxprs.standard_settings(self.x64)
+
+    def replace(self, **changes: Any) -> Program:
+        return dataclasses.replace(self, **changes)
+
+    def derive(
+        self, function: Callable[..., Any], avals: Sequence[ShapedArray], **changes: Any
+    ) -> Program:
+        with self.settings():
+            return self.replace(jaxpr=jaxprs.trace(function, avals), **changes)
+
+
+def _own_shapes(avals: Sequence[ShapedArray], rows: Flags) -> list[Shape]:
+    return [() if is_row else aval.shape for aval, is_row in zip(avals, rows, strict=True)]
+
+
+def per_program(
+    function: Callable[Concatenate[Program, P], T],
+) -> Callable[Concatenate[Program, P], T]:
+    """Keeps a function's results for as long as the program lives.
+
+    Programs compare by identity, so JAX's caches hit only if derived ones are reused.
+    """
+
+    @functools.wraps(function)
+    def cached(program: Program, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        key = (function, args, *kwargs.items())
+        if key not in program.cache:
+            program.cache.setdefault(key, function(program, *args, **kwargs))
+        return program.cache[key]
+
+    return cached
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How a row-major array holds its items: its shape is `before + domain + after`."""
+
+    before: Shape
+    domain: Shape
+    after: Shape
+
+    @classmethod
+    def of(cls, item: Shape, lead: int, domain: Sequence[int]) -> Layout:
+        return cls(item[:lead], tuple(domain), item[lead:])
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.before, *self.domain, *self.after)
+
+    @property
+    def axes(self) -> range:
+        """Where the domain's axes are in the array."""
+        return range(len(self.before), len(self.before) + len(self.domain))
+
+    @property
+    def item_strides(self) -> Shape:
+        return tuple(math.prod(self.shape[d + 1 :]) for d in self._others())
+
+    @property
+    def domain_strides(self) -> Shape:
+        """0 along an axis that is broadcast or summed."""
+        return tuple(math.prod(self.shape[d + 1 :]) * (self.shape[d] != 1) for d in self.axes)
+
+    def _others(self) -> list[int]:
+        return [d for d in range(len(self.shape)) if d not in self.axes]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Call:
+    """A program mapped over a domain.
+
+    Operands and results have all the domain's axes, and those of their item. Size 1 in the domain
+    means broadcast in an operand. In a result it means summed, or on the row axes, that the program
+    gives one value for each row.
+
+    Attributes:
+      shape: the domain.
+      axes: the row axes, ascending; together they flatten to the program's row. The other axes of
+        the domain are batch axes.
+      summed: for each result, the axes that it is summed over.
+      operand_leads: for each operand, how many of its item's axes come before the domain's.
+      result_leads: the same for each result.
+    """
+
+    program: Program
+    shape: Shape
+    axes: Axes
+    summed: tuple[Axes, ...]
+    operand_leads: tuple[int, ...]
+    result_leads: tuple[int, ...]
+    backend: str
+    donate: bool = False
+
+    @classmethod
+    def of(
+        cls, program: Program, shape: Shape, axes: Axes, backend: str, donate: bool = False
+    ) -> Call:
+        """The plain case: nothing is summed, and the domain's axes come first."""
+        operands, results = len(program.row_inputs), len(program.row_outputs)
+        leads = (0,) * operands, (0,) * results
+        return cls(program, shape, axes, ((),) * results, *leads, backend, donate)
+
+    def __repr__(self) -> str:
+        rows = f", axes={self.axes}" if self.axes else ""
+        sums = f", summed={self.summed}" if any(self.summed) else ""
+        return f"{self.program.name}(shape={self.shape}{rows}{sums})"
+
+    def replace(self, **changes: Any) -> Call:
+        return dataclasses.replace(self, **changes)
+
+    def keeping(self, program: Program, operands: Sequence[bool], results: Sequence[bool]) -> Call:
+        """The call of a program that has only some of the operands and results."""
+        return self.replace(
+            program=program,
+            summed=tuple(compress(self.summed, results)),
+            operand_leads=tuple(compress(self.operand_leads, operands)),
+            result_leads=tuple(compress(self.result_leads, results)),
+        )
+
+    def unsummed(self) -> Call:
+        return self.replace(summed=((),) * len(self.summed))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def row_length(self) -> int:
+        return math.prod(self.shape[d] for d in self.axes)
+
+    @property
+    def really_summed(self) -> Flags:
+        """Which results have more than one term."""
+        return tuple(any(self.shape[d] != 1 for d in axes) for axes in self.summed)
+
+    @property
+    def has_arrays(self) -> bool:
+        """Whether some operand or result has axes of its item's own."""
+        return any(self.program.input_shapes) or any(self.program.output_shapes)
+
+    def operand_layouts(self, operands: Sequence[Any]) -> list[Layout]:
+        given = zip(self.program.input_shapes, self.operand_leads, operands, strict=True)
+        return [Layout.of(item, n, x.shape[n : n + len(self.shape)]) for item, n, x in given]
+
+    def result_layouts(self) -> list[Layout]:
+        program, layouts = self.program, []
+        for i, item in enumerate(program.output_shapes):
+            collapsed = self.summed[i] + (() if program.row_outputs[i] else self.axes)
+            domain = [1 if d in collapsed else n for d, n in enumerate(self.shape)]
+            layouts.append(Layout.of(item, self.result_leads[i], domain))
+        return layouts
+
+    def results(self) -> list[jax.ShapeDtypeStruct]:
+        pairs = zip(self.result_layouts(), self.program.jaxpr.out_avals, strict=True)
+        return [jax.ShapeDtypeStruct(layout.shape, aval.dtype) for layout, aval in pairs]
+
+    def aliases(self, operands: Sequence[Any]) -> dict[int, int]:
+        """Which result is written over which operand: the meaning of `donate` on every back end.
+
+        Each result takes the first free operand of its shape and dtype. That is safe because a
+        back end stores an element only after the last load of that element, which does not hold
+        for the entries of an item's own array.
+        """
+        taken: dict[int, int] = {}
+        inputs, outputs = self.program.input_shapes, self.program.output_shapes
+        for r, result in enumerate(self.results() if self.donate else ()):
+            for i, operand in enumerate(operands):
+                fits = (operand.shape, operand.dtype) == (result.shape, result.dtype)
+                if fits and i not in taken and not inputs[i] and not outputs[r]:
+                    taken[i] = r
+                    break
+        return taken

@@ -1,0 +1,12 @@
+"""The native forms of JAX's primitives. Each module registers its own."""
+
+from jaxkern.frontend.rules import (  # noqa: F401
+    calls,
+    composites,
+    control,
+    elementwise,
+    indexing,
+    moves,
+    reductions,
+    sorting,
+)

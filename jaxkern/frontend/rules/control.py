@@ -1,0 +1,359 @@
+"""Loops and branches, for each lane by itself."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from jaxkern import compat
+from jaxkern.frontend import axes, elements, indices, jaxprs, merging, rows
+from jaxkern.frontend.arrays import Array, Stored, Writes
+from jaxkern.frontend.axes import Axis
+from jaxkern.frontend.elements import from_parts, part_count, parts
+from jaxkern.frontend.folding import Fold
+from jaxkern.frontend.indices import Index, Position
+from jaxkern.frontend.registry import Rule, register
+from jaxkern.frontend.rules.moves import stacked
+from jaxkern.frontend.scope import Scope
+from jaxkern.frontend.steps import Block, Step, Var
+from jaxkern.ir.graph import Node, cost, flattened
+from jaxkern.ir.ops import BOOL, I32, I64, Op
+from jaxkern.ir.passes import MAX_PASSES
+
+# A branch cheaper than this is not worth a test that may be mispredicted.
+_WORTH_SKIPPING = 24
+# A scan is unrolled up to this much work for each entry that an array may be: if it is so short or
+# has so many small arrays that a loop would cost more, and if the program asks for it.
+_UNROLLED_WORK, _ASKED_WORK = 4, 400
+
+Flows = Iterator[tuple[Var, Sequence[Var]]]
+
+
+def _packed(scope: Scope, arrays: Sequence[Array]) -> list[Node]:
+    """What carries some arrays through a loop: the entries of small ones, and buffers."""
+    return [
+        node
+        for x in arrays
+        for element in (x.entries() if scope.unrolls(x.shape) else scope.stored(x).buffers)
+        for node in parts(element)
+    ]
+
+
+def _unpacked(scope: Scope, like: Sequence[Array | Var], nodes: Sequence[Node]) -> list[Array]:
+    rest = iter(nodes)
+
+    def array(x: Array | Var) -> Array:
+        count = part_count(x.dtype)
+        if not scope.unrolls(x.shape):
+            return Stored(scope.b, x.dtype, [next(rest) for _ in range(count)])
+        size = math.prod(x.shape)
+        return scope.unrolled(
+            x, [from_parts(next(rest) for _ in range(count)) for _ in range(size)]
+        )
+
+    return list(map(array, like))
+
+
+def _is_update(new: Array, old: Array) -> bool:
+    """Whether `new` was made from `old` by writes that left idle lanes alone."""
+    return isinstance(new, Stored) and isinstance(old, Stored) and new.base == old.buffers
+
+
+def _rebased(scope: Scope, final: Array, start: Array) -> Array:
+    if isinstance(final, Stored) and isinstance(start, Stored):
+        return Stored(scope.b, final.dtype, final.buffers, start.base)
+    return final
+
+
+def _while(scope: Scope, step: Step, *args: Array) -> list[Array]:
+    b, (test, body) = scope.b, step.bodies
+    split, carried = _while_counts(step)
+    constants, start = list(map(scope.reusable, args[:carried])), args[carried:]
+    # Under jax.vmap the test is an array, and each of its entries has a part of each carry.
+    flags = test.outputs[0]
+    is_batched = math.prod(flags.shape) != 1
+
+    def holds(carry: Sequence[Array], active: Node) -> Array:
+        return scope.run(test, [*constants[:split], *carry], active)[0]
+
+    def runs(carry: Sequence[Array], active: Node) -> Node:
+        x = holds(carry, active)
+        fold = Fold(
+            x.shape,
+            b.false,
+            lambda total, _, i: b(Op.OR, parts(x.at(i))[0], total or b.false),
+            x.cost + 1,
+            is_sum=False,
+        )
+        return b(Op.AND, active, fold.array(scope, Var((), BOOL), [x]).item())
+
+    def where_held(held: Array, new: Array, old: Array) -> Array:
+        def entry(i: Index) -> elements.Element:
+            return elements.choose(b, parts(held.at(i[: flags.ndim]))[0], new.at(i), old.at(i))
+
+        return scope.array(old, entry, [held, new, old])
+
+    def frozen(running: Node, new: Array, old: Array) -> Array:
+        if not isinstance(old, Stored):
+            return merging.either(scope, running, new, old)
+        if _is_update(new, old):
+            return new
+        return Stored(b, old.dtype, scope.write(Op.STORE, old.buffers, scope.whole(new), running))
+
+    def advance(running: Node, nodes: list[Node]) -> list[Node]:
+        old = _unpacked(scope, start, nodes)
+        new = scope.run(body, [*constants[split:], *old], running)
+        if is_batched:
+            new = list(
+                map(functools.partial(where_held, scope.reusable(holds(old, running))), new, old)
+            )
+        following = list(map(functools.partial(frozen, running), new, old))
+        # The test reads the unfrozen entries, which keeps the selects off the critical path.
+        tested = [y if isinstance(y, Stored) else x for x, y in zip(new, following, strict=True)]
+        return [runs(tested, running), *_packed(scope, following)]
+
+    start = [x if scope.unrolls(x.shape) else scope.stored(x) for x in start]
+    final = b.while_loop(runs(start, scope.active), _packed(scope, start), advance)
+    return list(map(functools.partial(_rebased, scope), _unpacked(scope, start, final), start))
+
+
+def _while_counts(step: Step) -> tuple[int, int]:
+    """Where the body's constants start among the operands, and where the carries do."""
+    return step.params["cond_nconsts"], step.params["cond_nconsts"] + step.params["body_nconsts"]
+
+
+def _while_flows(step: Step) -> Flows:
+    (test, body), (split, carried) = step.bodies, _while_counts(step)
+    constants = (*test.inputs[:split], *body.inputs[: carried - split])
+    yield from ((inner, [outer]) for inner, outer in zip(constants, step.inputs, strict=False))
+    for carries in (test.inputs[split:], body.inputs[carried - split :], step.outputs):
+        sources = zip(step.inputs[carried:], body.outputs, strict=True)
+        yield from zip(carries, sources, strict=True)
+
+
+def _while_links(step: Step) -> Iterator[list[Axis]]:
+    yield from _linked(_while_flows(step))
+    flags = step.bodies[0].outputs[0]
+    yield from ([(x, d) for x in (flags, *step.outputs)] for d in range(flags.ndim))
+
+
+def _work(block: Block) -> int:
+    """Roughly how many nodes a block makes if all of it is unrolled."""
+    return sum(
+        sum(math.prod(x.shape) for x in step.outputs)
+        + sum(map(_work, step.bodies)) * min(step.params.get("length", 1), 8)
+        for step in block.steps
+    )
+
+
+def _scan(scope: Scope, step: Step, *args: Array) -> list[Array]:
+    length, (constants, carries) = step.params["length"], compat.scan_counts(step.params)
+    args = (*map(scope.reusable, args[:constants]), *args[constants:])
+    has_arrays = len(args) > constants + carries or len(step.outputs) > carries
+    unroll, work = step.params["unroll"], length * _work(step.bodies[0]) / scope.small
+    is_asked = unroll is True or unroll == 0 or unroll >= length
+    is_short = (length <= 2 or has_arrays) and work <= _UNROLLED_WORK
+    if length <= 1 or is_short or (is_asked and work <= _ASKED_WORK):
+        return _unrolled_scan(scope, step, args)
+    if scope.row_length is None or length >= MAX_PASSES // 4:
+        return _scan_loop(scope, step, args)
+    # Unrolled, each step's reductions are a pass over the row.
+    with contextlib.suppress(rows.InsideLoop):
+        return _scan_loop(scope, step, args)
+    return _unrolled_scan(scope, step, args)
+
+
+def _scan_step(
+    scope: Scope, step: Step, args: Sequence[Array], carry: Sequence[Array], i: Position
+) -> tuple[list[Array], list[Array]]:
+    """The next carries and the outputs, for the inputs at `i`."""
+    (body,), (constants, carries) = step.bodies, compat.scan_counts(step.params)
+    pairs = zip(body.inputs[constants + carries :], args[constants + carries :], strict=True)
+    inputs = [scope.view(var, x, lambda index: (i, *index)) for var, x in pairs]
+    results = scope.run(body, [*args[:constants], *carry, *inputs])
+    return results[:carries], results[carries:]
+
+
+def _unrolled_scan(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
+    length, (constants, carries) = step.params["length"], compat.scan_counts(step.params)
+    carry, outputs = list(args[constants : constants + carries]), {}
+    for i in range(length)[:: -1 if step.params["reverse"] else 1]:
+        carry, outputs[i] = _scan_step(scope, step, args, carry, i)
+        carry = list(map(scope.reusable, carry))
+    return carry + [
+        stacked(scope, y, [outputs[i][k] for i in range(length)], 0)
+        if math.prod(y.shape)
+        else scope.filled(y, 0)
+        for k, y in enumerate(step.outputs[carries:])
+    ]
+
+
+def _scan_loop(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
+    b, length, (constants, carries) = (
+        scope.b,
+        step.params["length"],
+        compat.scan_counts(step.params),
+    )
+    start = [x if scope.unrolls(x.shape) else scope.stored(x) for x in args[constants:][:carries]]
+    first, outputs = _packed(scope, start), step.outputs[carries:]
+    empty = [scope.buffers(Op.EMPTY, y) for y in outputs]
+    in_place: list[bool] = []
+
+    def buffers_in(nodes: Sequence[Node]) -> list[list[Node]]:
+        rest = iter(nodes[len(first) :])
+        return [[next(rest) for _ in buffers] for buffers in empty]
+
+    def advance(counter: Node, nodes: list[Node]) -> list[Node]:
+        i = indices.minus(b, length - 1, counter) if step.params["reverse"] else counter
+        old = _unpacked(scope, start, nodes)
+        new, ys = _scan_step(scope, step, args, old, i)
+        in_place[:] = map(_is_update, new, old)
+        following = _packed(scope, new)
+        for buffers, y in zip(buffers_in(nodes), ys, strict=True):
+            writes = Writes(y.shape, lambda j, y=y: ((i, *j), b.true, y.at(j)), y.cost)  # type: ignore[misc]
+            following += scope.write(Op.STORE, buffers, writes, b.true)
+        return following
+
+    count = b.const(length, I32 if length <= np.iinfo(I32).max else I64)
+    final = b.for_loop(count, [*first, *(x for buffers in empty for x in buffers)], advance)
+    carry = zip(_unpacked(scope, start, final), start, in_place, strict=True)
+    return [
+        *(_rebased(scope, x, old) if is_update else x for x, old, is_update in carry),
+        *(
+            Stored(b, y.dtype, buffers)
+            for y, buffers in zip(outputs, buffers_in(final), strict=True)
+        ),
+    ]
+
+
+def _scan_carries(step: Step) -> Flows:
+    (body,), (constants, carries) = step.bodies, compat.scan_counts(step.params)
+    yield from (
+        (inner, [outer]) for inner, outer in zip(body.inputs[:constants], step.inputs, strict=False)
+    )
+    for variables in (body.inputs[constants:], step.outputs):
+        sources = zip(step.inputs[constants:], body.outputs[:carries], strict=False)
+        yield from zip(variables, sources, strict=False)
+
+
+def _scan_arrays(step: Step) -> tuple[list[tuple[Var, Var]], list[tuple[Var, Var]]]:
+    """The inputs and the outputs, each with the piece of it that a step has."""
+    (body,), (constants, carries) = step.bodies, compat.scan_counts(step.params)
+    inputs = list(zip(step.inputs, body.inputs, strict=True))[constants + carries :]
+    return inputs, list(zip(step.outputs, body.outputs, strict=True))[carries:]
+
+
+def _scan_flows(step: Step) -> Flows:
+    inputs, outputs = _scan_arrays(step)
+    yield from _scan_carries(step)
+    yield from ((piece, [whole]) for whole, piece in inputs)
+    yield from ((whole, [piece]) for whole, piece in outputs)
+
+
+def _scan_links(step: Step) -> Iterator[list[Axis]]:
+    inputs, outputs = _scan_arrays(step)
+    yield from _linked(_scan_carries(step))
+    yield from (link for pair in inputs + outputs for link in axes.axes_besides(0, *pair))
+
+
+def _branch(scope: Scope, block: Block, taken: Node, args: Sequence[Array]) -> list[Array]:
+    """The results of one branch, which is skipped if it is costly and no lane takes it."""
+    b, taken = scope.b, scope.b(Op.AND, scope.active, taken)
+    mark = b.mark()
+    values = scope.run(block, args, taken)
+    if taken.op is Op.CONST or not all(scope.unrolls(x.shape) for x in values):
+        return values
+    results = _packed(scope, values)
+    inner = b.branch(mark, results)
+    uses_scratch = any(x.is_scratch for node in flattened(inner) for x in (node, *node.args))
+    # In a row kernel, what is worked out once for the row must not join a sweep.
+    uses_row = any(x.op is Op.REDUCE for node in inner for x in node.args)
+    if uses_scratch or uses_row or cost(inner) < _WORTH_SKIPPING:
+        return values
+    return _unpacked(scope, values, b.when(taken, inner, results))
+
+
+def _cond(scope: Scope, step: Step, index: Array, *args: Array) -> list[Array]:
+    """A branch that updates a buffer hands it to the next, as no lane takes them both."""
+    b, which, last = scope.b, index.item(), len(step.bodies) - 1
+    merged: list[Array] = []
+    operands = list(args)
+    handed: dict[int, int] = {}
+    for i, block in enumerate(step.bodies):
+        beyond = elements.reaches(b, which, i + 1) if i < last else b.false
+        reached = elements.reaches(b, which, i) if i else b.true
+        if (taken := b(Op.AND, reached, b(Op.NOT, beyond))) is b.false:
+            continue
+        given = [Stored(b, x.dtype, x.buffers) if isinstance(x, Stored) else x for x in operands]
+        results = _branch(scope, block, taken, given)
+        for k, new in enumerate(results):
+            updated = [j for j, old in enumerate(given) if _is_update(new, old)]
+            if not merged and updated and updated[0] not in handed.values():
+                handed[k] = updated[0]
+            if handed.get(k) in updated:
+                results[k] = operands[handed[k]] = _rebased(scope, new, args[handed[k]])
+            elif merged:
+                handed.pop(k, None)
+                results[k] = merging.either(scope, reached, new, merged[k])
+        merged = results
+    return merged
+
+
+def _cond_flows(step: Step) -> Flows:
+    for body in step.bodies:
+        yield from (
+            (inner, [outer]) for inner, outer in zip(body.inputs, step.inputs[1:], strict=True)
+        )
+    yield from zip(step.outputs, zip(*(x.outputs for x in step.bodies), strict=True), strict=True)
+
+
+def _linked(flows: Flows) -> Iterator[list[Axis]]:
+    return (link for var, sources in flows for link in axes.same_axes(var, *sources))
+
+
+def _platform_index(scope: Scope, step: Step) -> Array:
+    choices = enumerate(step.params["platforms"])
+    return scope.filled(
+        step.output, next(i for i, x in choices if x is None or scope.platform in x)
+    )
+
+
+def _bodies(eqn: JaxprEqn) -> Sequence[ClosedJaxpr]:
+    return jaxprs.bodies(eqn.primitive.name, eqn.params)
+
+
+register(
+    "while",
+    Rule(
+        _while,
+        ("cond_jaxpr", "body_jaxpr", "cond_nconsts", "body_nconsts"),
+        bodies=_bodies,
+        links=_while_links,
+        sources=_while_flows,
+    ),
+)
+register(
+    "scan",
+    Rule(
+        _scan,
+        ("jaxpr", "length", "reverse", "unroll", *compat.SCAN_STRUCTURE),
+        bodies=_bodies,
+        links=_scan_links,
+        sources=_scan_flows,
+    ),
+)
+register(
+    "cond",
+    Rule(
+        _cond,
+        # With `branches_platforms`, the index is that of `platform_index`.
+        ("branches", "branches_platforms"),
+        bodies=_bodies,
+        links=lambda step: _linked(_cond_flows(step)),
+        sources=_cond_flows,
+    ),
+)
+register("platform_index", Rule(_platform_index, ("platforms",)))

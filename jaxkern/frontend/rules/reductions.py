@@ -1,0 +1,277 @@
+"""Reductions, products of arrays, and running totals."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxkern import compat
+from jaxkern.frontend import elements, indices, rows
+from jaxkern.frontend.arrays import Array, Stored
+from jaxkern.frontend.axes import Axis
+from jaxkern.frontend.elements import Element, Pair, from_parts, lane_dtype, parts, partwise
+from jaxkern.frontend.folding import SUM_BLOCK, Fold, combine
+from jaxkern.frontend.indices import Index, Position
+from jaxkern.frontend.registry import AlongRow, Numbers, Rule, register
+from jaxkern.frontend.rules.composites import block_of
+from jaxkern.frontend.rules.elementwise import cost_of, on_elements, passes_on
+from jaxkern.frontend.scope import Scope
+from jaxkern.frontend.steps import Step, Var
+from jaxkern.ir.graph import Node
+from jaxkern.ir.ops import BOOL, Op, identity
+
+
+def _identity(scope: Scope, op: Op, dtype: np.dtype) -> Element:
+    lane = lane_dtype(dtype)
+    value = identity(elements.on_bool(op) if lane == BOOL else op, lane)
+    return elements.constant(scope.b, value, dtype)
+
+
+def _placer(*axes: Sequence[int]) -> Callable[..., Index]:
+    """Makes one index from several, given the axes that the positions of each belong to."""
+    order = np.argsort([d for group in axes for d in group]).tolist()
+
+    def place(*pieces: Index) -> Index:
+        positions = sum(pieces, ())
+        return tuple(positions[k] for k in order)
+
+    return place
+
+
+def _others(x: Var, axes: Sequence[int]) -> list[int]:
+    return [d for d in range(x.ndim) if d not in axes]
+
+
+def _reduced(
+    scope: Scope, op: Op, step: Step, result: Var, x: Array, term: Callable[[Index, Index], Element]
+) -> Array:
+    """`term` takes the result's index and the operand's."""
+    b, source, axes = scope.b, step.inputs[0], step.params["axes"]
+    place = _placer(_others(source, axes), axes)
+
+    def next_total(total: Element | None, kept: Index, folded: Index) -> Element:
+        element = term(kept, place(kept, folded))
+        return combine(b, op, total, element) if total else element
+
+    def finish(total: Element) -> Element:
+        if source.row not in axes:
+            return total
+        return partwise(functools.partial(rows.reduce, b, op), total)
+
+    shape, start = tuple(x.shape[d] for d in axes), _identity(scope, op, result.dtype)
+    is_sum = op is Op.ADD and parts(start)[0].dtype.kind == "f"
+    return Fold(shape, start, next_total, x.cost + 1, is_sum).array(scope, result, [x], finish)
+
+
+def _reduce(op: Op, scope: Scope, step: Step, x: Array) -> Array:
+    return _reduced(scope, op, step, step.output, x, lambda _, index: x.at(index))
+
+
+def _arg_reduce(op: Op, scope: Scope, step: Step, x: Array) -> Array:
+    """The first position of the extreme, or of a NaN."""
+    b, dtype, (axis,), x = scope.b, step.output.dtype, step.params["axes"], scope.reusable(x)
+    extreme = _reduced(scope, op, step, Var(step.output.shape, x.dtype), x, lambda _, i: x.at(i))
+    is_row = axis == step.inputs[0].row
+
+    def place(kept: Index, index: Index) -> Node:
+        (value,), (best,) = parts(x.at(index)), parts(extreme.at(kept))
+        hit = b(
+            Op.OR, elements.binary(b, Op.EQ, value, best), elements.binary(b, Op.NE, value, value)
+        )
+        here = (
+            rows.position(scope, dtype) if is_row else b.cast(indices.node(b, index[axis]), dtype)
+        )
+        last = (scope.row_length or 0 if is_row else x.shape[axis]) - 1
+        return b.select(hit, here, b.const(last, dtype))
+
+    return _reduced(scope, Op.MIN, step, step.output, x, place)
+
+
+def _reduce_links(step: Step) -> Iterator[list[Axis]]:
+    axes = step.params["axes" if "axes" in step.params else "dimensions"]
+    operands = step.inputs[: len(step.outputs)]
+    for new, old in enumerate(_others(operands[0], axes)):
+        yield [*((x, old) for x in operands), *((y, new) for y in step.outputs)]
+
+
+def _reduce_by_body(scope: Scope, step: Step, *args: Array) -> list[Array]:
+    """`lax.reduce`, whose operands are some arrays and then their starting values."""
+    (body,), axes, count = step.bodies, step.params["dimensions"], len(step.outputs)
+    operands, place = args[:count], _placer(_others(step.inputs[0], axes), axes)
+    shape, cost = tuple(args[0].shape[d] for d in axes), cost_of(body) + sum(x.cost for x in args)
+
+    def split(nodes: Sequence[Node]) -> list[Element]:
+        rest = iter(nodes)
+        return [from_parts(next(rest) for _ in parts(x.at(()))) for x in args[count:]]
+
+    @functools.cache
+    def totals(kept: Index) -> list[Element]:
+        def fold(folded: Index, nodes: list[Node]) -> list[Node]:
+            terms = [x.at(place(kept, folded)) for x in operands]
+            return [p for x in on_elements(scope, body, [*split(nodes), *terms]) for p in parts(x)]
+
+        start = [p for x in args[count:] for p in parts(x.at(()))]
+        return split(scope.for_each(shape, start, fold, cost))
+
+    return [
+        scope.array(y, lambda index, k=k: totals(index)[k], args, math.prod(shape) * cost)  # type: ignore[misc]
+        for k, y in enumerate(step.outputs)
+    ]
+
+
+def _dot_axes(step: Step) -> list[tuple[Sequence[int], Sequence[int], Sequence[int]]]:
+    """The batch, free and contracted axes of each operand."""
+    given = zip(step.inputs, *step.params["dimension_numbers"], strict=True)
+    return [(batch, _others(x, (*summed, *batch)), summed) for x, summed, batch in given]
+
+
+def _dot_links(step: Step) -> Iterator[list[Axis]]:
+    (x, y), (left, right), result = step.inputs, _dot_axes(step), step.output
+    batch = [[(x, i), (y, j)] for i, j in zip(left[0], right[0], strict=True)]
+    kept = [*batch, *([(x, d)] for d in left[1]), *([(y, d)] for d in right[1])]
+    yield from ([*link, (result, d)] for d, link in enumerate(kept))
+    yield from ([(x, i), (y, j)] for i, j in zip(left[2], right[2], strict=True))
+
+
+def _dot(scope: Scope, step: Step, x: Array, y: Array) -> Array:
+    b, result, (left, right) = scope.b, step.output, _dot_axes(step)
+    shape = tuple(x.shape[d] for d in left[2])
+    x, y = (z if z.size == math.prod(shape + result.shape) else scope.reusable(z) for z in (x, y))
+    first, second = _placer(*left), _placer(*right)
+    batch, split = len(left[0]), len(left[0]) + len(left[1])
+    # A narrower result is rounded at the end.
+    dtype = max(
+        result.dtype, x.dtype, key=lambda d: (d.kind == result.dtype.kind, lane_dtype(d).itemsize)
+    )
+
+    def next_total(total: Element | None, index: Index, summed: Index) -> Element:
+        p = elements.convert(b, x.at(first(index[:split], summed)), dtype)
+        q = elements.convert(b, y.at(second(index[:batch], index[split:], summed)), dtype)
+        if total and not isinstance(p, Pair) and p.dtype.kind == "f":
+            return b(Op.FMA, p, q, total)
+        product = combine(b, Op.MUL, p, q)
+        return combine(b, Op.ADD, total, product) if total else product
+
+    def finish(total: Element) -> Element:
+        if step.inputs[0].row in left[2]:
+            total = partwise(functools.partial(rows.reduce, b, Op.ADD), total)
+        return elements.convert(b, total, result.dtype)
+
+    start = _identity(scope, Op.ADD, dtype)
+    is_sum = parts(start)[0].dtype.kind == "f"
+    fold = Fold(shape, start, next_total, x.cost + y.cost + 1, is_sum)
+    return fold.array(scope, result, [x, y], finish)
+
+
+def _refuse_algorithm(step: Step) -> str | None:
+    """Every product here has its type's full precision, which is all that `Precision` can ask."""
+    precision: Any = step.params["precision"]
+    given = precision if type(precision) is tuple else [precision]
+    if all(x is None or isinstance(x, lax.Precision) for x in given):
+        return None
+    return f"it uses dot_general with the algorithm {precision}"
+
+
+def _cumulative(op: Op | None, scope: Scope, step: Step, x: Array) -> Array:
+    """Running totals by `op`; for None, by `logaddexp`."""
+    b, axis, result = scope.b, step.params["axis"], step.output
+    length, lane = x.shape[axis], lane_dtype(x.dtype)
+
+    def merge(total: Element, element: Element) -> Element:
+        if op is None:
+            return on_elements(scope, block_of(jnp.logaddexp, (lane, lane)), [total, element])[0]
+        return combine(b, op, total, element)
+
+    def place(others: Index, i: Position) -> Index:
+        i = indices.minus(b, length - 1, i) if step.params["reverse"] else i
+        return indices.inserted(others, axis, i)
+
+    others = (*x.shape[:axis], *x.shape[axis + 1 :])
+    if scope.unrolls(x.shape):
+        totals: dict[Index, Element] = {}
+        for index in np.ndindex(others):
+            total = None
+            for here in (place(index, i) for i in range(length)):
+                total = totals[here] = merge(total, x.at(here)) if total else x.at(here)
+        return scope.array(result, totals.__getitem__)
+
+    start = _identity(scope, op or Op.MAX, x.dtype)
+    in_blocks = op is Op.ADD and lane.kind == "f"
+    if in_blocks:
+        start = partwise(lambda _: b.const(-0.0, lane), start)
+    width = len(parts(start))
+
+    def line(index: Index, buffers: list[Node]) -> list[Node]:
+        """The recent terms of a sum meet each other before they meet the earlier ones."""
+
+        def advance(counter: Index, nodes: list[Node]) -> list[Node]:
+            here, earlier = place(index, *counter), from_parts(nodes[:width])
+            total = recent = merge(from_parts(nodes[width : 2 * width]), x.at(here))
+            if in_blocks:
+                total = merge(earlier, recent)
+                ends = indices.equal(
+                    b, indices.divide(b, *counter, SUM_BLOCK)[1:], (SUM_BLOCK - 1,)
+                )
+                earlier = elements.choose(b, ends, total, earlier)
+                recent = elements.choose(b, ends, start, recent)
+            written = scope.put(Op.STORE, nodes[2 * width :], here, b.true, total)
+            return [*parts(earlier), *parts(recent), *written]
+
+        first = [*parts(start), *parts(start), *buffers]
+        return scope.for_each((length,), first, advance, x.cost + 8)[2 * width :]
+
+    buffers = scope.for_each(others, scope.buffers(Op.EMPTY, result), line, length * (x.cost + 8))
+    return Stored(b, x.dtype, buffers)
+
+
+def lines_links(step: Step, axis: int) -> Iterator[list[Axis]]:
+    """Links a step that works along one axis of all its operands and results."""
+    variables = (*step.inputs, *step.outputs)
+    return ([(x, d) for x in variables] for d in _others(step.output, [axis]))
+
+
+def _register(name: str, op: Op | None, expand: Callable[..., Array], **fields: Any) -> None:
+    if op in (Op.MAX, Op.MIN):
+        fields["sources"] = passes_on
+    numbers = Numbers.ANY if op in (Op.ADD, Op.MUL) else Numbers.REAL
+    register(name, Rule(functools.partial(expand, op), **fields), numbers)
+
+
+_TOTALS = {"sum": Op.ADD, "prod": Op.MUL, "max": Op.MAX, "min": Op.MIN}
+_OVER_AXES: dict[str, Any] = {"links": _reduce_links, "along_row": AlongRow.REDUCES}
+
+for _name, _op in {**_TOTALS, "and": Op.AND, "or": Op.OR, "xor": Op.XOR}.items():
+    _register(f"reduce_{_name}", _op, _reduce, params=("axes",), **_OVER_AXES)
+for _op in (Op.MAX, Op.MIN):
+    _register(f"arg{_op!r}", _op, _arg_reduce, params=("axes", "index_dtype"), **_OVER_AXES)
+for _name, _running in {**_TOTALS, "logsumexp": None}.items():
+    _register(
+        f"cum{_name}",
+        _running,
+        _cumulative,
+        params=("axis", "reverse"),
+        links=lambda step: lines_links(step, step.params["axis"]),
+    )
+register(
+    "reduce",
+    Rule(
+        _reduce_by_body,
+        ("computation", "jaxpr", "dimensions"),
+        bodies=lambda eqn: [compat.closed(eqn.params["jaxpr"])],
+        links=_reduce_links,
+        is_bit_exact=True,
+    ),
+)
+register(
+    "dot_general",
+    Rule(
+        _dot,
+        ("dimension_numbers", "precision", "preferred_element_type"),
+        _refuse_algorithm,
+        links=_dot_links,
+    ),
+)

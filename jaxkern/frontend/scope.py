@@ -1,0 +1,202 @@
+"""What the rules build with: arrays, loops over them, and buffers. It chooses each strategy."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxkern.errors import Unsupported
+from jaxkern.frontend import elements, indices
+from jaxkern.frontend.arrays import (
+    SELECTED_ENTRIES,
+    Array,
+    Filled,
+    Lazy,
+    Sparse,
+    Stored,
+    Unrolled,
+    Writes,
+    table,
+)
+from jaxkern.frontend.elements import Element, lane_dtype, part_count, parts
+from jaxkern.frontend.indices import Index
+from jaxkern.frontend.steps import Block
+from jaxkern.ir.builder import Builder
+from jaxkern.ir.graph import Node, Shape
+from jaxkern.ir.ops import I32, Op
+
+# One item gains nothing from a loop longer than this: XLA shares such an array among its threads.
+MAX_ENTRIES = 2**26
+# A store and a load cost about as much as this many operations.
+_WORTH_STORING = 12
+# Past this size an array in scratch is far from the core, and cheap formulas are computed again.
+_NEAR_ENTRIES, _WORTH_STORING_FAR = 2**13, 200
+# A loop over an array takes its last axes whole, up to this many entries or operations in a step.
+_STEP_ENTRIES, _STEP_COST = 16, 200
+
+Body = Callable[[Index, list[Node]], Sequence[Node]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """Where in the program the expansion stands.
+
+    Attributes:
+      active: the lanes that really run this code. Only they may keep a loop going.
+      small: the most entries that an array may have and be unrolled.
+      row_length: that of the row, if the program has one.
+      platform: the one that the graph is for, as `lax.platform_dependent` names it.
+      pulls: the rule must give its results as formulas, whatever their size. See `rows.py`.
+      expand: turns a block into nodes; rules for control flow recurse through it.
+    """
+
+    b: Builder
+    active: Node
+    small: int
+    row_length: int | None
+    platform: str
+    expand: Callable[[Scope, Block, Sequence[Array]], list[Array]]
+    pulls: bool = False
+
+    def replace(self, **changes: Any) -> Scope:
+        return dataclasses.replace(self, **changes)
+
+    def run(self, block: Block, args: Sequence[Array], active: Node | None = None) -> list[Array]:
+        return self.expand(self.replace(active=active or self.active, pulls=False), block, args)
+
+    def unrolls(self, shape: Shape) -> bool:
+        return math.prod(shape) <= self.small and not self.pulls
+
+    def array(
+        self,
+        like: Any,
+        formula: Callable[[Index], Element],
+        operands: Sequence[Array] = (),
+        cost: int = 1,
+    ) -> Array:
+        """An array of the shape and dtype of `like`, whose entries are worked out from others."""
+        if not self.unrolls(like.shape):
+            return Lazy(like.shape, like.dtype, formula, operands, cost)
+        return self.unrolled(like, [formula(index) for index in np.ndindex(like.shape)])
+
+    def view(self, like: Any, x: Array, source: Callable[[Index], Index]) -> Array:
+        """An array of entries of `x`. It stays a formula if `x` can be read at any position."""
+        if isinstance(x, Filled):
+            return Filled(like.shape, x.dtype, x.element)
+        if isinstance(x, Unrolled) or math.prod(like.shape) <= 1:
+            return self.array(like, lambda index: x.at(source(index)), [x], cost=0)
+        return Lazy(like.shape, x.dtype, lambda index: x.at(source(index)), [x])
+
+    def unrolled(self, like: Any, entries: Sequence[Element]) -> Array:
+        if len(entries) == 1:
+            return Filled(like.shape, like.dtype, entries[0])
+        return Unrolled(self.b, like.shape, like.dtype, entries)
+
+    def filled(self, like: Any, value: Any) -> Filled:
+        return Filled(like.shape, like.dtype, elements.constant(self.b, value, like.dtype))
+
+    def constant(self, value: Any, dtype: np.dtype) -> Array:
+        lane, values = lane_dtype(dtype), np.asarray(value, dtype)
+        if values.size <= 1 or not values.itemsize:
+            return self.filled(values, values.flat[0] if values.size else 0)
+        if values.size <= SELECTED_ENTRIES:
+            return self.unrolled(values, [elements.constant(self.b, x, dtype) for x in values.flat])
+        planes = (values.real, values.imag) if dtype.kind == "c" else (values,)
+        return Stored(self.b, dtype, [table(self.b, x.astype(lane, copy=False)) for x in planes])
+
+    def for_each(self, shape: Shape, start: Sequence[Node], body: Body, cost: int) -> list[Node]:
+        """Carries nodes through every index of a shape, in order. `cost` is that of one index."""
+        size = math.prod(shape)
+        if size > MAX_ENTRIES:
+            raise too_long(size)
+        if size <= 1 or (size <= self.small and size * cost <= self.small * _STEP_COST // 8):
+            return _in_turn(shape, start, body)
+        most = min(_STEP_ENTRIES, self.small, max(_STEP_COST // max(cost, 1), 1))
+
+        def from_axis(prefix: Index, carry: Sequence[Node]) -> list[Node]:
+            rest = shape[len(prefix) :]
+            if math.prod(rest) <= most:
+                return _in_turn(rest, carry, lambda index, carry: body(prefix + index, carry))
+            if rest[0] == 1:
+                return from_axis((*prefix, 0), carry)
+            count = self.b.const(rest[0], I32)
+            return self.b.for_loop(count, carry, lambda i, carry: from_axis((*prefix, i), carry))
+
+        return from_axis((), start)
+
+    def buffers(self, op: Op, like: Any) -> list[Node]:
+        """New ones for an array: `Op.EMPTY` or `Op.ZEROS`."""
+        if (size := math.prod(like.shape)) > MAX_ENTRIES:
+            raise too_long(size)
+        return [self.b.node(op, lane_dtype(like.dtype), shape=like.shape)] * part_count(like.dtype)
+
+    def put(
+        self, op: Op, buffers: Sequence[Node], index: Index, mask: Node, element: Element
+    ) -> list[Node]:
+        """The buffers after one `Op.STORE` or `Op.ACCUMULATE`."""
+        index_nodes = indices.nodes(self.b, index)
+        pairs = zip(buffers, parts(element), strict=True)
+        return [self.b.write(op, buffer, mask, x, index_nodes) for buffer, x in pairs]
+
+    def write(self, op: Op, buffers: Sequence[Node], writes: Writes, mask: Node) -> list[Node]:
+        def body(index: Index, buffers: list[Node]) -> list[Node]:
+            position, wanted, element = writes.write(index)
+            return self.put(op, buffers, position, self.b(Op.AND, mask, wanted), element)
+
+        return self.for_each(writes.shape, buffers, body, writes.cost + 4)
+
+    def whole(self, x: Array) -> Writes:
+        """Each entry of an array, to its own place."""
+        return Writes(x.shape, lambda index: (index, self.b.true, x.at(index)), x.cost)
+
+    def stored(self, x: Array) -> Stored:
+        """The array in scratch."""
+        while isinstance(x, Sparse):
+            x = x.dense()
+        if isinstance(x, Stored) and x.is_scratch:
+            return x
+        if isinstance(x, Filled) and x.is_zero:
+            return Stored(self.b, x.dtype, self.buffers(Op.ZEROS, x))
+        buffers = self.write(Op.STORE, self.buffers(Op.EMPTY, x), self.whole(x), self.b.true)
+        return Stored(self.b, x.dtype, buffers)
+
+    def plus_terms(self, x: Array, terms: Sequence[Writes]) -> Stored:
+        """`x` with the terms added in place."""
+        x = self.stored(x)
+        buffers: Sequence[Node] = x.buffers
+        for term in terms:
+            buffers = self.write(Op.ACCUMULATE, buffers, term, self.active)
+        return Stored(self.b, x.dtype, buffers, x.base)
+
+    def sparse(
+        self, like: Any, terms: Sequence[Writes], dense: Callable[[], Array] | None = None
+    ) -> Sparse:
+        """Zeros plus the terms. `dense` gives the same array, if there is a better way to it."""
+        dense = dense or (lambda: self.plus_terms(self.filled(like, 0), terms))
+        return Sparse(like.shape, like.dtype, terms, dense)
+
+    def settled(self, x: Array) -> Array:
+        """The array, with no formula left to go through."""
+        return self.unrolled(x, x.entries()) if self.unrolls(x.shape) else self.stored(x)
+
+    def reusable(self, x: Array) -> Array:
+        """The array, for a reader that takes each entry several times."""
+        worth = _WORTH_STORING if x.size <= _NEAR_ENTRIES else _WORTH_STORING_FAR
+        return self.settled(x) if x.cost > worth and not self.pulls else x
+
+
+def _in_turn(shape: Shape, carry: Sequence[Node], body: Body) -> list[Node]:
+    for index in np.ndindex(shape):
+        carry = body(index, list(carry))
+    return list(carry)
+
+
+def too_long(size: int) -> Unsupported:
+    return Unsupported(
+        f"one item goes through an array of {size:,} entries, and {MAX_ENTRIES:,} is the most",
+        "make that array's axis a batch axis, or compute it outside",
+    )

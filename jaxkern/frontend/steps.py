@@ -1,0 +1,213 @@
+"""A jaxpr with its calls opened, in variables of our own that the analyses can mark."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+from jaxkern import compat, errors
+from jaxkern.errors import Unsupported
+from jaxkern.frontend import jaxprs, registry
+from jaxkern.frontend.elements import lane_dtype
+from jaxkern.ir.builder import MAX_OPERATIONS, TooLarge
+from jaxkern.ir.graph import Shape
+
+# Calls, casts and broadcasts make no node, so a program may have more steps than its graph.
+_MAX_EQUATIONS = 5 * MAX_OPERATIONS
+
+
+@dataclasses.dataclass(eq=False)
+class Var:
+    """An array in a program.
+
+    Attributes:
+      value: its value, if it is a constant.
+      row: the axis that is the row, which then has size 1 in `shape`. See `axes.py`.
+      rounds: it has a half type, and is rounded to it where it is made. See `halves.py`.
+    """
+
+    shape: Shape
+    dtype: Any
+    value: Any = None
+    row: int | None = None
+    rounds: bool = False
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+@dataclasses.dataclass(eq=False)
+class Step:
+    """An equation, with the calls that it was found in, outermost first."""
+
+    eqn: JaxprEqn
+    rule: registry.Rule | None
+    inputs: list[Var]
+    outputs: list[Var]
+    bodies: list[Block]
+    callers: tuple[JaxprEqn, ...]
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.eqn.params
+
+    @property
+    def output(self) -> Var:
+        return self.outputs[0]
+
+    def line(self) -> errors.Line | None:
+        frames = jaxprs.frames_of(self.eqn)
+        for call in reversed(self.callers):
+            # JAX shares the trace of a library's function, so it may hold another caller's line.
+            outer = jaxprs.frames_of(call)
+            if errors.user_line(outer) not in frames and not _calls_users_code(call):
+                frames = outer
+        return errors.user_line(frames)
+
+
+def _calls_users_code(eqn: JaxprEqn) -> bool:
+    paths = (x.debug_info.func_filename for x in jaxprs_in_params(eqn.params))
+    return any(path and not errors.is_library(path) for path in paths)
+
+
+@dataclasses.dataclass(eq=False)
+class Block:
+    inputs: list[Var]
+    steps: list[Step]
+    outputs: list[Var]
+
+    def every_step(self) -> Iterator[Step]:
+        for step in self.steps:
+            yield step
+            for body in step.bodies:
+                yield from body.every_step()
+
+    @functools.cached_property
+    def uses(self) -> collections.Counter[Var]:
+        """How many steps and results read each variable."""
+        read = (x for step in self.steps for x in set(step.inputs))
+        return collections.Counter([*read, *self.outputs])
+
+
+def flatten(jaxpr: ClosedJaxpr, consts: Sequence[Var] | None = None) -> Block:
+    """The block of a jaxpr. It fails only for one that is too large."""
+    return _Flattener().block(jaxpr, (), consts)
+
+
+def var_of(aval: Any, value: Any = None) -> Var:
+    return Var(getattr(aval, "shape", ()), getattr(aval, "dtype", aval), value)
+
+
+class _Flattener:
+    def __init__(self) -> None:
+        self._equations = 0
+
+    def block(
+        self, jaxpr: ClosedJaxpr, callers: tuple[JaxprEqn, ...], consts: Sequence[Var] | None = None
+    ) -> Block:
+        inputs, steps = list(map(var_of, jaxpr.in_avals)), list[Step]()
+        outputs = self._add(steps, jaxpr, inputs, callers, consts)
+        return Block(inputs, _live(steps, outputs), outputs)
+
+    def _add(
+        self,
+        steps: list[Step],
+        jaxpr: ClosedJaxpr,
+        args: Sequence[Var],
+        callers: tuple[JaxprEqn, ...],
+        consts: Sequence[Var] | None = None,
+    ) -> list[Var]:
+        inner = jaxpr.jaxpr
+        self._equations += len(inner.eqns)
+        if self._equations > _MAX_EQUATIONS:
+            raise TooLarge
+        if consts is None:
+            consts = list(map(var_of, (x.aval for x in inner.constvars), jaxpr.consts))
+        known = dict(zip((*inner.constvars, *inner.invars), (*consts, *args), strict=True))
+
+        def read(atom: Any) -> Var:
+            return var_of(atom.aval, atom.val) if isinstance(atom, Literal) else known[atom]
+
+        for eqn in inner.eqns:
+            inputs, rule = list(map(read, eqn.invars)), registry.find(eqn)
+            is_understood = rule is not None and not rule.strange_parameter(eqn.params)
+            if rule and is_understood and (body := rule.inline(eqn)):
+                outputs = self._add(steps, body, inputs, (*callers, eqn))
+            else:
+                outputs = [var_of(x.aval) for x in eqn.outvars]
+                bodies = [self.block(x, callers) for x in rule.bodies(eqn)] if rule else []
+                steps.append(Step(eqn, rule, inputs, outputs, bodies, callers))
+            known.update(zip(eqn.outvars, outputs, strict=True))
+        return list(map(read, inner.outvars))
+
+
+def _live(steps: Sequence[Step], outputs: Sequence[Var]) -> list[Step]:
+    """JAX's own pass leaves dead equations inside loops and custom derivatives."""
+    needed, live = set(outputs), []
+    for step in reversed(steps):
+        if step.eqn.effects or not needed.isdisjoint(step.outputs):
+            needed.update(step.inputs)
+            live.append(step)
+    return live[::-1]
+
+
+def check(block: Block) -> None:
+    """Raises `Unsupported` for the first step that has no native form."""
+    for var in (*block.inputs, *block.outputs):
+        lane_dtype(var.dtype)
+    for step in block.every_step():
+        try:
+            _check(step)
+        except Unsupported as error:
+            error.line = step.line()
+            raise
+
+
+def _check(step: Step) -> None:
+    name, rule = step.name, step.rule
+    if name in compat.ONLY_TRANSPOSABLE:
+        raise Unsupported(
+            "it is differentiated in forward mode through a jax.custom_vjp", "use jax.custom_jvp"
+        )
+    if step.eqn.effects and not step.bodies:
+        raise Unsupported(f"it has side effects or collectives ({name})", "move them outside it")
+    if rule is None:
+        numbers = " on complex numbers" * bool(registry.named(name, False))
+        raise Unsupported(f"it uses {name}{numbers}, which has no native form")
+    if strange := rule.strange_parameter(step.params):
+        raise Unsupported(
+            f"it uses {name} with {strange}={step.params[strange]}, which has no native form",
+            "leave that parameter out",
+        )
+    for var in (*step.inputs, *step.outputs):
+        lane_dtype(var.dtype)
+    if cause := rule.refuse(step):
+        raise Unsupported(cause)
+
+
+def why_not(jaxpr: ClosedJaxpr) -> Unsupported | None:
+    """Why a jaxpr has no native form, without making one. It may still prove too large."""
+    try:
+        check(flatten(jaxpr))
+    except Unsupported as error:
+        return error
+    return None
+
+
+def why_not_equation(eqn: JaxprEqn) -> Unsupported | None:
+    """The same for one equation."""
+    inputs = list(dict.fromkeys(x for x in eqn.invars if not isinstance(x, Literal)))
+    info = jax.make_jaxpr(lambda: ())().jaxpr.debug_info.with_unknown_names()
+    jaxpr = jax.extend.core.Jaxpr((), inputs, eqn.outvars, [eqn], eqn.effects, info)
+    return why_not(compat.closed(jaxpr))

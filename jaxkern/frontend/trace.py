@@ -1,0 +1,281 @@
+"""From the user's function to a program, with errors that name the cause and the fix."""
+
+import dataclasses
+import traceback
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+
+from jaxkern import errors
+from jaxkern.errors import Unsupported
+from jaxkern.frontend import axes, closures, jaxprs, steps
+from jaxkern.frontend.jaxprs import type_of
+from jaxkern.frontend.program import Flags, Origin, Program
+from jaxkern.ir.builder import TooLarge
+
+# How many calls deep a Python scalar is followed, to find the type that it is cast to.
+_FOLLOWED_CALLS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """A function's jaxpr, as it was traced.
+
+    Attributes:
+      is_tied: its types name the axes of a mesh.
+      error: why it must run where it was traced, as plain JAX.
+    """
+
+    jaxpr: ClosedJaxpr
+    result_tree: Any
+    is_tied: bool
+    error: Unsupported | None
+
+    def retrace(self, function: Callable[..., Any], avals: Sequence[Any]) -> ClosedJaxpr:
+        if self.error and self.is_tied:
+            return jaxprs.trace_in_place(function, avals)[0]
+        return jaxprs.trace(function, avals)
+
+    def opened(self, passed: Flags) -> ClosedJaxpr:
+        """The jaxpr that takes some closed-over values as its last inputs."""
+        jaxpr, own = self.jaxpr, len(self.jaxpr.in_avals)
+        # The user may change an array of NumPy's before a derivative is traced.
+        kept = [np.array(x) if isinstance(x, np.ndarray) else x for x in jaxpr.consts]
+        unties = self.is_tied and not self.error
+
+        def function(*args: Any) -> list[Any]:
+            given = iter(args[own:])
+            consts = [next(given) if flag else x for flag, x in zip(passed, kept, strict=True)]
+            return jaxprs.run(jaxpr, args[:own], closures.untied if unties else jaxprs.bind, consts)
+
+        extra = compress(map(type_of, jaxpr.jaxpr.constvars), passed)
+        return (
+            self.retrace(function, [*jaxpr.in_avals, *extra]) if jaxpr.consts or unties else jaxpr
+        )
+
+
+def item_type(x: Any, shape: Sequence[Any]) -> ShapedArray:
+    """That of a piece of an array, on the mesh that the caller is on."""
+    aval = x if isinstance(x, ShapedArray) else jax.typeof(x)
+    varying = aval.manual_axis_type if not jax.sharding.get_abstract_mesh().empty else None
+    place = {"manual_axis_type": varying} if varying and varying.varying else {}
+    return ShapedArray(tuple(shape), aval.dtype, aval.weak_type, **place)
+
+
+def trace(function: Callable[..., Any], avals: Sequence[ShapedArray]) -> Trace:
+    """A program knows of no mesh, so that it serves every shard. It is traced so, if it can be."""
+    jaxpr, tree = jaxprs.trace_in_place(function, avals)
+    is_tied = closures.is_tied(jaxpr)
+    is_on_mesh = not jax.sharding.get_abstract_mesh().empty
+    if jaxpr.effects:
+        error = Unsupported(
+            "it has side effects or collectives, such as jax.debug.print or lax.psum",
+            "move them outside it",
+        )
+        effectful = [x for x in jaxprs.equations(jaxpr.jaxpr) if x.effects]
+        error.line = errors.user_line(x for eqn in effectful[::-1] for x in jaxprs.frames_of(eqn))
+        return Trace(jaxpr, tree, is_tied or is_on_mesh, error)
+    if is_tied and not closures.can_untie(jaxpr):
+        error = Unsupported(
+            "it has a jax.custom_vjp, and closes over an array that is split over devices",
+            "pass that array as an argument",
+        )
+        return Trace(jaxpr, tree, True, error)
+    if is_on_mesh and not is_tied:
+        with jax.sharding.use_abstract_mesh(jaxprs.NO_MESH):
+            jaxpr, tree = jaxprs.trace_in_place(function, list(map(jaxprs.bare, avals)))
+    return Trace(jaxpr, tree, is_tied, None)
+
+
+def program_of(
+    origin: Origin, jaxpr: ClosedJaxpr, inputs: Flags = (), outputs: Flags = ()
+) -> Program:
+    """`inputs` and `outputs` say which are rows."""
+    made = (x for eqn in jaxprs.equations(jaxpr.jaxpr) for x in eqn.outvars)
+    dtypes = [getattr(x.aval, "dtype", None) for x in (*jaxpr.jaxpr.invars, *made)]
+    return Program(
+        origin,
+        jaxpr,
+        inputs or (False,) * len(jaxpr.in_avals),
+        outputs or (False,) * len(jaxpr.out_avals),
+        x64=jax.enable_x64.value or jaxprs.has_64_bits(dtypes),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """The program of an element-wise or row kernel. Its last inputs are closed-over values.
+
+    Attributes:
+      closed_over: each is a row, a table, or an array that broadcasts with the operands.
+      result_types: as the function gave them.
+    """
+
+    program: Program
+    closed_over: Sequence[Any]
+    result_types: Sequence[ShapedArray]
+    result_tree: Any
+    error: Unsupported | None
+
+
+def trace_kernel(
+    origin: Origin, function: Callable[..., Any], avals: Sequence[ShapedArray], row_length: Any
+) -> Traced:
+    """`row_length` is None for an element-wise kernel. An operand of that length is the row."""
+    found = _explained(origin.name, function, avals)
+    jaxpr, results = found.jaxpr, found.jaxpr.out_avals
+    allowed = [()] if row_length is None else [(), (1,), (row_length,)]
+    wrong = [x.shape for x in results if x.shape not in allowed]
+    # An element-wise function that is given a closed-over array, as in x * w, returns an array.
+    broadcasts = bool(wrong) and row_length is None and any(x.ndim for x in jaxpr.consts)
+    if not results or (wrong and not broadcasts):
+        raise _bad_result(origin.name, wrong, row_length)
+
+    def is_row(aval: Any) -> bool:
+        return row_length not in (None, 1) and aval.shape == (row_length,)
+
+    rows = tuple(map(is_row, avals)), tuple(map(is_row, results))
+    closed_rows = _closed_over_rows(jaxpr, *rows) if any(map(is_row, jaxpr.consts)) else None
+    closed_rows = closed_rows or (False,) * len(jaxpr.consts)
+    passed = tuple(
+        broadcasts or flag or not x.ndim or isinstance(x, jax.core.Tracer) or _is_split(x)
+        for x, flag in zip(jaxpr.consts, closed_rows, strict=True)
+    )
+    values, opened = list(compress(jaxpr.consts, passed)), found.opened(passed)
+    if broadcasts:
+        try:
+            opened = _on_one_element(found, opened, values)
+        except closures.NotElementwise:
+            raise _bad_result(origin.name, wrong, row_length) from None
+    if row_length is not None:
+        opened = _with_scalars(found, opened, len(avals))
+    inputs = rows[0] + tuple(compress(closed_rows, passed))
+    program = program_of(origin, _cast_outside(found, opened), inputs, rows[1])
+    types = opened.out_avals if broadcasts else results
+    values = [np.array(x) if isinstance(x, np.ndarray) else x for x in values]
+    return Traced(program, values, types, found.result_tree, found.error)
+
+
+def _is_split(x: Any) -> bool:
+    return any(jax.typeof(x).sharding.spec.partitions)
+
+
+def _closed_over_rows(jaxpr: ClosedJaxpr, inputs: Flags, outputs: Flags) -> Flags | None:
+    """Which closed-over vectors the function combines with its row."""
+    consts = [steps.var_of(x.aval) for x in jaxpr.jaxpr.constvars]
+    try:
+        block = steps.flatten(jaxpr, consts)
+    except TooLarge:
+        return None
+    rows = axes.row_axes(block, compress((*block.inputs, *block.outputs), inputs + outputs))
+    return tuple(x.ndim == 1 and (x, 0) in rows for x in consts)
+
+
+def _on_one_element(found: Trace, jaxpr: ClosedJaxpr, values: Sequence[Any]) -> ClosedJaxpr:
+    shape = jnp.broadcast_shapes(*(x.shape for x in values))
+    if any(jnp.broadcast_shapes(shape, x.shape) != shape for x in jaxpr.out_avals):
+        raise closures.NotElementwise
+    scalars = [item_type(x, ()) for x in jaxpr.in_avals]
+    return found.retrace(lambda *args: jaxprs.run(jaxpr, args, closures.on_one_element), scalars)
+
+
+def _with_scalars(found: Trace, jaxpr: ClosedJaxpr, operands: int) -> ClosedJaxpr:
+    """A row kernel sees one value for the row as an array of length 1. Its program has a scalar."""
+    avals = [
+        item_type(x, ()) if x.shape == (1,) and i < operands else x
+        for i, x in enumerate(jaxpr.in_avals)
+    ]
+
+    def function(*args: Any) -> list[Any]:
+        given = [
+            jax.lax.reshape(x, aval.shape) for x, aval in zip(args, jaxpr.in_avals, strict=True)
+        ]
+        results = zip(jaxprs.run(jaxpr, given), jaxpr.out_avals, strict=True)
+        return [jax.lax.reshape(y, ()) if aval.shape == (1,) else y for y, aval in results]
+
+    has_ones = any(x.shape == (1,) for x in (*jaxpr.in_avals[:operands], *jaxpr.out_avals))
+    return found.retrace(function, avals) if has_ones else jaxpr
+
+
+def _cast_outside(found: Trace, jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """Gives each Python scalar the one dtype that the program casts it to.
+
+    `x - 2` and `x - 2.0` then share a library with `x - y`, and an int64 does not halve the lanes.
+    """
+    avals = list(jaxpr.in_avals)
+    for i, var in enumerate(jaxpr.jaxpr.invars if not found.error else ()):
+        if avals[i].weak_type and not avals[i].shape and len(types := _uses(jaxpr, var)) == 1:
+            avals[i] = types.pop()
+    if avals == list(jaxpr.in_avals):
+        return jaxpr
+
+    def apply(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        pairs = zip(args, eqn.invars, strict=True)
+        if _is_jit(eqn) and any(isinstance(v, Var) and jax.typeof(x) != v.aval for x, v in pairs):
+            return jaxprs.rebind(eqn, args, apply)
+        return jaxprs.bind(eqn, args)
+
+    return jaxprs.trace(lambda *args: jaxprs.run(jaxpr, args, apply), avals)
+
+
+def _is_jit(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "jit"
+
+
+def _uses(jaxpr: ClosedJaxpr, var: Var, depth: int = 0) -> set[Any]:
+    """The types that a variable is used as."""
+    types = {var.aval for x in jaxpr.jaxpr.outvars if x is var}
+    for eqn in jaxpr.jaxpr.eqns:
+        for i in (i for i, x in enumerate(eqn.invars) if x is var):
+            if _is_jit(eqn) and depth < _FOLLOWED_CALLS:
+                body = jaxprs.callee(eqn)
+                types |= _uses(body, body.jaxpr.invars[i], depth + 1)
+            else:
+                is_cast = eqn.primitive.name == "convert_element_type"
+                types.add((eqn.outvars[0] if is_cast else var).aval)
+    return types
+
+
+def _explained(name: str, function: Callable[..., Any], avals: Sequence[ShapedArray]) -> Trace:
+    try:
+        return trace(function, avals)
+    except jax.errors.TracerBoolConversionError as error:
+        raise TypeError(
+            f"{name}() branches on a traced value{_where(error)}. A kernel runs on many elements "
+            "at once: use jnp.where(condition, a, b), or pass a Python number or bool as a keyword "
+            "argument to make it static."
+        ) from error
+    except jax.errors.JAXTypeError as error:
+        raise TypeError(
+            f"{name}() needs the concrete value of a traced one{_where(error)}. Use jax.numpy in "
+            "place of NumPy and math, or pass a Python number as a keyword argument to make it "
+            "static."
+        ) from error
+    except (TypeError, ValueError) as error:
+        dtypes = ", ".join(str(aval.dtype) for aval in avals)
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(
+            f"{name}() does not take these operands, of dtypes ({dtypes}){_where(error)}: "
+            f"{str(error).rstrip('.')}. Check the call, or cast the operands with astype()."
+        ) from error
+
+
+def _where(error: Exception) -> str:
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    line = errors.user_line(errors.Line(frame.f_code.co_filename, n) for frame, n in frames)
+    return f" ({line})" if line else ""
+
+
+def _bad_result(name: str, shapes: list[Any], row_length: Any) -> TypeError:
+    got = f"an array of shape {shapes[0]}" if shapes else "no array"
+    if row_length is None:
+        rule = "An element-wise kernel returns scalars: use jaxkern.vmap for items that are arrays."
+    else:
+        rule = f"A row kernel returns scalars, or rows of shape ({row_length},)."
+    return TypeError(f"{name}() returned {got}. {rule} Return a tuple for several results.")

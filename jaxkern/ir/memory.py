@@ -1,0 +1,188 @@
+"""Gives each buffer of a graph a place in memory.
+
+In the graph a write makes a new buffer. It is done in place if nothing needs the old one
+afterwards, so readers are ordered before it wherever they can be. Otherwise it works on a copy.
+A loop that carries a buffer counts as a write to it.
+"""
+
+import collections
+import dataclasses
+import heapq
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+
+from jaxkern.ir.graph import Graph, Node, Shape, flattened
+from jaxkern.ir.ops import Form, Op
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Storage:
+    """A lane's own array."""
+
+    dtype: np.dtype
+    shape: Shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Copy:
+    """Fills `to` from another storage, or with zeros for `Op.ZEROS`, or not at all."""
+
+    to: Storage
+    source: Storage | Op
+
+
+class Memory:
+    """Where a graph's buffers live.
+
+    Attributes:
+      home: the storage of each buffer that is written or carried.
+      after: the readers that must come before a write in place.
+      opening: the storages that a write or a loop starts, before it runs.
+      closing: the copies that end each step of a loop, in order.
+    """
+
+    def __init__(self, graph: Graph, varying: Collection[Node] | None = None) -> None:
+        """`varying` is given if the graph runs in passes: it holds the nodes inside the sweeps."""
+        self.home: dict[Node, Storage] = {}
+        self.after: dict[Node, list[Node]] = {}
+        self.opening: dict[Node, list[Copy]] = collections.defaultdict(list)
+        self.closing: dict[Node, list[Copy]] = collections.defaultdict(list)
+        self._graph = graph
+        self._nodes = graph.nodes()
+        self._place(self._nodes, graph.roots, varying)
+
+    def results(self) -> dict[Storage, tuple[int, int]]:
+        """The storages that are a (result, part), and so need no scratch."""
+        return {
+            self.home[node]: (i, part)
+            for i, parts in enumerate(self._graph.results)
+            for part, node in enumerate(parts)
+            if node in self.home
+        }
+
+    def scratch(self) -> list[Storage]:
+        results = self.results()
+        return [x for x in dict.fromkeys(c.to for c in self._copies()) if x not in results]
+
+    def is_only_written(self, result: Node, op: Op) -> bool:
+        """Whether `op` alone makes this result, once, so that it can be built in the output."""
+        storage = self.home.get(result)
+        start = Op.ZEROS if op is Op.ACCUMULATE else Op.EMPTY
+        copies = [c for c in self._copies() if storage in (c.to, c.source)]
+        accesses = (x for x in flattened(self._nodes) if x.op.spec.form in (Form.READ, Form.WRITE))
+        return (
+            storage is not None
+            and copies == [Copy(storage, start)]
+            and self._graph.roots.count(result) == 1
+            and all(x.op is op for x in accesses if self.home.get(x.args[0]) is storage)
+            and all(x.op is op for x, home in self.home.items() if home is storage and _writes(x))
+        )
+
+    def _copies(self) -> Iterator[Copy]:
+        for copies in (*self.opening.values(), *self.closing.values()):
+            yield from copies
+
+    def _place(
+        self, nodes: Sequence[Node], roots: Sequence[Node], varying: Collection[Node] | None = None
+    ) -> None:
+        users: dict[Node, list[Node]] = collections.defaultdict(list)
+        for node in nodes:
+            for arg in node.args:
+                if arg.is_scratch and not arg.is_ambient:
+                    users[arg].append(node)
+        done: set[Node] = set()
+
+        def claim(buffer: Node, writer: Node) -> Storage:
+            readers = list(users[buffer])
+            if not buffer.is_ambient:
+                readers.remove(writer)
+            is_last = done.issuperset(readers) and buffer not in roots
+            # A pass may run again, or once for each element, so it must find the old buffer again.
+            if varying is not None:
+                is_last &= not readers and (buffer in varying) == (writer in varying)
+            if is_last and not buffer.is_ambient and buffer.level == writer.level:
+                self.after.setdefault(writer, []).extend(readers)
+                return self.home[buffer]
+            storage = Storage(buffer.dtype, buffer.shape)
+            self.opening[writer].append(Copy(storage, self._source(buffer)))
+            return storage
+
+        for node in _readers_first(nodes, users):
+            if _writes(node):
+                self.home[node] = claim(node.args[0], node)
+            elif node.op is Op.GET and node.shape:
+                self.home[node] = self.home[node.args[0].attr.carries[node.attr]]
+            elif region := node.region:
+                for carry, start in zip(region.carries, node.args[1:], strict=False):
+                    if carry.shape:
+                        self.home[carry] = claim(start, node)
+                self._place(region.nodes, region.roots)
+                self._close(node)
+            done.add(node)
+
+    def _source(self, buffer: Node) -> Storage | Op:
+        return buffer.op if buffer.is_ambient else self.home[buffer]
+
+    def _close(self, loop: Node) -> None:
+        flows = zip(loop.attr.carries, loop.attr.results, strict=False)
+        copies = [Copy(self.home[old], self._source(new)) for old, new in flows if old.shape]
+        copies = [x for x in copies if x.to is not x.source]
+        overwritten, saved = {x.to for x in copies}, []
+        # Carries that swap must all be read before any is written.
+        for i, copy in enumerate(copies):
+            if copy.source in overwritten:
+                spare = Storage(copy.to.dtype, copy.to.shape)
+                saved.append(Copy(spare, copy.source))
+                copies[i] = Copy(copy.to, spare)
+        self.closing[loop] = saved + copies
+
+
+def _writes(node: Node) -> bool:
+    return node.op.spec.form is Form.WRITE
+
+
+def _overwritten(node: Node) -> Sequence[Node]:
+    if node.region:
+        return [x for x in node.args[1 : 1 + len(node.region.carries)] if x.shape]
+    return node.args[:1] if _writes(node) else ()
+
+
+def _readers_first(nodes: Sequence[Node], users: dict[Node, list[Node]]) -> Iterator[Node]:
+    """The nodes in their order, except that a write waits for its buffer's readers while it can."""
+    if all(len(x) == 1 for x in users.values()):
+        yield from nodes
+        return
+    position = {node: i for i, node in enumerate(nodes)}
+    missing = {node: {x for x in node.args if x in position} for node in nodes}
+    needed_by = collections.defaultdict(list)
+    for node, args in missing.items():
+        for arg in args:
+            needed_by[arg].append(node)
+    ready = [i for i, node in enumerate(nodes) if not missing[node]]
+    waiting: list[Node] = []
+    done: set[Node] = set()
+
+    def is_free(node: Node) -> bool:
+        return all(x is node or x in done for old in _overwritten(node) for x in users[old])
+
+    while ready or waiting:
+        if ready:
+            node = nodes[heapq.heappop(ready)]
+            if not is_free(node):
+                waiting.append(node)
+                continue
+        else:
+            node = next(filter(is_free, waiting), waiting[0])
+            waiting.remove(node)
+        yield node
+        done.add(node)
+        for user in needed_by[node]:
+            missing[user].discard(node)
+            if not missing[user]:
+                heapq.heappush(ready, position[user])

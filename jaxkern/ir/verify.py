@@ -1,0 +1,138 @@
+"""Holds a graph to the table of operations, so that a fault of ours never becomes a wrong number."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from jaxkern.ir.graph import Graph, Node
+from jaxkern.ir.ops import BOOL, F32, I32, REDUCERS, U16, Form, Op
+
+_LANE_TYPES = frozenset(
+    map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"])
+)
+
+
+class InvalidGraph(Exception):
+    """The front end made a graph that breaks a rule."""
+
+
+def verify(graph: Graph) -> None:
+    for port, parts in zip(graph.outputs, graph.results, strict=True):
+        for node in parts:
+            _require(len(parts) == 1 + (port.dtype.kind == "c"), node, "is the wrong part")
+            _require(node.shape == port.shape, node, f"is not a result of shape {port.shape}")
+    _check_body(graph, graph.nodes(), (), graph.roots, inside=False)
+
+
+def _require(condition: bool, node: Node, problem: str) -> None:
+    if not condition:
+        raise InvalidGraph(f"{node!r} of {list(node.args)} {problem}")
+
+
+def _check_body(
+    graph: Graph,
+    nodes: Sequence[Node],
+    given: Collection[Node],
+    roots: Sequence[Node],
+    inside: bool,
+) -> None:
+    known = set(given)
+    for node in nodes:
+        _require(node.op is not Op.PARAM, node, "is used outside its loop")
+        _require(node.op is not Op.REDUCE or not inside, node, "is inside a region")
+        for arg in node.args:
+            _require(arg in known or arg.is_ambient, node, f"reads {arg!r}, which is out of scope")
+        _check_node(graph, node)
+        known.add(node)
+    for root in roots:
+        _require(root in known or root.is_ambient, root, "is a result, but out of scope")
+
+
+def _check_node(graph: Graph, node: Node) -> None:
+    spec, args = node.op.spec, node.args
+    _require(spec.arity in (None, len(args)), node, f"takes {spec.arity} arguments")
+    _require(isinstance(node.attr, spec.attribute), node, f"has the attribute {node.attr!r}")
+    typed = args[0] if spec.form is Form.COMPARE else node
+    _require(typed.dtype in _LANE_TYPES and typed.dtype.kind in spec.kinds, node, "has a bad type")
+    if spec.form in (Form.SAME, Form.COMPARE, Form.SELECT, Form.CONVERT):
+        _require(not any(x.shape or x.region for x in (node, *args)), node, "takes only scalars")
+    match spec.form:
+        case Form.SOURCE:
+            _check_source(graph, node)
+        case Form.SAME:
+            _require(all(x.dtype == node.dtype for x in args), node, "mixes types")
+            _require(node.op is not Op.REDUCE or node.attr in REDUCERS, node, "cannot reduce so")
+        case Form.COMPARE:
+            _require((node.dtype, args[0].dtype) == (BOOL, args[1].dtype), node, "mixes types")
+        case Form.SELECT:
+            _require([x.dtype for x in args] == [BOOL, *[node.dtype] * 2], node, "mixes types")
+        case Form.CONVERT:
+            _check_conversion(node)
+        case Form.READ:
+            _require(_type(node) == (args[0].dtype, ()), node, "is not an entry of its buffer")
+            _check_index(node, args[1:])
+        case Form.WRITE:
+            types = [_type(node), (BOOL, ()), (node.dtype, ())]
+            _require(list(map(_type, args[:3])) == types, node, "mixes types")
+            _require(args[0].is_scratch, node, "writes to a buffer that is only read")
+            _check_index(node, args[3:])
+        case Form.REGION:
+            _check_region(graph, node)
+        case Form.GET:
+            results = args[0].region.results if args[0].region else ()
+            fits = node.attr < len(results) and _type(results[node.attr]) == _type(node)
+            _require(fits, node, "is no result of its region")
+
+
+def _type(node: Node) -> tuple[np.dtype, tuple[int, ...]]:
+    return node.dtype, node.shape
+
+
+def _check_source(graph: Graph, node: Node) -> None:
+    if node.op is Op.INPUT:
+        ports = graph.inputs[node.attr.port :]
+        _require(bool(ports) and ports[0].shape == node.shape, node, "is no operand")
+    elif node.op is Op.TABLE:
+        _require(_type(node.attr.values) == _type(node), node, "has other values")
+    elif node.op is Op.CONST:
+        _require(_type(node.attr) == _type(node), node, "has another value")
+    else:
+        _require(bool(node.shape) == node.is_ambient, node, "has a bad shape")
+
+
+def _check_conversion(node: Node) -> None:
+    old, new = node.args[0].dtype, node.dtype
+    fits = {
+        Op.CAST: old != new,
+        Op.BITCAST: old != BOOL and old.itemsize == new.itemsize,
+        Op.TO_HALF: (old, new) == (F32, U16),
+        Op.FROM_HALF: (old, new) == (U16, F32),
+    }
+    _require(fits[node.op], node, "cannot convert that type")
+
+
+def _check_index(node: Node, index: Sequence[Node]) -> None:
+    shape = node.args[0].shape
+    _require(len(index) == len(shape) > 0, node, "has an index of the wrong rank")
+    for i, size in zip(index, shape, strict=True):
+        _require(_type(i) == (I32, ()), node, "has an index that is not int32")
+        _require(
+            size > 0 and (i.op is not Op.CONST or 0 <= i.attr < size), node, "is out of bounds"
+        )
+
+
+def _check_region(graph: Graph, node: Node) -> None:
+    region, first = node.attr, node.args[0]
+    variables = (region.head, *region.carries) if region.head else ()
+    _require(bool(variables) == (node.op is not Op.WHEN), node, "has the wrong variables")
+    _require(bool(region.test) == (node.op is Op.WHILE), node, "has the wrong test")
+    _require(first.dtype.kind == ("i" if node.op is Op.FOR else "b"), node, "has the wrong head")
+    following = (region.test or first, *region.results)
+    for flow in zip(variables, node.args, following, strict=False):
+        _require(len(set(map(_type, flow))) == 1, node, "changes the type of a carry")
+        is_writable = all(x.is_scratch for x in flow)
+        _require(not flow[0].shape or is_writable, node, "carries a buffer that is only read")
+    if node.op is Op.WHEN:
+        _require(not any(x.is_scratch for x in (*node.args, *region.nodes)), node, "uses scratch")
+    given = (*variables, *node.args[len(variables) :])
+    _check_body(graph, region.nodes, given, region.roots, inside=True)

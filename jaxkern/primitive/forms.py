@@ -1,0 +1,169 @@
+"""Other forms of a call, for a back end that cannot take it as it is."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxkern.errors import Unsupported
+from jaxkern.frontend import jaxprs
+from jaxkern.frontend.launch import Launch
+from jaxkern.frontend.program import Call, Layout, Program, per_program
+from jaxkern.primitive import inline
+
+Launcher = Callable[[Call, Sequence[Any]], Launch]
+Rearrange = Callable[[Sequence[Any]], Sequence[Any]]
+
+# An array that is passed entry by entry costs an operand for each.
+_MOST_ENTRIES = 64
+# The terms that XLA may be left to add up, each of which is in memory.
+_MOST_TERMS = 2**28
+
+
+def _through(
+    launch: Launcher, call: Call, operands: Sequence[Any], before: Rearrange, after: Rearrange
+) -> Launch:
+    with call.program.settings():
+        inner = launch(call, jaxprs.trace(lambda *args: before(args), operands).out_avals)
+    return dataclasses.replace(inner, run=lambda *args: after(inner.run(*before(args))))
+
+
+def has_small_tables(call: Call, operands: Sequence[Any]) -> bool:
+    """Whether it has arrays of its items' own, and all are small and shared."""
+    layouts = [
+        x for x in call.operand_layouts(operands) + call.result_layouts() if x.before + x.after
+    ]
+    return bool(layouts) and all(
+        0 < math.prod(x.shape) <= _MOST_ENTRIES and math.prod(x.domain) == 1 for x in layouts
+    )
+
+
+@per_program
+def _entrywise(program: Program) -> Program:
+    jaxpr, shapes = program.jaxpr, program.input_shapes
+
+    def function(*args: Any) -> list[Any]:
+        rest = iter(args)
+        given = [
+            jnp.stack([next(rest) for _ in np.ndindex(own)]).reshape(own) if own else next(rest)
+            for own in shapes
+        ]
+        results = zip(jaxprs.run(jaxpr, given), program.output_shapes, strict=True)
+        return [x for y, own in results for x in (jnp.unstack(y.reshape(-1)) if own else [y])]
+
+    avals = [
+        jaxprs.bare(x, ()) if own else x for x, own in zip(jaxpr.in_avals, shapes, strict=True)
+    ]
+    return program.derive(
+        function,
+        _for_each_entry(avals, shapes),
+        row_inputs=_for_each_entry(program.row_inputs, shapes),
+        row_outputs=_for_each_entry(program.row_outputs, program.output_shapes),
+    )
+
+
+def _for_each_entry(values: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> tuple[Any, ...]:
+    return tuple(x for x, own in zip(values, shapes, strict=True) for _ in np.ndindex(own))
+
+
+def by_entries(launch: Launcher, call: Call, operands: Sequence[Any]) -> Launch:
+    """Each entry of a small table is an operand or a result of its own."""
+    program, ones = call.program, (1,) * len(call.shape)
+    inner = Call.of(_entrywise(program), call.shape, call.axes, call.backend, call.donate)
+
+    def before(args: Sequence[Any]) -> list[Any]:
+        pairs = zip(args, program.input_shapes, strict=True)
+        return [y for x, own in pairs for y in (jnp.unstack(x.reshape(-1, *ones)) if own else [x])]
+
+    def after(results: Sequence[Any]) -> list[Any]:
+        rest = iter(results)
+        return [
+            jnp.stack([next(rest) for _ in np.ndindex(own)]).reshape(y.shape) if own else next(rest)
+            for y, own in zip(call.results(), program.output_shapes, strict=True)
+        ]
+
+    inner = inner.replace(summed=_for_each_entry(call.summed, program.output_shapes))
+    return _through(launch, inner, operands, before, after)
+
+
+@per_program
+def _without_row(program: Program) -> Program:
+    inputs, outputs = ((False,) * len(x) for x in (program.row_inputs, program.row_outputs))
+    return program.replace(row_inputs=inputs, row_outputs=outputs)
+
+
+def row_in_each_lane(launch: Launcher, call: Call, operands: Sequence[Any]) -> Launch:
+    """The row is a long axis of the item, which a lane goes through by itself."""
+    program, axes = call.program, call.axes
+    batch = [d for d in range(len(call.shape)) if d not in axes]
+    # Row axes that come first, or last, stay where they are.
+    lead = int(bool(batch) and max(axes) < min(batch))
+    order = [*axes, *batch] if lead else [*batch, *axes]
+
+    def as_item(layout: Layout, is_row: bool) -> Layout:
+        domain = [layout.domain[d] for d in batch]
+        if is_row:
+            return Layout.of((call.row_length,), lead, domain)
+        return dataclasses.replace(layout, domain=tuple(domain))
+
+    def whole_rows(layout: Layout) -> list[int]:
+        return [call.shape[d] if d in axes else n for d, n in enumerate(layout.domain)]
+
+    def enter(x: Any, layout: Layout, is_row: bool) -> Any:
+        x = lax.transpose(jnp.broadcast_to(x, whole_rows(layout)), order) if is_row else x
+        return lax.reshape(x, as_item(layout, is_row).shape)
+
+    def leave(y: Any, layout: Layout, is_row: bool) -> Any:
+        if is_row:
+            y = lax.reshape(y, [whole_rows(layout)[d] for d in order])
+            y = jnp.transpose(y, np.argsort(order))
+            y = (
+                jnp.sum(y, summed)
+                if (summed := [d for d in axes if y.shape[d] != layout.domain[d]])
+                else y
+            )
+        return lax.reshape(y, layout.shape)
+
+    inputs = list(zip(call.operand_layouts(operands), program.row_inputs, strict=True))
+    outputs = list(zip(call.result_layouts(), program.row_outputs, strict=True))
+    inner = Call(
+        _without_row(program),
+        tuple(call.shape[d] for d in batch),
+        (),
+        tuple(tuple(batch.index(d) for d in x if d in batch) for x in call.summed),
+        *(tuple(len(as_item(*port).before) for port in ports) for ports in (inputs, outputs)),
+        call.backend,
+    )
+    return _through(
+        launch,
+        inner,
+        operands,
+        lambda args: [enter(x, *port) for x, port in zip(args, inputs, strict=True)],
+        lambda results: [leave(y, *port) for y, port in zip(results, outputs, strict=True)],
+    )
+
+
+def summed_by_xla(launch: Launcher, call: Call, operands: Sequence[Any]) -> Launch:
+    """Each item has its own copy of every array that is summed."""
+    shapes = call.program.output_shapes
+    moved = tuple(axes if own else () for axes, own in zip(call.summed, shapes, strict=True))
+    kept = tuple(() if own else axes for axes, own in zip(call.summed, shapes, strict=True))
+    if not any(moved):
+        return launch(call, operands)
+    if (
+        call.size * sum(math.prod(own) for axes, own in zip(moved, shapes, strict=True) if axes)
+        > _MOST_TERMS
+    ):
+        raise Unsupported(
+            "each of many items adds to a large shared array", "call it on smaller pieces"
+        )
+
+    def after(results: Sequence[jax.Array]) -> list[jax.Array]:
+        return inline.sums(call.replace(summed=moved), results)
+
+    return _through(launch, call.replace(summed=kept), operands, lambda args: args, after)

@@ -11,8 +11,10 @@ extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-depende
 print(*(line for name in sys.argv[1:] for line in extras[name]), sep="\n")' "$@"
 }
 
-# sample VENV K/N [pytest arguments]: runs the Kth of every N tests.
-sample() { PYTHONPATH=.ci "$1/bin/pytest" -q -p no:cacheprovider -p sample --sample "${@:2}"; }
+# sample VENV K/N [pytest arguments]: runs the Kth of every N tests, the exhaustive ones included.
+sample() {
+  PYTHONPATH=.ci "$1/bin/pytest" -q -p no:cacheprovider -m '' -p sample --sample "${@:2}"
+}
 
 # install NAME PYTHON [pip arguments]: fills a new environment, and runs the example elsewhere.
 install() {
@@ -49,6 +51,8 @@ readme() {
   fi
   python3 -m venv .venv && .venv/bin/pip install ".[test]" && .venv/bin/pytest -n auto
 }
+
+exhaustive() { "$VENV/bin/pytest" -q -p no:cacheprovider -n auto -m exhaustive; }
 
 tools() {
   requirements lint examples compiler >"$CI_WORK/tools.txt"

@@ -12,10 +12,18 @@ from absl.testing import absltest, parameterized
 import jaxkern as jk
 
 OPS = {op.name: op for op in op_table.BINARY}
-CASES = [(op.name, dtype) for op in op_table.BINARY for dtype in op.dtypes]
+CASES = [
+    case
+    for op in op_table.BINARY
+    for case in harness.product(name=[op.name], dtype=op.dtypes, backend=harness.BACKENDS)
+]
 SMOOTH = [op.name for op in op_table.BINARY if op.smooth]
 # Complex results are compared by their distance, in roundings of their size.
 COMPLEX_ULP = {"multiply": 2, "divide": 4, "divide_no_nan": 4, "squared_difference": 6, "pow": 32}
+
+
+def usual_dtype(name):
+    return "float32" if "float32" in OPS[name].dtypes else "int32"
 
 
 def edge_values(dtype):
@@ -66,42 +74,83 @@ class BinaryTest(harness.TestCase):
         for alias, name in op_table.ALIASES.items():
             self.assertIs(getattr(jk, alias), getattr(jk, name))
 
-    @parameterized.parameters((*case, backend) for case in CASES for backend in harness.BACKENDS)
+    # The default run leaves the other dtypes to test_values_in_one_kernel.
+    @harness.sweep(
+        CASES, quick=lambda name, dtype, backend: (dtype, backend) == (usual_dtype(name), "native")
+    )
     def test_values(self, name, dtype, backend):
         self.use(backend)
-        op = OPS[name]
         x, y = operands(self.rng, jnp.dtype(dtype))
-        got = getattr(jk, name)(x, y)
+        self.check_values(name, x, y, getattr(jk, name)(x, y))
+
+    @parameterized.parameters(
+        *((dtype, "native") for dtype in op_table.ALL),
+        *((dtype, "interpret") for dtype in ("uint8", "int32", "bfloat16", "float32", "complex64")),
+    )
+    def test_values_in_one_kernel(self, dtype, backend):
+        self.use(backend)
+        names = [op.name for op in op_table.BINARY if dtype in op.dtypes]
+        x, y = operands(self.rng, jnp.dtype(dtype))
+        kernel = jk.elementwise(lambda x, y: {name: getattr(jk, name)(x, y) for name in names})
+        for name, got in kernel(x, y).items():
+            with self.subTest(name):
+                self.check_values(name, x, y, got)
+
+    def check_values(self, name, x, y, got):
+        op, got = OPS[name], np.asarray(got)
         self.assertEqual(got.dtype, jax.eval_shape(op.twin, x, y).dtype)
         want = expected(op, x, y, got.dtype)
         if name == "logaddexp":
             # Near its zero, any formula is accurate only beside the larger operand.
             near_zero = abs(want) < 0.5
-            self.assertClose(got[near_zero], want[near_zero], eps=4)
+            terms = abs(want[near_zero]).max(initial=0)
+            self.assertClose(got[near_zero], want[near_zero], eps=4, scale=terms)
             got, want = got[~near_zero], want[~near_zero]
         self.assertUlp(got, want, COMPLEX_ULP.get(name, 0) if got.dtype.kind == "c" else op.ulp)
 
-    @parameterized.product(name=SMOOTH, backend=harness.BACKENDS)
+    def check_gradients(self, names, call):
+        """`call` takes an x for each name and then a y for each, and gives each name's result."""
+        xs = [self.rng.uniform(0.5, 3, (5, 37)) for _ in names]
+        ys = [self.rng.uniform(0.5, 3, 37) for _ in names]
+        for name, x in zip(names, xs, strict=True):
+            x *= 1 if name == "pow" else self.rng.choice([-1, 1], x.shape)
+        _, slopes = harness.with_gradients(call, [*xs, *ys])
+        weights, step = harness.cotangent((5, 37)), 1e-6
+        for i, (name, x, y) in enumerate(zip(names, xs, ys, strict=True)):
+            dx, dy, reference = slopes[i], slopes[len(names) + i], OPS[name].reference
+            by_x = (reference(x + step, y) - reference(x - step, y)) / (2 * step)
+            by_y = (reference(x, y + step) - reference(x, y - step)) / (2 * step)
+            np.testing.assert_allclose(dx, weights * by_x, atol=1e-7, err_msg=name)
+            np.testing.assert_allclose(dy, (weights * by_y).sum(0), atol=1e-7, err_msg=name)
+
+    @harness.sweep(
+        harness.product(name=SMOOTH, backend=harness.BACKENDS),
+        quick=lambda name, **_: name == "pow",
+    )
     def test_gradients_match_finite_differences(self, name, backend):
         self.use(backend)
-        x, y = self.rng.uniform(0.5, 3, (5, 37)), self.rng.uniform(0.5, 3, 37)
-        if name != "pow":
-            x *= self.rng.choice([-1, 1], x.shape)
-        weights, step, reference = self.rng.normal(size=x.shape), 1e-6, OPS[name].reference
-        dx, dy = jax.grad(lambda *a: (getattr(jk, name)(*a) * weights).sum(), (0, 1))(x, y)
-        by_x = (reference(x + step, y) - reference(x - step, y)) / (2 * step)
-        by_y = (reference(x, y + step) - reference(x, y - step)) / (2 * step)
-        np.testing.assert_allclose(dx, weights * by_x, atol=1e-7)
-        np.testing.assert_allclose(dy, (weights * by_y).sum(0), atol=1e-7)
+        self.check_gradients([name], getattr(jk, name))
 
-    @parameterized.product(name=["multiply", "divide", "pow"], backend=harness.BACKENDS)
+    @parameterized.parameters(*harness.BACKENDS)
+    def test_gradients_in_one_kernel(self, backend):
+        self.use(backend)
+
+        def each(*args):
+            return [getattr(jk, name)(*args[i :: len(SMOOTH)]) for i, name in enumerate(SMOOTH)]
+
+        self.check_gradients(SMOOTH, jk.elementwise(each))
+
+    @harness.sweep(
+        harness.product(name=["multiply", "divide", "pow"], backend=harness.BACKENDS),
+        quick=lambda name, backend: backend == "native" or name == "multiply",
+    )
     def test_complex_gradients(self, name, backend):
         self.use(backend)
         args = self.normal((3, 21), np.complex128), self.normal((3, 1), np.complex128)
         got = harness.with_gradients(getattr(jk, name), args)
         self.assertClose(got, harness.with_gradients(OPS[name].twin, args), eps=64)
 
-    @parameterized.product(name=list(OPS), x64=[False, True])
+    @harness.sweep(harness.product(name=OPS, x64=[False, True]), quick=lambda x64, **_: not x64)
     def test_result_types_are_those_of_jax_numpy(self, name, x64):
         self.enterContext(jax.enable_x64(x64))
         dtypes = ["bool", "uint8", "int32", "bfloat16", "float32"]

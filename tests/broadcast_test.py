@@ -31,24 +31,28 @@ PATTERNS = [
 ]
 
 
-def reference(x, y):
-    """The product, and what with_gradients gives for it, from NumPy."""
-    x, y = harness.exact(x), harness.exact(y)
-    weights = np.random.default_rng(1).integers(-16, 17, np.broadcast(x, y).shape) / 8
-
-    def summed(full, like):
-        full = full.sum(tuple(range(full.ndim - like.ndim)))
-        return full.sum(tuple(d for d, n in enumerate(like.shape) if n == 1), keepdims=True)
-
-    return x * y, (summed(weights * y, x), summed(weights * x, y))
+def summed(full, like):
+    full = full.sum(tuple(range(full.ndim - like.ndim)))
+    return full.sum(tuple(d for d, n in enumerate(like.shape) if n == 1), keepdims=True)
 
 
 class BroadcastTest(harness.TestCase):
     def check(self, left, right, dtype, eps):
-        x, y = self.normal(left, dtype), self.normal(right, dtype)
-        self.assertClose(harness.with_gradients(jk.multiply, [x, y]), reference(x, y), eps)
+        args = self.normal(left, dtype), self.normal(right, dtype)
+        product, slopes = harness.with_gradients(jk.multiply, args)
+        x, y = map(harness.exact, args)
+        self.assertClose(product, x * y, eps)
+        weights = harness.cotangent(product.shape)
+        for got, own, other in zip(slopes, (x, y), (y, x), strict=True):
+            want = summed(weights * other, own)
+            # The terms of a sum over a broadcast axis cancel.
+            terms = np.minimum(summed(abs(weights * other), own), harness.typical(want))
+            self.assertClose(got, want, eps, scale=terms)
 
-    @parameterized.product(pattern=PATTERNS, backend=harness.BACKENDS)
+    @harness.sweep(
+        harness.product(pattern=PATTERNS, backend=harness.BACKENDS),
+        quick=lambda pattern, backend: backend == "native" or pattern in PATTERNS[1::4],
+    )
     def test_patterns(self, pattern, backend):
         self.use(backend)
         self.check(*pattern, np.float32, eps=32)

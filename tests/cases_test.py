@@ -33,9 +33,16 @@ ELEMENTWISE = [
 @parameterized.parameters(*harness.ALL_BACKENDS)
 class CasesTest(harness.TestCase):
     def test_values_in_every_lane(self, backend):
+        self.check_lanes(backend, [67])
+
+    @harness.exhaustive
+    def test_values_in_short_arrays(self, backend):
+        self.check_lanes(backend, [1, 17])
+
+    def check_lanes(self, backend, lengths):
         self.use(backend)
         for name, dtype, x, y, want in ELEMENTWISE:
-            for length in (1, 17, 67):
+            for length in lengths:
                 # Row i has the case in position i, among ordinary values.
                 here = np.eye(length, dtype=bool)
                 got = getattr(jk, name)(*(np.where(here, v, 3).astype(dtype) for v in (x, y)))

@@ -133,7 +133,9 @@ class TilingTest(harness.TestCase):
         args = [self.normal(shape, np.float64) for shape in shapes]
         got = harness.with_gradients(function, args)
         with jk.backend("xla"):
-            self.assertClose(got, harness.with_gradients(function, args), eps=64)
+            want = harness.with_gradients(function, args)
+        # Sums over rows and broadcast axes have terms of either sign.
+        self.assertClose(got, want, eps=64, scale=harness.typical(want))
 
     @parameterized.parameters(
         ((), ()),
@@ -167,7 +169,9 @@ class TilingTest(harness.TestCase):
         self.assertRegex(summaries(function, *args)[0], r"in \d steps, num_warps \d+\.$")
         got = function(*args)
         with jk.backend("xla"):
-            self.assertClose(got, function(*args))
+            want = function(*args)
+        # The quotient can cancel the position that is added to it.
+        self.assertClose(got, want, scale=harness.typical(want))
 
     def test_64_bit_offsets_with_x64_off(self):
         self.enterContext(mock.patch.object(tiling.Tiling, "needs_64_bits", True))

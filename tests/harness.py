@@ -1,6 +1,9 @@
 """What the test files share."""
 
+import contextlib
 import functools
+import itertools
+import re
 
 import bounds
 import jax
@@ -15,20 +18,27 @@ BACKENDS = ("native", "interpret")
 ALL_BACKENDS = (*BACKENDS, "xla")
 
 
+@contextlib.contextmanager
+def running_on(backend):
+    checks = bounds.checked_bounds if backend == "interpret" else contextlib.nullcontext
+    with jk.backend(backend), checks():
+        yield
+
+
 class TestCase(parameterized.TestCase):
-    """Runs with 64-bit types on, and under backend("native") unless a test calls `use`."""
+    """Runs with 64-bit types on, and under the class's `backend` unless a test calls `use`."""
+
+    backend = "native"
 
     def setUp(self):
         super().setUp()
         self.enterContext(jax.enable_x64(True))
         self.enterContext(jax.numpy_rank_promotion("allow"))
-        self.use("native")
+        self.use(self.backend)
         self.rng = np.random.default_rng(0)
 
     def use(self, backend):
-        self.enterContext(jk.backend(backend))
-        if backend == "interpret":
-            self.enterContext(bounds.checked_bounds())
+        self.enterContext(running_on(backend))
 
     def normal(self, shape, dtype=np.float32):
         values = self.rng.normal(size=shape)
@@ -50,11 +60,10 @@ class TestCase(parameterized.TestCase):
         with np.errstate(all="ignore"):
             rounded = exact(want.astype(got.dtype))
             got, want = exact(got), exact(want)
-            unit = float(info.eps) * 2 ** np.floor(np.log2(np.maximum(abs(want), float(info.tiny))))
             same = (got == rounded) | (np.isnan(got) & np.isnan(rounded))
             if got.dtype.kind == "f":
                 same &= (got != 0) | (np.signbit(got) == np.signbit(rounded))
-            close = (abs(got - want) <= ulp * unit) & (want != 0) & (ulp > 0)
+            close = (abs(got - want) <= ulp * last_place(want, info)) & (want != 0) & (ulp > 0)
             # Subnormal results flush on CPU.
             flushed = (abs(want) < float(info.tiny)) & (want != 0) & (got == 0) & (info.bits > 16)
             flushed |= (abs(want) < float(np.finfo(np.float32).tiny)) & (want != 0) & (got == 0)
@@ -63,17 +72,59 @@ class TestCase(parameterized.TestCase):
             first = wrong[:5]
             self.fail(f"{wrong.size} wrong, at {first}: {got.flat[first]} for {want.flat[first]}")
 
-    def assertClose(self, got, want, eps=16):
-        """Each array in the trees agrees to `eps` roundings of the largest expected value."""
-        for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+    def assertClose(self, got, want, eps=16, scale=0):
+        """Each element of each array in the trees is within `eps` roundings of its expected value.
+
+        Args:
+          scale: where terms cancel, their size; a smaller element is held to `eps` roundings of
+            that. It is a number, an array that broadcasts, or a tree like `want` of those. Half
+            types compute in float32, so their terms get 16 roundings of float32.
+        """
+        got, want, scales = map(jax.tree.leaves, (got, want, scale))
+        scales = scales * len(want) if len(scales) == 1 else scales
+        for leaf, (a, b, terms) in enumerate(zip(got, want, scales, strict=True)):
             self.assertEqual(np.shape(a), np.shape(b))
             if not jnp.issubdtype(a.dtype, jnp.inexact):
                 np.testing.assert_array_equal(a, b)
                 continue
-            b = exact(np.asarray(b))
-            scale = np.abs(b[np.isfinite(b)]).max(initial=0)
-            tolerance = eps * float(jnp.finfo(a.dtype).eps) * scale
-            np.testing.assert_allclose(exact(np.asarray(a)), b, rtol=0, atol=tolerance)
+            dtype, a, b = a.dtype, exact(a), exact(b)
+            with np.errstate(invalid="ignore"):
+                error, allowed = abs(a - b), _tolerance(dtype, b, eps, terms)
+                close = np.isfinite(b) & (error <= allowed)
+            wrong = np.flatnonzero(~(close | (a == b) | (np.isnan(a) & np.isnan(b))))
+            if wrong.size:
+                first = wrong[:5]
+                self.fail(
+                    f"array {leaf}: {wrong.size} of {a.size} wrong, at {first}: {a.flat[first]} "
+                    f"for {b.flat[first]}, off by {np.ravel(error)[first]} where "
+                    f"{np.ravel(allowed)[first]} is allowed"
+                )
+
+
+def _tolerance(dtype, want, eps, terms):
+    info, wide = jnp.finfo(dtype), np.finfo(np.float32)
+    size, terms = np.maximum(abs(want), float(info.tiny)), np.broadcast_to(terms, want.shape)
+    if info.bits > 16:
+        allowed, wide = eps * float(info.eps) * np.maximum(size, terms), info
+    else:
+        allowed = eps * float(info.eps) * size + 16 * float(wide.eps) * terms
+    # Subnormal results flush on CPU.
+    return np.maximum(allowed, np.where(abs(want) < float(wide.tiny), abs(want), 0))
+
+
+def typical(tree):
+    """Each array's root mean square: the `scale` of sums whose terms have random signs."""
+
+    def size(x):
+        finite = abs(exact(x)[np.isfinite(exact(x))])
+        return np.sqrt(np.sum(finite**2.0) / max(finite.size, 1))
+
+    return jax.tree.map(size, tree)
+
+
+def last_place(x, info):
+    """The distance between floats of the type that `info` describes, at the size of finite `x`."""
+    return np.ldexp(float(info.eps), np.frexp(np.maximum(abs(x), float(info.tiny)))[1] - 1)
 
 
 def exact(x):
@@ -84,6 +135,11 @@ def exact(x):
     return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
 
 
+def cotangent(shape):
+    """The weights of `with_gradients`: multiples of 1/8, which are exact in every float dtype."""
+    return np.asarray(np.random.default_rng(1).integers(-16, 17, shape) / 8)
+
+
 def with_gradients(function, args, argnums=None):
     """The result, and the gradients of a fixed random combination of its elements."""
     argnums = range(len(args)) if argnums is None else argnums
@@ -92,15 +148,10 @@ def with_gradients(function, args, argnums=None):
         given = dict(zip(argnums, varied, strict=True))
         return function(*(given.get(i, x) for i, x in enumerate(args)))
 
-    def cotangent(y):
-        # Multiples of 1/8 are exact in every dtype.
-        steps = np.random.default_rng(1).integers(-16, 17, y.shape)
-        return jnp.asarray(steps / 8, y.dtype)
-
     @jax.jit
     def both(*varied):
         result, pullback = jax.vjp(partial, *varied)
-        return result, pullback(jax.tree.map(cotangent, result))
+        return result, pullback(jax.tree.map(lambda y: cotangent(y.shape).astype(y.dtype), result))
 
     return both(*(args[i] for i in argnums))
 
@@ -113,6 +164,44 @@ def kernel_calls(function, *args):
     """How many native kernels the compiled function launches."""
     text = hlo(function, *args)
     return sum(text.count(f'custom_call_target="{target}') for target in ("jaxkern", "__gpu$xla"))
+
+
+def exhaustive(test):
+    """Leaves a test or a class out of pytest's default run. `-m exhaustive` and absltest run it."""
+    test.is_exhaustive = True
+    return test
+
+
+def product(**axes):
+    """Every combination of the values, as keyword arguments for `sweep`."""
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def sweep(cases, quick):
+    """Makes a test of each case, a dict of arguments. Those that `quick` rejects are `exhaustive`.
+
+    `quick` is called as the test is, with the case as keyword arguments.
+    """
+
+    class Tests:
+        def __init__(self, test):
+            self.test = test
+
+        def __set_name__(self, owner, name):
+            delattr(owner, name)
+            for case in cases:
+                words = re.findall(r"[\w-]+", " ".join(map(str, case.values())))
+                label = "_".join([name, *words])
+                assert not hasattr(owner, label), f"two cases are named {label}"
+                setattr(owner, label, self.bound(case))
+
+        def bound(self, case):
+            def test(instance):
+                self.test(instance, **case)
+
+            return test if quick(**case) else exhaustive(test)
+
+    return Tests
 
 
 def cpu_only(test):

@@ -119,12 +119,14 @@ class RowOp:
       reference: NumPy or SciPy, for the values.
       formula: plain jax.numpy, for the derivatives.
       extra: `"weight"` for an array of the row's shape, `"label"` for an integer for each row.
+      cancels: whether the result is a sum of terms of either sign.
     """
 
     name: str
     reference: Callable
     formula: Callable
     extra: tuple[str, ...] = ()
+    cancels: bool = False
 
 
 def _spread(weight, x, axis):
@@ -154,8 +156,8 @@ def _cross_entropy(module, log_softmax):
 ROWS = (
     RowOp("softmax", scipy.special.softmax, jax.nn.softmax),
     RowOp("log_softmax", scipy.special.log_softmax, jax.nn.log_softmax),
-    RowOp("logsumexp", scipy.special.logsumexp, jax.nn.logsumexp),
-    RowOp("layer_norm", _layer_norm, _layer_norm, ("weight", "weight")),
+    RowOp("logsumexp", scipy.special.logsumexp, jax.nn.logsumexp, cancels=True),
+    RowOp("layer_norm", _layer_norm, _layer_norm, ("weight", "weight"), cancels=True),
     RowOp("rms_norm", _rms_norm, _rms_norm, ("weight",)),
     RowOp(
         "softmax_cross_entropy",

@@ -1,6 +1,7 @@
 """The row built-ins, on each way that the back ends cut rows up."""
 
 import functools
+import itertools
 
 import harness
 import jax
@@ -28,7 +29,24 @@ LAYOUTS = [
     ((6, 7, 20), (1, 2)),
     ((6, 18, 5), (0, -1)),
 ]
-INTERPRETED_LAYOUTS = [LAYOUTS[i] for i in (0, 1, 4, 6, 7, 12)]
+LAYOUTS_OF = {"native": LAYOUTS, "interpret": [LAYOUTS[i] for i in (0, 1, 4, 6, 7, 12)]}
+OTHER_DTYPES = ["float16", "bfloat16", "float64"]
+
+
+def gradient_terms(gradients, axis, own=0):
+    """The size of the terms that cancel in each gradient, but never past its largest element.
+
+    An element's are the rest of its row, or its `own`. A weight's are summed over all rows.
+    """
+    by_x, *by_weights = (abs(harness.exact(x)) for x in gradients)
+    terms = np.clip(own, by_x.max(axis, keepdims=True), by_x.max())
+    return [terms, *harness.typical(by_weights)]
+
+
+def takes_turn(name, case, cases):
+    """Deals the cases out to the ops, so that the default run has each case and each op."""
+    count = min(len(OPS), len(cases))
+    return list(OPS).index(name) % count == cases.index(case) % count
 
 
 class RowsTest(harness.TestCase):
@@ -40,23 +58,36 @@ class RowsTest(harness.TestCase):
         result, gradients = harness.with_gradients(function, args, floats)
         self.assertEqual([x.dtype for x in (result, *gradients)], [dtype] * (1 + len(floats)))
         exact = list(map(harness.exact, args))
-        self.assertClose(result, op.reference(*exact, axis), eps)
+        # In float64, the reference would lose more digits than the kernel does.
+        wide = [
+            x.astype(np.longdouble) if x.dtype == np.float64 else harness.exact(x) for x in args
+        ]
+        want = op.reference(*wide, axis)
+        self.assertClose(result, want, eps, scale=harness.typical(want) if op.cancels else 0)
         if shape[-1] > 1:
             _, want = harness.with_gradients(lambda *a: op.formula(*a, axis), exact, floats)
-            self.assertClose(gradients, want, eps)
+            # A cotangent of up to 2, times a probability or over a spread of about 2. These cancel
+            # to nearly nothing in a row that one element dominates, and in a norm's short row.
+            own = 1 if "weight" in op.extra else 2 * scipy.special.softmax(exact[0], axis)
+            self.assertClose(gradients, want, eps, scale=gradient_terms(want, axis, own))
 
-    @parameterized.parameters(
-        (name, *layout, backend)
-        for name in OPS
-        for backend, layouts in (("native", LAYOUTS), ("interpret", INTERPRETED_LAYOUTS))
-        for layout in layouts
+    @harness.sweep(
+        [
+            case
+            for backend, layouts in LAYOUTS_OF.items()
+            for case in harness.product(name=OPS, layout=layouts, backend=[backend])
+        ],
+        quick=lambda name, layout, backend: takes_turn(name, layout, LAYOUTS_OF[backend]),
     )
-    def test_layouts(self, name, shape, axis, backend):
+    def test_layouts(self, name, layout, backend):
         self.use(backend)
-        self.check(name, shape, axis, jnp.dtype("float32"), eps=16)
+        self.check(name, *layout, jnp.dtype("float32"), eps=16)
 
-    @parameterized.product(
-        name=list(OPS), dtype=["float16", "bfloat16", "float64"], backend=harness.BACKENDS
+    @harness.sweep(
+        harness.product(name=OPS, dtype=OTHER_DTYPES, backend=harness.BACKENDS),
+        quick=lambda name, dtype, backend: takes_turn(
+            name, (dtype, backend), list(itertools.product(OTHER_DTYPES, harness.BACKENDS))
+        ),
     )
     def test_dtypes(self, name, dtype, backend):
         self.use(backend)
@@ -64,7 +95,10 @@ class RowsTest(harness.TestCase):
             # A half type is rounded once, so it is within half a step.
             self.check(name, shape, -1, jnp.dtype(dtype), eps=16 if dtype == "float64" else 0.51)
 
-    @parameterized.product(name=["softmax", "log_softmax", "logsumexp"], backend=harness.BACKENDS)
+    @harness.sweep(
+        harness.product(name=["softmax", "log_softmax", "logsumexp"], backend=harness.BACKENDS),
+        quick=lambda name, backend: backend == "native" or name == "softmax",
+    )
     def test_masks(self, name, backend):
         self.use(backend)
         x, mask = self.normal((4, 9, 70)), self.rng.random((4, 1, 70)) < 0.6
@@ -72,17 +106,20 @@ class RowsTest(harness.TestCase):
         got = harness.with_gradients(function, [np.where(mask, x, np.float32("nan"))])
         self.assertClose(got[0], OPS[name].reference(np.where(mask, harness.exact(x), -np.inf), -1))
         formula = functools.partial(OPS[name].formula, axis=-1, where=mask)
-        self.assertClose(got[1], harness.with_gradients(formula, [harness.exact(x)])[1])
+        _, want = harness.with_gradients(formula, [harness.exact(x)])
+        self.assertClose(got[1], want, scale=gradient_terms(want, -1))
 
-    @parameterized.parameters(*OPS)
+    @harness.sweep(harness.product(name=OPS), quick=lambda name: name in ("softmax", "layer_norm"))
     def test_second_derivatives(self, name):
         op = OPS[name]
         x, *extra = op_table.row_arguments(op, self.rng, (2, 6), -1, "float64")
 
         def hessian(function):
-            return jax.hessian(lambda x: jnp.sin(function(x, *extra, axis=-1)).sum())(x)
+            return jax.jit(jax.hessian(lambda x: jnp.sin(function(x, *extra, axis=-1)).sum()))(x)
 
-        self.assertClose(hessian(getattr(jk, name)), hessian(op.formula), eps=64)
+        want = hessian(op.formula)
+        # Each entry sums terms of either sign over the row.
+        self.assertClose(hessian(getattr(jk, name)), want, eps=64, scale=harness.typical(want))
 
     @parameterized.parameters(*OPS)
     def test_the_backward_pass_is_one_kernel(self, name):
@@ -130,7 +167,8 @@ class RowsTest(harness.TestCase):
         self.assertClose(jk.layer_norm(x), reference(exact, ones, 0 * ones, -1), eps=0.51)
         got = jk.layer_norm(x, bias=weight)
         self.assertEqual(got.dtype, np.float32)
-        self.assertClose(got, reference(exact, ones, weight, -1))
+        # The bias cancels a normalised value, which is about 1.
+        self.assertClose(got, reference(exact, ones, weight, -1), scale=1)
         self.assertClose(jk.softmax(np.int32([1, 2])), scipy.special.softmax([1.0, 2.0]))
 
     def test_a_long_sum_stays_accurate(self):
@@ -147,7 +185,9 @@ class RowKernelTest(harness.TestCase):
     def check(self, function, *args, argnums=None):
         got = harness.with_gradients(jk.rowwise(function), args, argnums)
         exact = list(map(harness.exact, args))
-        self.assertClose(got, harness.with_gradients(jax.vmap(function), exact, argnums), eps=32)
+        want = harness.with_gradients(jax.vmap(function), exact, argnums)
+        # A sum over the row has terms of either sign.
+        self.assertClose(got, want, eps=32, scale=harness.typical(want))
 
     def test_functions_of_jax_nn(self, backend):
         self.use(backend)
@@ -186,9 +226,9 @@ class RowKernelTest(harness.TestCase):
         def plain(x, y):
             return jax.nn.softmax(jnp.logaddexp(x, y.mean(-1, keepdims=True)))
 
-        self.assertClose(
-            harness.with_gradients(kernel, [x, y]), harness.with_gradients(plain, [x, y])
-        )
+        got, want = (harness.with_gradients(f, [x, y]) for f in (kernel, plain))
+        self.assertClose(got[0], want[0])
+        self.assertClose(got[1], want[1], scale=gradient_terms(want[1], -1))
         if backend == "native":
             self.assertEqual(harness.kernel_calls(kernel, x, y), 1)
 
@@ -196,7 +236,8 @@ class RowKernelTest(harness.TestCase):
         self.use(backend)
         x, weight = self.normal((20, 6)), self.normal(20)
         got = jax.grad(lambda w: jk.rowwise(lambda x: jnp.sum(x * w))(x, axis=0).sum())(weight)
-        self.assertClose(got, harness.exact(x).sum(1))
+        # Terms of about 1 cancel.
+        self.assertClose(got, harness.exact(x).sum(1), scale=1)
 
 
 if __name__ == "__main__":

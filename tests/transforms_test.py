@@ -56,17 +56,24 @@ TRANSFORMS = {
 
 
 class TransformsTest(harness.TestCase):
-    @parameterized.product(transform=list(TRANSFORMS), kind=list(KERNELS), backend=harness.BACKENDS)
+    # A transformation acts on the primitive, before a back end is chosen.
+    @harness.sweep(
+        harness.product(transform=TRANSFORMS, kind=KERNELS, backend=harness.BACKENDS),
+        quick=lambda transform, backend, **_: backend == "native" or transform == "vmap_of_grad",
+    )
     def test_matches_plain_jax(self, transform, kind, backend):
         self.use(backend)
         args = self.normal((3, 4), np.float64), self.normal(4, np.float64)
         got, want = (jax.jit(TRANSFORMS[transform](f))(*args) for f in KERNELS[kind])
-        self.assertClose(got, want, eps=256)
+        # The terms of the product rule cancel.
+        self.assertClose(got, want, eps=256, scale=harness.typical(want))
 
     @parameterized.parameters(*KERNELS)
     def test_eager_gradient(self, kind):
         args = self.normal((3, 4), np.float64), self.normal(4, np.float64)
-        self.assertClose(*(TRANSFORMS["grad"](f)(*args) for f in KERNELS[kind]), eps=64)
+        got, want = (TRANSFORMS["grad"](f)(*args) for f in KERNELS[kind])
+        # The terms of the product rule cancel.
+        self.assertClose(got, want, eps=64, scale=harness.typical(want))
 
     def test_a_backward_pass_is_one_kernel(self):
         kernel, args = KERNELS["element"][0], (jnp.ones((30, 40)), jnp.ones(40))
@@ -121,13 +128,19 @@ class TransformsTest(harness.TestCase):
         self.assertClose(closing(x, jnp.asarray(w)), want[0], eps=64)
 
 
-@parameterized.product(name=["subtract", "softmax", "layer_norm"], backend=harness.BACKENDS)
+each_donor = harness.sweep(
+    harness.product(name=["subtract", "softmax", "layer_norm"], backend=harness.BACKENDS),
+    quick=lambda name, backend: backend == "native" or name == "subtract",
+)
+
+
 class DonateTest(harness.TestCase):
     def function(self, name, donate):
         if name == "softmax":
             return lambda x, w: jk.softmax(x, where=w > -1, donate=donate)
         return lambda x, w: getattr(jk, name)(x, w, donate=donate)
 
+    @each_donor
     def test_an_operand_that_is_still_needed_survives(self, name, backend):
         self.use(backend)
         for shape in [(40, 70), (70, 5)]:
@@ -140,6 +153,7 @@ class DonateTest(harness.TestCase):
             )
             jax.tree.map(self.assertSame, got, want)
 
+    @each_donor
     def test_no_copy_and_no_second_buffer(self, name, backend):
         self.use(backend)
         x, w = self.normal((64, 512)), self.normal(512)

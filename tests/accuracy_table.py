@@ -9,6 +9,7 @@ import numpy as np
 import special_test
 from jax import lax
 
+import jaxkern as jk
 from jaxkern.maths.registry import REALS
 
 
@@ -57,4 +58,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with jk.backend("native"):
+        main()

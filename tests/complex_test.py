@@ -3,6 +3,7 @@
 import operator
 
 import composite_sweep as sweep
+import harness
 import mpmath as mp
 import numpy as np
 from absl.testing import absltest, parameterized
@@ -76,7 +77,7 @@ def _numpy(name, operands):
 
 
 class FunctionTest(sweep.TestCase):
-    @parameterized.named_parameters(sweep.cases(True, _DTYPES))
+    @sweep.each(True, _DTYPES)
     def test_bound(self, entry, dtype):
         use_numpy = dtype == np.complex64 and entry.name not in _MPMATH_ONLY
         operands = _inputs(entry, dtype, _SAMPLES["complex64" if use_numpy else "complex128"])
@@ -87,7 +88,7 @@ class FunctionTest(sweep.TestCase):
             reference = sweep.exactly(_REFERENCES[entry.name][1], operands, _MPMATH_BITS)
         self.assert_within(entry.bounds[0], operands, got, *reference)
 
-    @parameterized.named_parameters(sweep.cases(True, _DTYPES))
+    @sweep.each(True, _DTYPES)
     def test_special_values(self, entry, dtype):
         function = sweep.primitive(entry.name, True)
         specials = sweep.grid(_SPECIAL, sweep.arity(entry), dtype)
@@ -142,6 +143,11 @@ class ArithmeticTest(sweep.TestCase):
         y, x = sweep.grid([-2, -0.5, 1, 3], 2, dtype)
         got = sweep.run(lax.atan2, y, x)
         np.testing.assert_allclose(got, np.arctan2(y.real, x.real), atol=8 * np.finfo(dtype).eps)
+
+
+@harness.exhaustive
+class InterpretedArithmeticTest(ArithmeticTest):
+    backend = "interpret"
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
-"""What the tests of composites share: inputs, the native run, and errors in ULP."""
+"""What the tests of composites share: inputs, the run, and errors in ULP."""
 
 import functools
 import inspect
 import itertools
 
+import harness
 import jax
 import mpmath
 import numpy as np
-from absl.testing import parameterized
 from jax import lax
 
 import jaxkern as jk
@@ -22,9 +22,26 @@ def bounded(is_complex):
     return [c for c in maths.registered() if c.bounds and c.is_complex == is_complex]
 
 
-def cases(is_complex, dtypes):
-    """Parameters for every composite that states a bound, so that none goes untested."""
-    return [(f"_{c.name}_{d}", c, np.dtype(d)) for c in bounded(is_complex) for d in dtypes]
+def each(is_complex, dtypes, where=lambda entry: True):
+    """Makes tests for every composite that states a bound, so that none goes untested."""
+    names = [entry.name for entry in bounded(is_complex) if where(entry)]
+    cases = harness.product(name=names, dtype=dtypes, backend=harness.BACKENDS)
+    usual, *others = itertools.product(dtypes, harness.BACKENDS)
+
+    def quick(name, dtype, backend):
+        # The composites take turns with the other dtype and back end.
+        turn = [entry.name for entry in bounded(is_complex)].index(name) % (2 * len(others))
+        return (dtype, backend) in (usual, *others[turn : turn + 1])
+
+    def decorate(test):
+        def on_entry(self, name, dtype, backend):
+            self.use(backend)
+            (entry,) = (entry for entry in bounded(is_complex) if entry.name == name)
+            test(self, entry, np.dtype(dtype))
+
+        return harness.sweep(cases, quick)(on_entry)
+
+    return decorate
 
 
 def arity(entry):
@@ -43,14 +60,13 @@ def _kernel(function):
 
 
 def run(function, *operands):
-    """Runs natively under the strictest promotion, with x64 on only for operands that need it."""
+    """Runs under the strictest promotion, with x64 on only for operands that need it."""
     size = len(operands[0])
     padded = [np.concatenate([x, np.ones(-size % _LENGTH, x.dtype)]) for x in operands]
     with (
         jax.enable_x64(any(x.real.itemsize == 8 for x in operands)),
         jax.numpy_dtype_promotion("strict"),
         jax.numpy_rank_promotion("raise"),
-        jk.backend("native"),
     ):
         return jax.tree.map(lambda y: np.asarray(y)[:size], _kernel(function)(*padded))
 
@@ -111,11 +127,11 @@ def ulps(got, head, rest=0.0, floor=0.0):
         size = np.clip(abs(head), max(floor, float(info.tiny)), float(info.max))
         # Beside an overflowed part, a finite one is measured against the true modulus.
         size = np.where(np.isinf(abs(head)) & (error < np.inf), np.inf, size)
-        unit = np.where(np.isinf(size), np.inf, np.ldexp(float(info.eps), np.frexp(size)[1] - 1))
+        unit = np.where(np.isinf(size), np.inf, harness.last_place(size, info))
         return np.nan_to_num(error / unit, nan=np.inf, posinf=np.inf)
 
 
-class TestCase(parameterized.TestCase):
+class TestCase(harness.TestCase):
     def assert_within(self, bound, operands, got, *reference):
         errors = ulps(got, *reference, floor=bound.floor)
         worst = errors.argmax()

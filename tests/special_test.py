@@ -3,6 +3,7 @@
 import functools
 
 import composite_sweep as sweep
+import harness
 import jax
 import jax.numpy as jnp
 import mpmath as mp
@@ -125,7 +126,7 @@ def sampled(name, bound, dtype):
 
 
 class FunctionTest(sweep.TestCase):
-    @parameterized.named_parameters(sweep.cases(False, _DTYPES))
+    @sweep.each(False, _DTYPES)
     def test_bound(self, entry, dtype):
         for bound in entry.bounds:
             operands, *reference = sampled(entry.name, bound, dtype)
@@ -136,15 +137,13 @@ class FunctionTest(sweep.TestCase):
             keep = functools.partial(np.compress, ~poles)
             self.assert_within(bound, list(map(keep, operands)), keep(got), *map(keep, reference))
 
-    @parameterized.named_parameters(sweep.cases(False, _DTYPES))
+    @sweep.each(False, _DTYPES)
     def test_lanes_are_independent(self, entry, dtype):
         ordinary = _inputs(entry.name, entry.bounds[0], dtype, 4096)
         specials = sweep.grid(_SPECIAL, len(ordinary), dtype)
         self.assert_lanes_are_independent(sweep.primitive(entry.name), ordinary, specials)
 
-    @parameterized.named_parameters(
-        case for case in sweep.cases(False, _DTYPES) if _REFERENCES[case[1].name][0]
-    )
+    @sweep.each(False, _DTYPES, where=lambda entry: _REFERENCES[entry.name][0])
     def test_special_values_agree_with_scipy(self, entry, dtype):
         operands = sweep.grid(_SPECIAL, sweep.arity(entry), dtype)
         if entry.name in ("zeta", "polygamma"):
@@ -256,6 +255,16 @@ class ExactTest(sweep.TestCase):
 
         x = np.arange(-8, 8, dtype=np.float32)
         np.testing.assert_array_equal(sweep.run(both, x), [1 + 5 * x + 2 * x**3, 1 - x * x])
+
+
+@harness.exhaustive
+class InterpretedSpecialValueTest(SpecialValueTest):
+    backend = "interpret"
+
+
+@harness.exhaustive
+class InterpretedExactTest(ExactTest):
+    backend = "interpret"
 
 
 if __name__ == "__main__":

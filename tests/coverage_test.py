@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.special
 import numpy as np
-from absl.testing import absltest, parameterized
+from absl.testing import absltest
 
 import jaxkern as jk
 
@@ -21,6 +21,8 @@ MODULES = {"lax": jax.lax, "numpy": jnp, "nn": jax.nn, "special": jax.scipy.spec
 SIZE = 7
 # Each module is cut into this many tests, which can run side by side.
 GROUPS = 6
+# So many functions share a kernel. Two special functions could pass the size limit together.
+BATCH = {"lax": 8, "numpy": 8, "nn": 8, "special": 1}
 # These map vectors to vectors, but by position or through the whole vector.
 NOT_ELEMENTWISE = {
     "lax": {"sort", "sort_key_val", "cummax", "cummin", "cumsum", "cumprod", "cumlogsumexp",
@@ -72,35 +74,86 @@ def functions_of(module, group):
             yield name, function, dtypes
 
 
-def with_slopes(function, args):
-    """The results, and in reverse mode the derivatives that JAX has for the function."""
-    results = jax.tree.leaves(function(*args))
-    for i, x in enumerate(args):
+def forward(function, varied):
+    return jax.jvp(function, (varied,), (jax.tree.map(jnp.cos, varied),))[1]
 
-        def total(x, i=i):
-            outputs = jax.tree.leaves(function(*args[:i], x, *args[i + 1 :]))
-            return sum((y.real.astype(x.dtype).sum() for y in outputs), jnp.zeros((), x.dtype))
 
+def reverse(function, varied):
+    return harness.with_gradients(function, [varied])[1][0]
+
+
+def derivative(mode, function, args, keys):
+    """Of the function's inexact results, by the operands with these keys."""
+
+    def inexact(varied):
+        results = function(args | varied)
+        return jax.tree.map(lambda y: y if y.dtype.kind in "fc" else None, results)
+
+    return mode(inexact, {key: args[key] for key in keys})
+
+
+def together(wrap, found):
+    """One call of all the functions, and its operands, which are keyed by name and position."""
+    args = {(name, i): x for name, _, dtypes in found for i, x in enumerate(arguments(dtypes))}
+
+    @wrap
+    def each(*operands):
+        given = dict(zip(args, operands, strict=True))
+        return {name: f(*(given[name, i] for i in range(len(d)))) for name, f, d in found}
+
+    return (lambda given: each(*(given[key] for key in args))), args
+
+
+def differentiable(mode, entry):
+    """The operands by which plain JAX can differentiate a function. jaxkern has no part in this."""
+    plain, args = together(jax.vmap, [entry])
+
+    def works(keys):
         try:
-            results += [jax.grad(total)(x)] if x.dtype.kind == "f" else []
+            jax.eval_shape(lambda args: derivative(mode, plain, args, keys), args)
         except (NotImplementedError, ValueError, TypeError):
-            continue
-    return results
+            return False
+        return True
+
+    floats = [key for key, x in args.items() if x.dtype.kind == "f"]
+    return floats if works(floats) else [key for key in floats if works([key])]
 
 
 class CoverageTest(harness.TestCase):
-    @parameterized.product(module=list(MODULES), group=list(range(GROUPS)))
-    def test_runs_natively_with_its_gradient(self, module, group):
+    def check(self, found):
+        moving = {
+            mode: [key for entry in found for key in differentiable(mode, entry)]
+            for mode in (forward, reverse)
+        }
+
+        def outcome(wrap):
+            function, args = together(wrap, found)
+
+            def everything(args):
+                slopes = {
+                    m.__name__: derivative(m, function, args, keys) for m, keys in moving.items()
+                }
+                return {"value": function(args), **slopes}
+
+            return jax.tree.leaves_with_path(jax.jit(everything)(args))
+
+        for (path, got), (_, want) in zip(outcome(jk.elementwise), outcome(jax.vmap), strict=True):
+            where = jax.tree_util.keystr(path)
+            np.testing.assert_allclose(got, want, rtol=1e-9, atol=1e-12, err_msg=where)
+
+    # The other modules are written in jax.lax.
+    @harness.sweep(
+        harness.product(module=MODULES, group=range(GROUPS)),
+        quick=lambda module, group: module == "lax" or group == 0,
+    )
+    def test_runs_natively_with_its_derivatives(self, module, group):
         self.enterContext(warnings.catch_warnings(action="ignore", category=DeprecationWarning))
         found = [x for x in functions_of(module, group) if x[0] not in TOO_LARGE]
         self.assertNotEmpty(found)
-        for name, function, dtypes in found:
-            args = arguments(dtypes)
-            with self.subTest(name):
-                kernel = jk.elementwise(lambda *a, f=function: with_slopes(f, a))
-                want = jax.jit(jax.vmap(lambda *a, f=function: with_slopes(f, a)))(*args)
-                for got, expected in zip(kernel(*args), want, strict=True):
-                    np.testing.assert_allclose(got, expected, rtol=1e-9, atol=1e-12)
+        for start in range(0, len(found), BATCH[module]):
+            batch = found[start : start + BATCH[module]]
+            with self.subTest(" ".join(name for name, *_ in batch)):
+                self.check(batch)
 
 
 if __name__ == "__main__":

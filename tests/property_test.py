@@ -4,25 +4,17 @@ import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl.testing import absltest, parameterized
+from absl.testing import absltest
+from programs import FORMULAS
 
 import jaxkern as jk
 
-SEEDS = list(range(12))
+# The dtype follows from the seed, so the default run has each.
+seeded = harness.sweep(
+    harness.product(seed=range(12), backend=harness.BACKENDS),
+    quick=lambda seed, backend: seed < (4 if backend == "native" else 1),
+)
 
-# Well conditioned, so that two right answers are close.
-FLOAT_STEPS = [
-    jnp.add,
-    jnp.subtract,
-    lambda a, b: jnp.tanh(a) * b,
-    lambda a, b: a / (2 + jnp.cos(b)),
-    lambda a, b: jnp.exp(-a * a) - b,
-    lambda a, b: jnp.log1p(a * a + b * b),
-    lambda a, b: jnp.sqrt(1 + a * a) * jax.nn.sigmoid(b),
-    lambda a, b: jnp.atan2(a, 1 + b * b),
-    lambda a, b: (2 + jnp.sin(a)) ** jnp.tanh(b),
-    lambda a, b: jnp.where(a > 0, a * a, 0) + jnp.maximum(b, 0) ** 2,
-]
 INTEGER_STEPS = [
     jnp.add,
     jnp.subtract,
@@ -79,21 +71,19 @@ class PropertyTest(harness.TestCase):
         for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
             self.assertEqual((a.shape, a.dtype), (b.shape, args[0].dtype))
             # Terms of about 1 may cancel, in the formula and in a sum over broadcast axes.
-            scale = np.abs(b).max() + np.sqrt(size / b.size)
-            roundings = 1 if a.dtype.itemsize == 2 else 64
-            tolerance = roundings * float(jnp.finfo(a.dtype).eps) * scale
-            np.testing.assert_allclose(harness.exact(a), b, rtol=0, atol=tolerance)
+            scale = harness.typical(b) + np.sqrt(size / b.size)
+            self.assertClose(a, b, eps=1 if a.dtype.itemsize == 2 else 64, scale=scale)
 
-    @parameterized.product(seed=SEEDS, backend=harness.BACKENDS)
+    @seeded
     def test_float_expressions(self, seed, backend):
         self.use(backend)
         rng = self.rng = np.random.default_rng(seed)
         dtype = jnp.dtype(["float32", "float64", "bfloat16", "float16"][seed % 4])
-        function, (_, shapes) = random_function(rng, FLOAT_STEPS, 3), random_shapes(rng, 3)
+        function, (_, shapes) = random_function(rng, FORMULAS, 3), random_shapes(rng, 3)
         args = [self.normal(shape[rng.integers(2) :], dtype) for shape in shapes]
         self.check(jk.elementwise(function), lambda *a: function(*jnp.broadcast_arrays(*a)), args)
 
-    @parameterized.product(seed=SEEDS, backend=harness.BACKENDS)
+    @seeded
     def test_integer_expressions(self, seed, backend):
         self.use(backend)
         rng = np.random.default_rng(seed)
@@ -103,11 +93,11 @@ class PropertyTest(harness.TestCase):
         want = jax.jit(lambda *a: function(*jnp.broadcast_arrays(*a)))(*args)
         jax.tree.map(self.assertSame, jk.elementwise(function)(*args), want)
 
-    @parameterized.product(seed=SEEDS, backend=harness.BACKENDS)
+    @seeded
     def test_row_programs(self, seed, backend):
         self.use(backend)
         rng = self.rng = np.random.default_rng(seed)
-        function = random_function(rng, 2 * ROW_STEPS + FLOAT_STEPS, 2)
+        function = random_function(rng, 2 * ROW_STEPS + FORMULAS, 2)
         shape, shapes = random_shapes(rng, 2, least_rank=1)
         axis = int(rng.integers(len(shape)))
 

@@ -62,7 +62,8 @@ class FourDevicesTest(harness.TestCase):
 
     def check(self, ours, theirs, args, native):
         got, want = jax.jit(ours)(*args), jax.jit(theirs)(*args)
-        self.assertClose(got, want, eps=256)
+        # A weight's gradient sums terms of either sign.
+        self.assertClose(got, want, eps=256, scale=harness.typical(want))
         self.assertEqual(*(jax.tree.map(lambda x: jax.typeof(x).sharding, y) for y in (got, want)))
         self.assertEqual(harness.kernel_calls(ours, *args) > 0, native)
         used, needed = collectives(ours, *args), collectives(theirs, *args)
@@ -136,7 +137,8 @@ class FourDevicesTest(harness.TestCase):
     def test_pmap(self, kind):
         args = self.normal((4, 6, 32), np.float64), self.normal(32, np.float64)
         got, want = (jax.pmap(gradient(f), in_axes=(0, None))(*args) for f in PAIRS[kind])
-        self.assertClose(got, want, eps=256)
+        # A weight's gradient sums terms of either sign.
+        self.assertClose(got, want, eps=256, scale=harness.typical(want))
 
 
 def train(norm, x):

@@ -20,6 +20,10 @@ CASES = [
     for case in harness.product(kind=programs.KINDS, derivative=[name], seed=range(SEEDS[name][1]))
 ]
 
+# A carry that gains the same amount in every step can round the same way in each, as it does in
+# plain JAX too. Leaving a step out costs thousands of roundings.
+EPS = 64 + max(programs.SIZES) / 2
+
 
 class ProgramsTest(harness.TestCase):
     @harness.sweep(CASES, quick=lambda derivative, seed, **_: seed < SEEDS[derivative][0])
@@ -31,7 +35,7 @@ class ProgramsTest(harness.TestCase):
         for backend in harness.BACKENDS:
             with self.subTest(backend), harness.running_on(backend):
                 try:
-                    self.assertClose(program.as_kernel(), want, eps=64, scale=scale)
+                    self.assertClose(program.as_kernel(), want, eps=EPS, scale=scale)
                 except Exception as error:
                     error.add_note(str(program))
                     raise

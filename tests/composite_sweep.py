@@ -18,6 +18,10 @@ _LENGTH = 2**15
 _LAX_NAMES = {"regularized_incomplete_beta": "betainc"}
 
 
+def composite_named(name, is_complex):
+    return next(c.function for c in maths.registered() if (c.name, c.is_complex) == (name, is_complex))
+
+
 def bounded(is_complex):
     return [c for c in maths.registered() if c.bounds and c.is_complex == is_complex]
 
@@ -51,7 +55,7 @@ def arity(entry):
 
 def primitive(name, is_complex=False):
     """The function in `lax`, or the composite itself if this JAX predates the primitive."""
-    return getattr(lax, _LAX_NAMES.get(name, name), None) or maths.find(name, is_complex)
+    return getattr(lax, _LAX_NAMES.get(name, name), None) or composite_named(name, is_complex)
 
 
 @functools.cache

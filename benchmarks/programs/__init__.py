@@ -1,0 +1,64 @@
+"""Whole programs, each run on a batch of items: jk.vmap beside jax.vmap, Numba and Dr.Jit.
+
+To add a program, give it a row in `cases.py`, and a function of the same name in `inputs.py` and
+`with_jax.py`. A peer runs it if the peer's module has that name too.
+
+The functions here are the factories that `benchmarks.worker` calls. Each imports its own library,
+as a contender's interpreter need not have the others.
+"""
+
+import importlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from benchmarks.programs.cases import Case
+
+Run = Callable[[], Any]
+
+to_numpy = np.asarray
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def jaxkern(case: Case) -> Run:
+    return _module("compiling").with_jaxkern(case)()
+
+
+def xla(case: Case) -> Run:
+    return _module("compiling").with_xla(case)()
+
+
+def numba(case: Case) -> Run | None:
+    function = getattr(_module("with_numba"), case.program, None)
+    args = case.operands()
+    return function and (lambda: function(*args, **case.statics))
+
+
+def drjit(case: Case) -> Run | None:
+    return _module("with_drjit").prepare(case)
+
+
+def drjit_avx2(case: Case) -> Run | None:
+    _module("with_drjit").hold_to_avx2()
+    return drjit(case)
+
+
+def jaxkern_first_call(case: Case) -> Run:
+    return _first_call(_module("compiling").with_jaxkern(case))
+
+
+def xla_first_call(case: Case) -> Run:
+    return _first_call(_module("compiling").with_xla(case))
+
+
+def _first_call(build: Callable[[], Run]) -> Run:
+    """A worker reports only results, so this one's result is the time to compile and run once."""
+    start = time.perf_counter()
+    build()()
+    seconds = np.array([time.perf_counter() - start])
+    return lambda: seconds

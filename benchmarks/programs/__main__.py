@@ -1,0 +1,90 @@
+"""Times whole programs under jk.vmap, beside jax.vmap and every peer that is installed."""
+
+import argparse
+import contextlib
+import importlib.util
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.measure import OURS, XLA
+from benchmarks.programs import cases, measure, report
+from benchmarks.worker import Worker
+
+_NUMBA, _DRJIT = "Numba", "Dr.Jit"
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.programs", description=__doc__)
+    parser.add_argument("--filter", default="", help="a regular expression for program names")
+    parser.add_argument("--newest-jax", metavar="PYTHON", help="a Python with the newest JAX")
+    parser.add_argument(
+        "--skip",
+        nargs="*",
+        default=[],
+        choices=(OURS, _NUMBA, _DRJIT),
+        metavar="PEER",
+        help="any of %(choices)s. XLA always runs, as results are checked against it",
+    )
+    parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="the folder")
+    return parser.parse_args()
+
+
+def _hold_to_avx2() -> None:
+    """Workers inherit these. Dr.Jit reads no such variable, and has a factory of its own."""
+    os.environ.update(
+        JAXKERN_SIMD="avx2",
+        XLA_FLAGS=f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2".strip(),
+        OPENBLAS_CORETYPE="Haswell",  # XLA's linear algebra is SciPy's LAPACK.
+        NUMBA_CPU_NAME="haswell",
+        NUMBA_CPU_FEATURES="+avx2,+fma",
+    )
+
+
+def _contenders(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    found = {OURS: {"factory": "programs.jaxkern"}, XLA: {"factory": "programs.xla"}}
+    if options.newest_jax:
+        found[f"{XLA}, newest"] = {"factory": "programs.xla", "python": options.newest_jax}
+    if importlib.util.find_spec("numba"):
+        found[_NUMBA] = {"factory": "programs.numba"}
+    if importlib.util.find_spec("drjit"):
+        found[_DRJIT] = {"factory": "programs.drjit_avx2" if options.avx2 else "programs.drjit"}
+    return {name: how for name, how in found.items() if name not in options.skip}
+
+
+def main() -> None:
+    options = _options()
+    chosen = [case for case in cases.CASES if re.search(options.filter, case.name)]
+    if not chosen:
+        example = cases.CASES[0].name
+        sys.exit(f"No program matches {options.filter!r}. A name reads like {example!r}.")
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    if options.avx2:
+        _hold_to_avx2()
+
+    results = []
+    with contextlib.ExitStack() as stack:
+        workers = {
+            name: stack.enter_context(contextlib.closing(Worker(**how)))
+            for name, how in _contenders(options).items()
+        }
+        for done, case in enumerate(chosen):
+            print(f"\r{done}/{len(chosen)} {case.name:60}", end="", file=sys.stderr)
+            results.append(measure.measure(case, workers))
+        print(file=sys.stderr)
+    parts = [report.speeds(results), report.first_calls(results)]
+    checks = [check for check in cases.SCALING if check[0] in chosen]
+    if checks and OURS not in options.skip:
+        parts.append(report.scaling([measure.growth(*check) for check in checks]))
+
+    path = options.out / ("programs-avx2.md" if options.avx2 else "programs.md")
+    options.out.mkdir(parents=True, exist_ok=True)
+    path.write_text("\n".join(parts))
+    print(f"Written to {path}.\n", "\n".join(parts), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

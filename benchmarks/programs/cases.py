@@ -1,0 +1,83 @@
+"""What is measured: a program, its size, and the speed-up over XLA that it should reach."""
+
+import dataclasses
+
+import numpy as np
+
+from benchmarks.programs import inputs
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One row of the table.
+
+    Attributes:
+      title: what the table calls the program.
+      program: the name of its function in `inputs` and in each contender's module.
+      items: the size of the batch.
+      steps: the length of an item's loop or table, if it has one.
+      target: the time that XLA should take, over jaxkern's.
+      statics: keyword arguments of the program, which are known when it is compiled.
+      twin: what jaxkern puts in the place of `jax.vmap`.
+      signed: false if the sign of a result is arbitrary.
+    """
+
+    title: str
+    program: str
+    items: int
+    steps: int = 0
+    _: dataclasses.KW_ONLY
+    target: float
+    statics: dict[str, int] = dataclasses.field(default_factory=dict)
+    twin: str = "vmap"
+    signed: bool = True
+
+    @property
+    def name(self) -> str:
+        return f"{self.title}, {self.items:,}" + (f" x {self.steps:,}" if self.steps else "")
+
+    def operands(self) -> list[np.ndarray]:
+        made = getattr(inputs, self.program)(np.random.default_rng(0), self.items, self.steps)
+        return [np.array(x, np.float32, order="C") for x in made]
+
+
+def _ode(
+    title: str, program: str, items: int, steps: int, target: float, twin: str = "vmap"
+) -> Case:
+    """The operands of an ODE do not show its number of steps."""
+    return Case(title, program, items, steps, target=target, statics={"steps": steps}, twin=twin)
+
+
+def _lorenz(items: int, steps: int, target: float = 5) -> Case:
+    return _ode("Lorenz", "lorenz", items, steps, target)
+
+
+def _lorenz_gradient(items: int, steps: int) -> Case:
+    return _ode("Lorenz, gradient", "lorenz_gradient", items, steps, 8)
+
+
+CASES = [
+    _lorenz(4096, 1000),
+    _lorenz_gradient(4096, 1000),
+    Case("Kalman filter", "kalman", 1024, 200, target=30),
+    Case("Kalman filter, gradient", "kalman_gradient", 1024, 200, target=20),
+    Case("Kalman filter, shared noise", "kalman_shared", 1024, 200, target=1.5),
+    Case("Kalman filter", "kalman", 1, 20_000, target=20),
+    _lorenz(1, 100_000, target=1),
+    Case("4 x 4 Cholesky solve", "cholesky_solve", 32_768, target=30),
+    Case("3 x 3 inverse", "inverse", 32_768, target=30),
+    Case("3 x 3 eigh", "eigh", 32_768, target=15, signed=False),
+    Case("3 x 3 product", "product", 2**17, target=2),
+    Case("rotation by a quaternion", "rotate", 2**17, target=1.5),
+    Case("tridiagonal solve", "tridiagonal", 10_000, 100, target=3),
+    _ode("neural ODE 3-32-3, gradient", "neural_ode_gradient", 4096, 50, 3),
+    _ode("element-wise ODE 3-8-3, gradient", "scalar_ode_gradient", 10_000, 50, 2, "elementwise"),
+    Case("interp", "interp", 2**20, 1000, target=5),
+]
+
+# A case, what grows tenfold, and the larger case.
+SCALING = [
+    (make(4096, 1000), grown, make(items, steps))
+    for make in (_lorenz, _lorenz_gradient)
+    for grown, items, steps in (("items", 40_960, 1000), ("steps", 4096, 10_000))
+]

@@ -44,6 +44,8 @@ from jaxkern.ops.nn import (
     softmax,
     softmax_cross_entropy,
 )
+from jaxkern.primitive import explain
+from jaxkern.twins import vectorize, vmap
 
 sub = subtract
 mul = multiply
@@ -67,6 +69,7 @@ __all__ = [
     "divide_no_nan",
     "elementwise",
     "equal",
+    "explain",
     "floor_divide",
     "fmod",
     "greater",
@@ -99,6 +102,8 @@ __all__ = [
     "squared_difference",
     "sub",
     "subtract",
+    "vectorize",
+    "vmap",
     "xlog1py",
     "xlogy",
 ]

@@ -78,8 +78,7 @@ class Kernel:
 
     def explain(self, /, *operands: Any, **keywords: Any) -> str:
         """Which back end would run this call, why, and the generated source."""
-        report = primitive.explain(self, *operands, **keywords)
-        return report or f"{self._origin.name}() is traced in line, as plain XLA."
+        return primitive.explain(self, *operands, **keywords)
 
     def __repr__(self) -> str:
         return f"<{'row' if self._rowwise else 'element-wise'} kernel {self._origin.name}>"

@@ -1,7 +1,11 @@
 """The decorators, the choice of back end, and what bad input is told."""
 
+import collections
+import dataclasses
+import functools
 import inspect
 import pickle
+import re
 import warnings
 
 import harness
@@ -35,8 +39,31 @@ def doubled(x):
     return 2 * x
 
 
-def sorted_row(x):
-    return jnp.sort(x)
+def spectrum(x):
+    return abs(jnp.fft.fft(x))
+
+
+class Scaler:
+    fixed = jk.add
+
+    def __init__(self, by):
+        self.by = by
+
+    @jk.elementwise
+    def scaled(self, x):
+        return x * self.by
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Moments:
+    mean: jax.Array
+    square: jax.Array
+
+
+@dataclasses.dataclass
+class Unregistered:
+    mean: jax.Array
 
 
 X = np.ones((2, 3), np.float32)
@@ -80,7 +107,7 @@ class ApiTest(harness.TestCase):
     def test_explain(self):
         self.assertRegex(huber.explain(X, 1.0, delta=2.0), r"(?s)huber\(.*C\+\+ on CPU.*abs\(")
         self.assertRegex(jk.softmax.explain(X, axis=0), r"(?s)softmax\(.*exp\(")
-        self.assertRegex(jk.rowwise(sorted_row).explain(X), r"plain XLA, because it uses sort")
+        self.assertRegex(jk.rowwise(spectrum).explain(X), r"plain XLA, because it uses fft")
         with jk.backend("xla"):
             self.assertIn('because backend("xla") is set', huber.explain(X, X))
 
@@ -105,23 +132,48 @@ class ApiTest(harness.TestCase):
 class FallbackTest(harness.TestCase):
     def test_one_warning_names_the_cause_and_the_line(self):
         self.use("auto")
-        kernel, x = jk.rowwise(sorted_row), self.normal((4, 5))
+        kernel, x = jk.rowwise(spectrum), self.normal((4, 5))
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             got = harness.with_gradients(kernel, [x])
             kernel(x[:2])
-        self.assertClose(got, harness.with_gradients(jnp.sort, [x]))
+        self.assertClose(got, harness.with_gradients(spectrum, [x]), scale=4)
         (warning,) = [w for w in caught if w.category is jk.FallbackWarning]
-        line = sorted_row.__code__.co_firstlineno + 1
-        self.assertRegex(str(warning.message), rf"sorted_row\(\).*sort.*api_test.py:{line}")
+        line = spectrum.__code__.co_firstlineno + 1
+        self.assertRegex(str(warning.message), rf"spectrum\(\).*fft.*api_test.py:{line}")
+        self.assertEqual((warning.filename, warning.lineno), (__file__, line))
+
+    def test_each_cause_has_its_warning(self):
+        self.use("auto")
+        kernel = jk.rowwise(lambda x, *, f: f(x))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for function in (spectrum, jnp.sort, lambda x: 2 * spectrum(x)):
+                kernel(self.normal((2, 70)), f=function)
+        self.assertEqual(
+            [re.search("uses (\\w+)", str(w.message))[1] for w in caught], ["fft", "sort"]
+        )
+
+    def test_the_line_is_the_users_own_when_a_library_holds_the_cause(self):
+        from flax import linen
+
+        def first(x):
+            return linen.max_pool(x[None, :, None], (2,), padding="SAME")[0, :, 0]
+
+        def second(x):
+            return jnp.convolve(x, x[:3], "same")
+
+        def third(x):
+            return 2 * jnp.convolve(x, x[:3], "same")
+
+        for function in (first, second, third):
+            line = function.__code__.co_firstlineno + 1
+            with self.assertRaisesRegex(NotImplementedError, rf"\(api_test.py:{line}\)"):
+                jk.rowwise(function)(self.normal((2, 70)))
 
     @parameterized.parameters(
-        (lambda x: jnp.cumsum(x), "cumsum"),
-        (lambda x: x[::-1], "moves elements"),
-        (lambda x: jnp.sum(x[:, None] * x[None, :] ** 2, 1), "moves elements"),
-        (lambda x: jnp.roll(x, 1), "moves elements"),
+        (spectrum, "fft"),
         (lambda x: x.astype(jnp.float8_e4m3fn).astype(x.dtype), "float8"),
-        (lambda x: lax.fori_loop(0, 9, lambda _, y: y / y.max(), x), "inside a loop"),
         (lambda x: (jax.debug.callback(lambda _: None, x), x)[1], "side effects"),
     )
     def test_what_has_no_native_form(self, function, cause):
@@ -129,22 +181,80 @@ class FallbackTest(harness.TestCase):
         with self.assertRaisesRegex(NotImplementedError, cause):
             jk.rowwise(function)(x)
         with jk.backend("auto"), self.assertWarnsRegex(jk.FallbackWarning, cause):
-            self.assertClose(jk.rowwise(function)(x), jax.vmap(function)(x))
+            self.assertClose(jk.rowwise(function)(x), jax.vmap(function)(x), scale=1)
 
     def test_a_huge_program_falls_back(self):
         def long(x):
-            return lax.scan(lambda y, c: (y * c + x, None), x, np.linspace(0, 0.5, 9000))[0]
+            return functools.reduce(lambda y, c: lax.lgamma(y + c), range(200), x)
 
         with self.assertRaisesRegex(NotImplementedError, "more than 10,000 operations"):
             jk.elementwise(long)(np.ones(3))
 
+    def test_more_passes_than_a_row_kernel_takes(self):
         def centred(x):
             for _ in range(64):
-                x = x - x.max()
+                x = x - x.max() / 2
             return x
 
-        with self.assertRaisesRegex(NotImplementedError, "more than 64 passes"):
-            jk.rowwise(centred)(np.ones(3))
+        self.assertClose(jk.rowwise(centred)(X), centred(X))
+
+
+class OperandsTest(harness.TestCase):
+    def test_pytrees(self):
+        Pair = collections.namedtuple("Pair", "x y")
+
+        @jk.elementwise
+        def update(state, pair, settings):
+            return {
+                "new": Moments(state.mean + pair.x * settings["rate"], state.square * pair.y[0])
+            }
+
+        got = update(Moments(X, 2 * X[0]), Pair(X[:, :1], [3.0]), {"rate": 0.5, "unused": None})
+        self.assertSame([got["new"].mean, got["new"].square], [1.5 * X, 6 * X])
+
+    def test_an_optimisers_whole_state(self):
+        import optax
+
+        adam, x = optax.adam(0.1), self.normal((4, 5))
+        got, want = jk.elementwise(adam.update)(x, adam.init(x)), adam.update(x, adam.init(x))
+        self.assertClose([got[0], got[1][0].nu], [want[0], want[1][0].nu], eps=64)
+
+    def test_whatever_jax_numpy_takes(self):
+        from flax import nnx
+
+        class Wrapped:
+            def __jax_array__(self):
+                return jnp.asarray(2 * X)
+
+        for w in (nnx.Param(jnp.asarray(2 * X)), Wrapped()):
+            self.assertSame(jk.multiply(X, w), 2 * X)
+            self.assertSame(huber(X, target=w), 0.5 * X)
+            self.assertClose(jk.rms_norm(X, weight=w), 2 * X)
+
+    def test_an_array_given_by_keyword_is_an_operand(self):
+        def loss(delta):
+            return huber(pred=3 * X, target=X[0], delta=delta).sum()
+
+        self.assertSame(jax.value_and_grad(loss)(jnp.float32(1)), [9, 6])
+        self.assertSame(huber(X, 4.0, delta=np.array([1.0, 2, 9])), [[2.5, 4, 4.5]] * 2)
+
+    def test_a_method_binds_self(self):
+        scaler = Scaler(2.0)
+        self.assertSame(scaler.scaled(X), 2 * X)
+        scaler.by = 3.0
+        self.assertSame([scaler.scaled(X), Scaler(4.0).scaled(X)], [3 * X, 4 * X])
+        self.assertSame(jax.grad(lambda by: Scaler(by).scaled(X).sum())(1.0), 6)
+        self.assertSame(pickle.loads(pickle.dumps(scaler.scaled))(X), 3 * X)
+        self.assertSame(scaler.fixed(X, X), 2 * X)
+
+    def test_advice_works_when_followed(self):
+        kernel = jk.elementwise(lambda x, options, mode="add": x + options["shift"] * len(mode))
+        with self.assertRaisesRegex(TypeError, r"operand 2\['mode'\].*by itself, as a keyword"):
+            kernel(X, {"shift": 1.0, "mode": "add"})
+        self.assertSame(kernel(X, {"shift": 1.0}, mode="add"), 4 * X)
+        with self.assertRaisesRegex(TypeError, "unhashable dict.*giving its numbers as arrays"):
+            kernel(X, options={"shift": 1.0})
+        self.assertSame(kernel(X, options={"shift": np.array(1.0)}), 4 * X)
 
 
 class BadInputTest(harness.TestCase):
@@ -153,6 +263,7 @@ class BadInputTest(harness.TestCase):
         (lambda: jk.bitwise_and(X, X), TypeError, r"bitwise_and.*float32, float32.*astype"),
         (lambda: jk.softmax(1j * X), TypeError, r"softmax.*complex64.*real"),
         (lambda: huber([1.0], 1.0), TypeError, r"huber.*list as operand 1.*jnp.asarray"),
+        (lambda: huber(X, Unregistered(X)), TypeError, r"huber.*Unregistered.*register_dataclass"),
         (lambda: huber(X, "a"), TypeError, r"huber.*str as operand 2.*keyword"),
         (lambda: huber(X, np.array(["a"])), TypeError, r"huber.*dtype <U1 as operand 2"),
         (lambda: jk.softmax([1.0]), TypeError, r"softmax.*list.*jnp.asarray"),

@@ -3,6 +3,7 @@
 import errno
 import importlib.util
 import os
+import shlex
 import signal
 import stat
 import unittest
@@ -218,6 +219,22 @@ class CompilerTest(machine.TestCase):
         report = dict((line[:12].strip(), line[12:]) for line in self.python(run).splitlines())
         want = {"simd": compiler.target(), "cache": str(self.cache), "own kernel": "ok"}
         self.assertDictContainsSubset(want, report)
+
+
+class FlagsTest(machine.TestCase):
+    NAN_TEST = "print(bool(jk.elementwise(lambda a: (a != a) & (a != 70123))(np.float32('nan'))))"
+
+    def test_options_in_cxx_change_neither_this_run_nor_a_later_one(self):
+        command = shlex.join([*compiler.find(), "-ffinite-math-only", "-ffast-math"])
+        self.assertEqual(self.python(self.NAN_TEST, CXX=command), "True")
+        self.assertEqual(self.python(self.NAN_TEST), "True")
+        self.assertLen(self.entries(), 2)
+
+    def test_a_wrapper_that_adds_fast_maths_is_refused(self):
+        self.script_compiler('real "$@" -ffinite-math-only')
+        with self.assertRaisesRegex(NotImplementedError, "needs IEEE arithmetic"):
+            machine.new_kernel()[0](machine.X)
+        self.assertEmpty(self.entries())
 
 
 if __name__ == "__main__":

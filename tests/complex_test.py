@@ -9,8 +9,6 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
 
-from jaxkern import maths
-
 _DTYPES = ["complex64", "complex128"]
 _SAMPLES = {"complex64": 2**14, "complex128": 200}
 # mpmath's formulas cancel when the parts differ hugely in size, by up to the exponent range.
@@ -114,7 +112,7 @@ def _unsigned(z):
 
 
 def _exact_operations(z, w):
-    ordered = (maths.find(name, True)(z, w) for name in ("lt", "le", "gt", "ge"))
+    ordered = (sweep.composite_named(name, True)(z, w) for name in ("lt", "le", "gt", "ge"))
     return z + w, z - w, -z, lax.conj(z), z == w, z != w, lax.max(z, w), lax.min(z, w), *ordered
 
 

@@ -19,7 +19,9 @@ _LAX_NAMES = {"regularized_incomplete_beta": "betainc"}
 
 
 def composite_named(name, is_complex):
-    return next(c.function for c in maths.registered() if (c.name, c.is_complex) == (name, is_complex))
+    return next(
+        c.function for c in maths.registered() if (c.name, c.is_complex) == (name, is_complex)
+    )
 
 
 def bounded(is_complex):

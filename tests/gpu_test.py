@@ -81,10 +81,10 @@ class LoweringTest(harness.TestCase):
             self.assertEqual("operand_index = 0" in text, donate)
 
     def test_an_operation_with_no_form_warns_once_or_raises(self):
-        kernel = jk.rowwise(lambda x: jnp.sort(x))
-        with self.assertRaisesRegex(NotImplementedError, "sort"):
+        kernel = jk.rowwise(lambda x: abs(jnp.fft.fft(x)))
+        with self.assertRaisesRegex(NotImplementedError, "fft"):
             h100.lower(kernel, array(4, 8))
-        with self.assertWarnsRegex(jk.FallbackWarning, "sort.*gpu_test.py"):
+        with self.assertWarnsRegex(jk.FallbackWarning, "fft.*gpu_test.py"):
             self.assertNotIn(TRITON_CALL, h100.lower(kernel, array(4, 8), backend="auto"))
         h100.lower(kernel, array(5, 8), backend="auto")
 

@@ -32,6 +32,11 @@ def largest(x):
     return np.abs(x).reshape(len(x), -1).max(axis=1, initial=0)
 
 
+def largest_of_each_item(x):
+    sizes = np.nan_to_num(abs(harness.exact(x)), posinf=0)
+    return sizes.max(tuple(range(1, x.ndim)), keepdims=True, initial=0)
+
+
 class LinalgTest(harness.TestCase):
     def setUp(self):
         super().setUp()
@@ -84,7 +89,8 @@ class LinalgTest(harness.TestCase):
     def assertLikeJax(self, function, *args, eps=64):
         got, want = jk.vmap(function)(*args), jax.jit(jax.vmap(function))(*args)
         self.assertEqual(jax.tree.map(jnp.result_type, got), jax.tree.map(jnp.result_type, want))
-        self.assertClose(got, want, eps)
+        # A decomposition's error is small beside the whole matrix, not beside each entry.
+        self.assertClose(got, want, eps, jax.tree.map(largest_of_each_item, want))
 
     def assertSmall(self, error, scale, dtype, eps):
         """Each item's error is within `eps` roundings of that item's scale."""

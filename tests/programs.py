@@ -434,6 +434,11 @@ KINDS = {
     "rowwise": Kind(
         _rowwise, lambda rng: 2 * [(ROW, (int(rng.choice(SIZES[2:])),))], (SCALAR, INTEGER, ROW)
     ),
+    "vmap": Kind(
+        jk.vmap,
+        lambda rng: [(ARRAY, (int(rng.choice(SIZES[1:])), *shape)) for shape in [(), (3,)]],
+        (SCALAR, INTEGER, ARRAY),
+    ),
 }
 
 

@@ -133,6 +133,73 @@ class FourDevicesTest(harness.TestCase):
         specs = {"in_specs": (P("a"), P()), "out_specs": P("a"), "axis_names": {"a"}}
         self.check(*(gradient(jax.shard_map(f, **specs)) for f in PAIRS["row"]), args, native)
 
+    def test_closing_over_a_shards_own_values(self):
+        args = self.placed(self.mesh(AxisType.Explicit), P("a", "b"), P())
+
+        def sharded(wrap):
+            def body(x, w):
+                total, first = x.mean(), w[0]
+
+                def function(v):
+                    looped = jax.lax.fori_loop(0, 5, lambda _, y: jnp.sin(y) * total + first, v)
+                    return jax.nn.softplus(looped * total) + jax.lax.cond(
+                        v > 0, jnp.cos, jnp.exp, v
+                    )
+
+                return wrap(function)(x.ravel()).reshape(x.shape)
+
+            return gradient(jax.shard_map(body, in_specs=(P("a", "b"), P()), out_specs=P("a", "b")))
+
+        for wrap in (jk.elementwise, jk.vmap):
+            self.check(sharded(wrap), sharded(jax.vmap), args, native=True)
+
+    def test_a_collective_inside_a_kernel_runs_as_xla(self):
+        x, _ = self.placed(self.mesh(AxisType.Explicit), P("a"), P())
+
+        def sharded(wrap):
+            body = wrap(lambda v: v * jax.lax.psum(v, "a") + jax.lax.axis_index("a"))
+            return jax.shard_map(body, in_specs=P("a"), out_specs=P("a"))
+
+        for wrap in (jk.elementwise, jk.rowwise, jk.vmap):
+            with self.assertRaisesRegex(NotImplementedError, "collectives"):
+                sharded(wrap)(x)
+            with jk.backend("auto"), self.assertWarnsRegex(jk.FallbackWarning, "collectives"):
+                self.assertClose(sharded(wrap)(x), sharded(lambda f: f)(x), scale=4)
+
+    def test_closing_over_a_sharded_array(self):
+        x, _ = self.placed(self.mesh(AxisType.Explicit), P("a", "b"), P())
+
+        def closing(wrap):
+            return gradient(lambda x, w: wrap(lambda v: jax.nn.softplus(v * w) + w)(x))
+
+        self.check(closing(jk.elementwise), closing(lambda f: f), (x, 2 * x), native=True)
+        self.use("auto")
+        table = jax.device_put(self.normal(8, np.float64), P("a"))
+        for wrap in (jk.elementwise, jk.vmap):
+            got = jax.jit(lambda x, t, wrap=wrap: wrap(lambda v: (v * t.sum()) * v)(x))(x, table)
+            self.assertClose(got, np.asarray(x) ** 2 * np.sum(table))
+
+    def test_unreduced_operands(self):
+        x, _ = self.placed(self.mesh(AxisType.Explicit), P("a"), P())
+
+        @jax.jit
+        def function(x):
+            terms = jnp.einsum("ijk,ijl->kl", x, x, out_sharding=P(unreduced={"a"}))
+            return jk.add(terms, terms), jk.multiply(terms, terms)
+
+        product = np.einsum("ijk,ijl->kl", x, x)
+        self.assertClose(function(x), (2 * product, product**2), scale=48)
+
+    @parameterized.parameters(*TRANSFORMS)
+    def test_vmap_under_explicit_axes(self, transform):
+        args = self.placed(self.mesh(AxisType.Explicit), P("a", "b"), P())
+
+        def mapped(vmap):
+            item = lambda x, w: jnp.cumsum(jnp.sin(x * w)) * (x @ w)  # noqa: E731
+            return TRANSFORMS[transform](vmap(vmap(item, (0, None)), (0, None)))
+
+        self.check(mapped(jk.vmap), mapped(jax.vmap), args, native=True)
+
     @parameterized.parameters(*PAIRS)
     def test_pmap(self, kind):
         args = self.normal((4, 6, 32), np.float64), self.normal(32, np.float64)

@@ -12,8 +12,6 @@ from absl.testing import absltest, parameterized
 from jax import lax
 from scipy import special
 
-from jaxkern import maths
-
 _DTYPES = ("float32", "float64")
 _SAMPLES = {4: 2**15, 8: 200}
 _SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, 2.25, -2.75]
@@ -250,7 +248,7 @@ class ExactTest(sweep.TestCase):
 
     def test_polynomials(self):
         def both(x):
-            cubic = maths.find("polynomial", False)(x, *np.float32([1, 5, 0, 2]))
+            cubic = sweep.composite_named("polynomial", False)(x, *np.float32([1, 5, 0, 2]))
             return cubic, sweep.primitive("one_minus_square")(x)
 
         x = np.arange(-8, 8, dtype=np.float32)

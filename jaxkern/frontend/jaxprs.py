@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_par
 from jax.interpreters import partial_eval
 from jax.sharding import AbstractMesh
 
-from jaxkern import compat
+from jaxkern import compat, errors
 from jaxkern.errors import Line
 
 Apply = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
@@ -105,6 +105,10 @@ def frames_of(eqn: JaxprEqn) -> list[Line]:
     traceback = eqn.source_info.traceback
     frames: Any = traceback.frames if traceback else ()
     return [Line(frame.file_name, frame.line_num) for frame in frames]
+
+
+def user_line(eqn: JaxprEqn) -> Line | None:
+    return errors.user_line(frames_of(eqn))
 
 
 def bind(eqn: JaxprEqn, args: Sequence[Any], params: Mapping[str, Any] | None = None) -> list[Any]:

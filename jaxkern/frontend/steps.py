@@ -19,7 +19,7 @@ from jaxkern.ir.builder import MAX_OPERATIONS, TooLarge
 from jaxkern.ir.graph import Shape
 
 # Calls, casts and broadcasts make no node, so a program may have more steps than its graph.
-_MAX_EQUATIONS = 5 * MAX_OPERATIONS
+MAX_EQUATIONS = 5 * MAX_OPERATIONS
 
 
 @dataclasses.dataclass(eq=False)
@@ -130,7 +130,7 @@ class _Flattener:
     ) -> list[Var]:
         inner = jaxpr.jaxpr
         self._equations += len(inner.eqns)
-        if self._equations > _MAX_EQUATIONS:
+        if self._equations > MAX_EQUATIONS:
             raise TooLarge
         if consts is None:
             consts = list(map(var_of, (x.aval for x in inner.constvars), jaxpr.consts))

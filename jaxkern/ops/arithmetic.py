@@ -3,8 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxkern.kernel import elementwise
-from jaxkern.ops.helpers import divided, is_float, partials, promoted
+from jaxkern.ops.helpers import divided, elementwise, is_float, partials, promoted
 
 
 @elementwise

@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkern.kernel import elementwise
-from jaxkern.ops.helpers import Binary, is_float, partials, promoted
+from jaxkern.ops.helpers import Binary, elementwise, is_float, partials, promoted
 
 
 @elementwise

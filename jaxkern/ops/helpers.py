@@ -1,5 +1,6 @@
 """What the built-ins share: jax.numpy's result types, and a short way to give derivatives."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,32 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxkern import kernel
+from jaxkern.frontend.jaxprs import has_64_bits
+
 Binary = Callable[[Array, Array], Array]
 
 _WEAK_ONES = {"i": 1, "f": 1.0}
+
+
+def _in_full_precision(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An array may be float64 while x64 is off. JAX would cut the constants beside it to float32."""
+
+    @functools.wraps(function)
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        dtypes = [x.dtype for x in jax.tree.leaves(args)]
+        with jax.enable_x64(jax.enable_x64.value or has_64_bits(dtypes)):
+            return function(*args, **kwargs)
+
+    return traced
+
+
+def elementwise(function: Callable[..., Any]) -> kernel.Kernel:
+    return kernel.elementwise(_in_full_precision(function))
+
+
+def rowwise(function: Callable[..., Any]) -> kernel.Kernel:
+    return kernel.rowwise(_in_full_precision(function))
 
 
 def promoted(twin: Callable[..., Any], *args: Array) -> list[Array]:

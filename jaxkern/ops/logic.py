@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkern.kernel import elementwise
+from jaxkern.ops.helpers import elementwise
 
 
 @elementwise

@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkern.kernel import elementwise
-from jaxkern.ops.helpers import is_float, narrowed, partials, promoted, wide
+from jaxkern.ops.helpers import elementwise, is_float, narrowed, partials, promoted, wide
 
 
 @elementwise

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxkern.kernel import rowwise
-from jaxkern.ops.helpers import divided, is_float, narrowed, promoted, wide
+from jaxkern.ops.helpers import divided, is_float, narrowed, promoted, rowwise, wide
 
 
 @rowwise

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jax.interpreters import batching
 
 from jaxkern.frontend.program import Axes, Call
@@ -13,25 +14,35 @@ from jaxkern.primitive.core import bind, kernel_p
 def _batch(
     axis_data: Any, operands: Sequence[Any], dims: Sequence[int | None], *, call: Call
 ) -> tuple[list[Any], list[int | None]]:
+    if all(d is None for d in dims):
+        return bind(call, operands), [None] * len(call.summed)
+    rank = len(call.shape)
     given = list(zip(operands, dims, call.operand_leads, strict=True))
     batched = [(x, d - lead) for x, d, lead in given if d is not None]
-    if not batched:
-        return bind(call, operands), [None] * len(call.summed)
     # Where the largest operand has it, so that it is the small ones that are transposed.
-    new = max(batched, key=lambda pair: sum(n != 1 for n in pair[0].shape))[1]
-    new = min(max(new, 0), len(call.shape))
+    new = min(max(max(batched, key=lambda pair: sum(n != 1 for n in pair[0].shape))[1], 0), rank)
 
     def shifted(axes: Axes) -> Axes:
         return tuple(d + (d >= new) for d in axes)
 
-    operands = [
-        jnp.expand_dims(x, lead + new) if d is None else jnp.moveaxis(x, d, lead + new)
-        for x, d, lead in given
-    ]
+    def placed(x: Any, d: int | None, lead: int) -> tuple[Any, int]:
+        if d is None:
+            return jnp.expand_dims(x, lead + new), lead
+        sizes = (*x.shape[:d], *x.shape[d + 1 :])[lead : lead + rank]
+        if lead <= d <= lead + rank or any(n != 1 for n in sizes):
+            return jnp.moveaxis(x, d, lead + new), lead
+        # The operand had no axis of the domain's yet, so the domain moves to where this one is.
+        ones = [k + (k >= d) for k in range(lead, lead + rank)]
+        lead = d if d < lead else d - rank
+        others = [lead + k for k in range(rank + 1) if k != new]
+        return lax.expand_dims(lax.squeeze(x, ones), others), lead
+
+    operands, leads = zip(*(placed(*x) for x in given), strict=True)
     call = call.replace(
         shape=(*call.shape[:new], axis_data.size, *call.shape[new:]),
         axes=shifted(call.axes),
         summed=tuple(map(shifted, call.summed)),
+        operand_leads=leads,
     )
     return bind(call, operands), [lead + new for lead in call.result_leads]
 

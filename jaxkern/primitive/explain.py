@@ -12,10 +12,12 @@ from jaxkern.primitive import route, sharding
 from jaxkern.primitive.core import kernel_p
 
 
-def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
-    """For each kernel that the call makes: the back end, why, and the source."""
-    reports = []
-    for eqn in jaxprs.equations(_trace(function, args, kwargs).jaxpr):
+def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
+    """Says, for each kernel that a call of `fun` makes, where it runs and why, with its source."""
+    with route.noting() as reports:
+        jaxpr = _trace(fun, args, kwargs)
+    jaxpr, _ = jaxprs.prune(jaxpr, [True] * len(jaxpr.out_avals))
+    for eqn in jaxprs.equations(jaxpr.jaxpr):
         if eqn.primitive is not kernel_p:
             continue
         call, operands = eqn.params["call"], [x.aval for x in eqn.invars]
@@ -29,7 +31,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
         if error:
             lines.append(f"To run it natively, {error.fix}.")
         reports.append("\n".join([*lines, "", launch.source()]))
-    return "\n".join(reports)
+    return "\n".join(reports) or "It calls no kernel."
 
 
 def _trace(function: Callable[..., Any], args: Any, kwargs: Any) -> ClosedJaxpr:

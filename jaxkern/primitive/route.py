@@ -1,11 +1,14 @@
 """The choice of back end for one call, and what happens when it cannot be native."""
 
+import contextlib
 import dataclasses
 import functools
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import jax
 
 from jaxkern import cpu, errors, gpu
 from jaxkern.errors import (
@@ -23,6 +26,20 @@ from jaxkern.primitive import forms, inline, sharding
 from jaxkern.primitive.core import bind
 
 _warned_here: set[str] = set()
+# Part of jit's cache key, so that what is being explained is traced again.
+_notes = jax.make_user_context(None)
+
+
+@dataclasses.dataclass(eq=False)
+class _Notes:
+    lines: list[str] = dataclasses.field(default_factory=list)
+
+
+@contextlib.contextmanager
+def noting() -> Iterator[list[str]]:
+    """Gives a list that the fallbacks found in tracing are described in, with no other effect."""
+    with _notes(notes := _Notes()):
+        yield notes.lines
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +89,12 @@ def our_fault(error: Exception) -> OurFault:
 
 def fall_back(origin: Origin, backend: str, error: Unsupported) -> None:
     """Raises under `native` and `interpret`. Otherwise warns, once for each cause."""
+    if notes := _notes.value:
+        notes.lines += [
+            f'{origin.name}()\nbackend("{backend}") runs it as plain XLA, because {error}.',
+            f"To run it natively, {error.fix}.\n",
+        ]
+        return
     if backend in ("native", "interpret"):
         raise NotImplementedError(
             f'{origin.name}() cannot run under backend("{backend}"), because {error}. '

@@ -6,6 +6,7 @@ from jaxkern.frontend.rules import (  # noqa: F401
     control,
     elementwise,
     indexing,
+    linalg,
     moves,
     reductions,
     sorting,

@@ -1,0 +1,156 @@
+"""One item's call of a function, as a kernel whose domain has no axis yet.
+
+The twins run this under `jax.vmap`, which checks the axes, and adds each to the kernel's domain.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
+
+from jaxkern import config, primitive
+from jaxkern.errors import ByDesign, Unsupported
+from jaxkern.frontend import dependence, gain, jaxprs, sharing, steps
+from jaxkern.frontend.program import Call, Origin
+from jaxkern.frontend.trace import Trace, item_type, program_of, trace
+from jaxkern.ir.builder import TooLarge
+
+# With fewer items than this, a loop's shared part costs no more in each vector than once.
+_WORTH_SPLITTING_LOOPS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Item:
+    """What is known of the mapping around a call.
+
+    Attributes:
+      count: how many items there are, if that is known.
+      out_axes: from the tree of the results to the position of the mapped axis in each, or None
+        where there is none.
+    """
+
+    origin: Origin
+    count: int | None = None
+    out_axes: Callable[[Any], Sequence[int | None]] = lambda tree: [0] * tree.num_leaves
+
+    def call(self, function: Callable[..., Any], mapped: Sequence[Any]) -> Any:
+        """`function` takes the mapped arrays. Whatever else it reads is shared."""
+        backend = config.current_backend()
+        if backend == "xla":
+            primitive.fall_back(self.origin, backend, ByDesign('backend("xla") is set', "unset it"))
+            return function(*mapped)
+        try:
+            found = trace(function, [item_type(x, jnp.shape(x)) for x in mapped])
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            # Outside jit, jax.vmap computes with shared arrays at once, so Python can test them.
+            results = function(*mapped)
+            error = Unsupported(
+                "it needs the concrete value of something that it computes",
+                "compute that value before the call",
+            )
+            primitive.fall_back(self.origin, backend, error)
+            return results
+        try:
+            results = self._natively(found, mapped, backend)
+        except Unsupported as error:
+            primitive.fall_back(self.origin, backend, error)
+            results = jaxprs.run(found.jaxpr, mapped)
+        return jax.tree.unflatten(found.result_tree, results)
+
+    def _natively(self, found: Trace, mapped: Sequence[Any], backend: str) -> list[Any]:
+        if found.error:
+            raise found.error
+        if _is_endless(found.jaxpr):
+            raise TooLarge
+        consts = found.jaxpr.consts
+        passed = tuple(isinstance(x, jax.core.Tracer) or found.is_tied for x in consts)
+        jaxpr, args = found.opened(passed), [*mapped, *compress(consts, passed)]
+        is_mapped = [i < len(mapped) for i in range(len(args))]
+        axes = self.out_axes(found.result_tree)
+
+        splits_loops = self.count is None or self.count >= _WORTH_SPLITTING_LOOPS
+        split = sharing.Split(jaxpr, is_mapped, self._alone if splits_loops else None)
+        own = split.own()
+        self._check(own)
+        operands, shared = split.shared(args)
+        leads = [
+            (axis or 0) % (aval.ndim + 1)
+            for axis, aval in zip(compress(axes, split.is_own), own.out_avals, strict=True)
+        ]
+        parts = iter(shared), iter(self._bind(own, operands, leads, backend) if leads else ())
+        results = [next(parts[is_own]) for is_own in split.is_own]
+        unmapped = [
+            axis is None and is_own for axis, is_own in zip(axes, split.is_own, strict=True)
+        ]
+        return (
+            _without_items(jaxpr, args, is_mapped, unmapped, results) if any(unmapped) else results
+        )
+
+    def _check(self, jaxpr: ClosedJaxpr) -> None:
+        sizes = (n for aval in (*jaxpr.in_avals, *jaxpr.out_avals) for n in aval.shape)
+        if not all(isinstance(n, int) for n in sizes):
+            raise ByDesign(
+                "its items have a symbolic shape", "compile it in the process that runs it"
+            )
+        if error := steps.why_not(jaxpr) or gain.too_large_to_gain(jaxpr, self.count):
+            raise error
+
+    def _bind(
+        self, jaxpr: ClosedJaxpr, operands: Sequence[Any], leads: Sequence[int], backend: str
+    ) -> list[Any]:
+        call = Call.of(program_of(self.origin, jaxpr), (), (), backend)
+        operands = [primitive.whole(x) for x in operands]
+        return primitive.run(call.replace(result_leads=tuple(leads)), operands, None)
+
+    def _alone(self, function: Callable[[], Any]) -> Any:
+        """The shared part of a loop is as slow in XLA as the whole was."""
+        found = trace(function, [])
+        jaxpr = found.opened(
+            passed := tuple(isinstance(x, jax.core.Tracer) for x in found.jaxpr.consts)
+        )
+        operands = list(compress(found.jaxpr.consts, passed))
+        if not jaxpr.out_avals or steps.why_not(jaxpr) or gain.too_large_to_gain(jaxpr, 1):
+            results = jaxprs.run(jaxpr, operands)
+        else:
+            results = self._bind(
+                jaxpr, operands, [0] * len(jaxpr.out_avals), config.current_backend()
+            )
+        return jax.tree.unflatten(found.result_tree, results)
+
+
+def _is_endless(jaxpr: ClosedJaxpr) -> bool:
+    """Whether it has too many equations once its jits are opened, as nested calls can."""
+
+    @functools.cache
+    def size(jaxpr: ClosedJaxpr) -> int:
+        inner = (x.params["jaxpr"] for x in jaxpr.jaxpr.eqns if x.primitive.name in ("jit", "scan"))
+        return len(jaxpr.jaxpr.eqns) + sum(map(size, inner))
+
+    return size(jaxpr) > steps.MAX_EQUATIONS
+
+
+def _without_items(
+    jaxpr: ClosedJaxpr,
+    args: Sequence[Any],
+    is_mapped: Sequence[bool],
+    wanted: Sequence[bool],
+    results: Sequence[Any],
+) -> list[Any]:
+    """Computes again, outside, the results that must have no mapped axis and need none.
+
+    A loop's counter is one: it comes out of the same equation as the item's own values.
+    """
+    depends = dependence.outputs(jaxpr, is_mapped)
+    wanted = [flag and not varies for flag, varies in zip(wanted, depends, strict=True)]
+    pruned, needed = jaxprs.prune(jaxpr, wanted)
+    given = [
+        jnp.zeros_like(a) if m else x
+        for x, a, m in zip(args, jaxpr.in_avals, is_mapped, strict=True)
+    ]
+    values = iter(jaxprs.run(pruned, list(compress(given, needed))))
+    return [next(values) if flag else x for x, flag in zip(results, wanted, strict=True)]

@@ -47,7 +47,7 @@ class Kernel:
         # The checks run only after a failure, which keeps an eager call as cheap as jit's.
         try:
             return variant.current(*operands, **keywords)
-        except TypeError as error:
+        except (TypeError, ValueError) as error:
             if not checks.has_array_likes((operands, keywords)):
                 checks.check_arrays(self._origin.name, operands, keywords)
                 checks.check_no_lists(error, operands)

@@ -83,9 +83,9 @@ def _advice(x: Any, is_inside: bool) -> str:
     return f"If it is a setting, pass it {'by itself, ' * is_inside}as a keyword argument"
 
 
-def check_no_lists(error: TypeError, operands: Sequence[Any]) -> None:
+def check_no_lists(error: Exception, operands: Sequence[Any]) -> None:
     """A function that fails on a list of numbers was most likely meant to get an array."""
-    for position, x in enumerate(operands, 1):
+    for position, x in enumerate(operands if isinstance(error, TypeError) else (), 1):
         if type(x) in (list, tuple) and all(isinstance(y, int | float) for y in jax.tree.leaves(x)):
             raise TypeError(
                 f"{error} It got a {type(x).__name__} as operand {position}, whose entries are "

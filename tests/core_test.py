@@ -137,7 +137,8 @@ class VerifierTest(parameterized.TestCase):
 class MemoryTest(parameterized.TestCase):
     def memory(self, function, *args):
         jaxpr = jax.make_jaxpr(function)(*args)
-        return Memory(graph_of(jaxpr.eqns[-1].params["call"], "cpu"))
+        *_, call = (x.params["call"] for x in jaxpr.eqns if "call" in x.params)
+        return Memory(graph_of(call, "cpu"))
 
     def copies_in_loops(self, memory):
         inner = (x for node, copies in memory.opening.items() if node.level for x in copies)

@@ -376,7 +376,7 @@ class SharedWorkTest(Checks):
         )
 
     def test_closed_over_arrays_are_shared_whatever_their_shape(self):
-        w, big = self.normal(3), self.normal((200, 3))
+        w, big = self.normal(3), jnp.asarray(self.normal((200, 3)))
         got = jk.vmap(jax.jit(lambda x: (x * w, big[x.astype(int)])))(
             np.arange(3, dtype=np.float32)
         )

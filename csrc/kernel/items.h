@@ -5,17 +5,16 @@
 //   });
 //
 // An offset is in elements from an item's first: a scalar if all lanes share it, else a vector.
-// A lane without an item reads the last real one, or zero. It leaves nothing in memory: its store
-// is aimed at the last real item, and is made before that item's own.
 #pragma once
 
 #include "kernel.h"
-#include "transpose.h"
+#include "strided.h"
 
 namespace jk {
 
 // An operand's number, and how many elements lie from one item to the next. 0 means shared.
-template <int Number, i64 Step>
+// An access that goes lane by lane is long, so the kernel says whether to inline it.
+template <int Number, i64 Step, bool Inline = false>
 struct Port {};
 
 template <class T>
@@ -39,8 +38,8 @@ JK_INLINE Lane<V> sum_of_lanes(V x) {
   }
 }
 
-// One vector of items. Part is Whole or First.
-template <class Items, class Part>
+// One vector of items. Part is Whole or First. One that is seldom run inlines no long access.
+template <class Items, class Part, bool Often>
 struct Group {
   using Mask = typename Items::Mask;
   static constexpr int N = lanes<Mask>;
@@ -49,63 +48,61 @@ struct Group {
   i64 first;
   Part part;
 
-  template <class T, int Number, i64 Step, class Offset>
-  JK_INLINE auto load(T, Port<Number, Step> port, Offset offset) const {
+  template <class T, int Number, i64 Step, bool Inline, class Offset>
+  JK_INLINE auto load(T, Port<Number, Step, Inline>, Offset offset) const {
     using V = Vec<Raw<T>, N>;
-    const auto at = address<Raw<T>>(port, offset);
-    if constexpr (Step == 0 && is_shared<Offset>) {
-      return decoded<T>(splat<V>(*at(0)));
-    } else if constexpr (Step == 1 && is_shared<Offset>) {
-      return decoded<T>(part.template load<V>(reinterpret_cast<const char*>(at(0))));
+    const Raw<T>* const start = item<Raw<T>, Number, Step>();
+    if constexpr (Step == 0) {
+      return decoded<T>(lookup<V, Often && Inline>(start, offset));
+    } else if constexpr (!is_shared<Offset>) {
+      return decoded<T>(call<Often && Inline, load_each<V, Offset>>(start, Step, count(), offset));
+    } else if constexpr (Step == 1) {
+      return decoded<T>(part.template load<V>(reinterpret_cast<const char*>(start + offset)));
     } else {
-      return decoded<T>(from_lanes<V>([&](int i) JK_BODY { return *at(i); }));
+      return decoded<T>(call<Often && Inline, load_one<V>>(start + offset, Step, count()));
     }
   }
 
   // Count neighbouring entries.
-  template <class T, class P, int Count>
-  JK_INLINE auto load_run(T, P port, i64 offset, Indices<Count>) const {
-    return load_transposed<Vec<T, N>, Count>(address<T>(port, offset));
+  template <class T, int Number, i64 Step, bool Inline, int Count>
+  JK_INLINE auto load_run(T, Port<Number, Step, Inline>, i64 offset, Indices<Count>) const {
+    const T* const start = item<T, Number, Step>() + offset;
+    return call<Often && Inline, load_several<Vec<T, N>, Count>>(start, Step, count());
   }
 
-  template <class T, int Number, i64 Step, class Offset, class V>
-  JK_INLINE void store(T, Port<Number, Step> port, Offset offset, V value) const {
+  template <class T, int Number, i64 Step, bool Inline, class Offset, class V>
+  JK_INLINE void store(T, Port<Number, Step, Inline> port, Offset offset, V value) const {
+    Raw<T>* const start = item<Raw<T>, Number, Step>();
     const auto x = encoded<T>(value);
-    const auto at = address<Raw<T>>(port, offset);
-    if constexpr (Step == 1 && is_shared<Offset>) {
-      part.store(reinterpret_cast<char*>(at(0)), x);
-    } else if constexpr (is_shared<Offset>) {
-      if (!count()) return;
-#pragma GCC unroll 16
-      for (int i = N - 1; i >= 0; --i) *at(i) = x[i];
-    } else {
+    if constexpr (!is_shared<Offset>) {
       store_where(T{}, port, offset, value, ~Mask{});
+    } else if constexpr (Step == 1) {
+      part.store(reinterpret_cast<char*>(start + offset), x);
+    } else {
+      call<Often && Inline, store_one<Vec<Raw<T>, N>>>(start + offset, Step, count(), x);
     }
   }
 
-  template <class T, class P, class Offset, class V>
-  JK_INLINE void store_where(T, P port, Offset offset, V value, Mask mask) const {
-    const auto x = encoded<T>(value);
-    const auto at = address<Raw<T>>(port, offset);
-    for (int i = 0; i < count(); ++i) {
-      if (mask[i]) *at(i) = x[i];
-    }
+  template <class T, int Number, i64 Step, bool Inline, class Offset, class V>
+  JK_INLINE void store_where(T, Port<Number, Step, Inline>, Offset offset, V x, Mask mask) const {
+    outlined<store_each<Vec<Raw<T>, N>, Offset, Mask>>(item<Raw<T>, Number, Step>(), Step, count(),
+                                                       offset, encoded<T>(x), mask);
   }
 
-  template <class T, class P, class... V>
-  JK_INLINE void store_run(T, P port, i64 offset, V... values) const {
-    if (!count()) return;
-    store_transposed<sizeof...(V)>(address<T>(port, offset), Square<Vec<T, N>>{{values...}});
+  template <class T, int Number, i64 Step, bool Inline, class... V>
+  JK_INLINE void store_run(T, Port<Number, Step, Inline>, i64 offset, V... values) const {
+    call<Often && Inline, store_several<Vec<T, N>, V...>>(item<T, Number, Step>() + offset, Step,
+                                                          count(), values...);
   }
 
   // Adds to a summed output.
-  template <int Number, i64 Step, class Offset, class V>
-  JK_INLINE void add(Port<Number, Step> port, Offset offset, V x) const {
-    const auto at = address<f64>(port, offset);
+  template <int Number, i64 Step, bool Inline, class Offset, class V>
+  JK_INLINE void add(Port<Number, Step, Inline>, Offset offset, V x) const {
+    f64* const start = item<f64, Number, Step>();
     if constexpr (Step == 0 && is_shared<Offset>) {
-      *at(0) += sum_of_lanes(real(x));
+      start[offset] += sum_of_lanes(real(x));
     } else {
-      for (int i = 0; i < count(); ++i) *at(i) += x[i];
+      outlined<add_each<V, Offset>>(start, Step, count(), offset, x);
     }
   }
 
@@ -130,18 +127,9 @@ struct Group {
     }
   }
 
-  template <class T, int Number, i64 Step, class Offset>
-  JK_INLINE auto address(Port<Number, Step>, Offset offset) const {
-    T* const start = reinterpret_cast<T*>(items.operands[Number]) + first * Step;
-    const int last = count() ? count() - 1 : 0;
-    return [=](int i) JK_BODY {
-      T* const item = start + (i < last ? i : last) * Step;
-      if constexpr (is_shared<Offset>) {
-        return item + offset;
-      } else {
-        return item + offset[i];
-      }
-    };
+  template <class T, int Number, i64 Step>
+  JK_INLINE T* item() const {
+    return reinterpret_cast<T*>(items.operands[Number]) + first * Step;
   }
 
   template <class T, class V>
@@ -202,13 +190,14 @@ struct Items {
     constexpr int kStep = N * sizeof...(I);
     i64 first = 0;
     if constexpr (Twice) {
-      for (; first + kStep <= count; first += kStep) body(Group<Items, Whole>{*this, first + I * N, {}}...);
+      for (; first + kStep <= count; first += kStep) body(Group<Items, Whole, true>{*this, first + I * N, {}}...);
     }
 #pragma GCC unroll 1
-    for (; first < count; first += kStep) body(partial(first + I * N)...);
+    for (; first < count; first += kStep) body(partial<!Twice>(first + I * N)...);
   }
 
-  JK_INLINE Group<Items, First> partial(i64 first) const {
+  template <bool Often>
+  JK_INLINE Group<Items, First, Often> partial(i64 first) const {
     const i64 left = count - first;
     return {*this, left > 0 ? first : 0, {int(left < 0 ? 0 : left > N ? N : left)}};
   }

@@ -59,10 +59,20 @@ JK_INLINE V divide(V a, V b) {
   }
 }
 
-// Calls a maths function instead of inlining it, which keeps compile time linear in a long kernel.
+// Calls a long function instead of inlining it, which keeps compile time linear in a long kernel.
+// As it is static, the caller need save only the registers that it really uses.
 template <auto Function, class... Args>
-__attribute__((noinline)) auto outlined(Args... args) {
+__attribute__((noinline)) static auto outlined(Args... args) {
   return Function(args...);
+}
+
+template <bool Inline, auto Function, class... Args>
+JK_INLINE auto call(Args... args) {
+  if constexpr (Inline) {
+    return Function(args...);
+  } else {
+    return outlined<Function>(args...);
+  }
 }
 
 }  // namespace jk

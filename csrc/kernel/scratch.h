@@ -1,8 +1,8 @@
 // A lane's own buffers, and tables of constants.
 //
 //   V* tape = buffer<V>(scratch, offset);
-//   put(tape, step, x);
-//   x = get(tape, step);
+//   put<true>(tape, step, x);
+//   x = get<true>(tape, step);
 //
 // Entry i of all the lanes is one vector. An index that all lanes share is a scalar, and gives a
 // plain access. Any other is a vector of int32, and each lane goes by itself.
@@ -32,32 +32,44 @@ JK_INLINE V* buffer(char* scratch, i64 offset) {
   return reinterpret_cast<V*>(scratch + offset * lanes<V>);
 }
 
-template <class V, class T, class Index>
-JK_INLINE V lookup(const T* table, Index index) {
-  if constexpr (is_shared<Index>) {
-    return splat<V>(table[index]);
-  } else {
-    return from_lanes<V>([&](int i) JK_BODY { return table[index[i]]; });
-  }
+template <class V, class Index>
+JK_INLINE V gather(const Lane<V>* from, Index index) {
+  return from_lanes<V>([&](int i) JK_BODY { return from[index[i]]; });
 }
 
 template <class V, class Index>
+JK_INLINE void scatter(Lane<V>* to, Index index, V x) {
+#pragma GCC unroll 16
+  for (int i = 0; i < lanes<V>; ++i) to[index[i]] = x[i];
+}
+
+// An access that goes lane by lane is long, so the kernel says whether to inline it.
+template <class V, bool Inline, class Index>
+JK_INLINE V lookup(const Lane<V>* table, Index index) {
+  if constexpr (is_shared<Index>) {
+    return splat<V>(table[index]);
+  } else {
+    return call<Inline, gather<V, Index>>(table, index);
+  }
+}
+
+template <bool Inline, class V, class Index>
 JK_INLINE V get(const V* buffer, Index index) {
   if constexpr (is_shared<Index>) {
     return buffer[index];
   } else {
-    return lookup<V>(reinterpret_cast<const Lane<V>*>(buffer), index * lanes<V> + iota<Index>());
+    const auto* const entries = reinterpret_cast<const Lane<V>*>(buffer);
+    return lookup<V, Inline>(entries, index * lanes<V> + iota<Index>());
   }
 }
 
-template <class V, class Index>
+template <bool Inline, class V, class Index>
 JK_INLINE void put(V* buffer, Index index, V x) {
   if constexpr (is_shared<Index>) {
     buffer[index] = x;
   } else {
-    index = index * lanes<V> + iota<Index>();
-#pragma GCC unroll 16
-    for (int i = 0; i < lanes<V>; ++i) reinterpret_cast<Lane<V>*>(buffer)[index[i]] = x[i];
+    auto* const entries = reinterpret_cast<Lane<V>*>(buffer);
+    call<Inline, scatter<V, Index>>(entries, index * lanes<V> + iota<Index>(), x);
   }
 }
 

@@ -70,6 +70,7 @@ class _ItemPrinter(Printer):
         together = min(tuning.together(nodes), tuning.vectors_in(group))
         self.line(f"const Items<Mask, {len(self._ports)}> items(*given);")
         self._start_lane_sums()
+        self._find_runs(nodes)
         loop = f"for_each<{together}, {str(tuning.has_second_body(nodes, together)).lower()}>"
         with (
             self.side_by_side(together) as params,
@@ -108,11 +109,20 @@ class _ItemPrinter(Printer):
     def _reals(self, number: int) -> int:
         return self._span(number) * self._parts(number)
 
-    def _port(self, number: int) -> str:
-        return f"Port<{number}, {self._spacings[number].step * self._parts(number)}>{{}}"
+    def _step(self, number: int) -> int:
+        return self._spacings[number].step * self._parts(number)
 
-    def _typed_port(self, number: int) -> str:
-        return f"{lane_type(part_dtype(self._ports[number]))}{{}}, {self._port(number)}"
+    def _port(self, number: int, inlines: str = "false") -> str:
+        return f"Port<{number}, {self._step(number)}, {inlines}>{{}}"
+
+    def _typed_port(self, number: int, inlines: str = "false") -> str:
+        return f"{lane_type(part_dtype(self._ports[number]))}{{}}, {self._port(number, inlines)}"
+
+    def goes_by_lanes(self, node: Node) -> bool:
+        if node.op is Op.INPUT:
+            return not node.shape and self._step(node.attr.port) > 1
+        is_apart = (access := self._access(node)) and self._step(access[0]) > 1
+        return super().goes_by_lanes(node) or bool(is_apart and self._runs.get(node, [node])[0] is node)
 
     def _access(self, node: Node) -> tuple[int, int, Sequence[Node]] | None:
         """The operand, the part and the index of a load or a write that is not to scratch."""
@@ -136,21 +146,17 @@ class _ItemPrinter(Printer):
             )
         return self.offset(index, self._strides(number), part)
 
-    def compute(self, nodes: Sequence[Node]) -> None:
-        self._find_runs(nodes)
-        super().compute(nodes)
-
     def _find_runs(self, nodes: Sequence[Node]) -> None:
         """Neighbouring entries of an item are loaded and stored together, and transposed."""
         accesses: dict[tuple[int, object], dict[Node, Offset]] = collections.defaultdict(dict)
         for node in nodes:
-            self._runs.pop(node, None)
+            if node.op in (Op.FOR, Op.WHILE):
+                self._find_runs(node.attr.nodes)
             access = self._access(node)
             if not access or node.op is Op.ACCUMULATE or not self.varying.isdisjoint(access[2]):
                 continue
             number, part, index = access
-            is_apart = self._spacings[number].step * self._parts(number) > 1
-            if is_apart and part_dtype(self._ports[number]).itemsize >= 4:
+            if self._step(number) > 1 and part_dtype(self._ports[number]).itemsize >= 4:
                 offset = offset_of(index, self._strides(number), part)
                 accesses[number, offset.terms if node.op is Op.LOAD else part][node] = offset
         for (number, _), offsets in accesses.items():
@@ -165,13 +171,13 @@ class _ItemPrinter(Printer):
 
     def input(self, node: Node) -> None:
         number = node.attr.port
-        self.define(node, f"at{EACH}.load({self._typed_port(number)}, i64({node.attr.part}))")
+        self.define(node, f"at{EACH}.load({self._typed_port(number, self.inlines(node))}, i64({node.attr.part}))")
 
     def load(self, node: Node) -> None:
         run = self._runs.get(node, [node])
         if not (access := self._access(run[0])):
             return super().load(node)
-        where = f"{self._typed_port(access[0])}, {self._place(*access)}"
+        where = f"{self._typed_port(access[0], self.inlines(run[0]))}, {self._place(*access)}"
         if len(run) == 1:
             return self.define(node, f"at{EACH}.load({where})")
         square = self.fresh(node)
@@ -188,7 +194,7 @@ class _ItemPrinter(Printer):
             zero = f"{vector_type(node.dtype)}{{}}"
             term = value if mask.op is Op.CONST else f"where({self.name(mask)}, {value}, {zero})"
             return self._add(number, place, term)
-        where = f"{self._typed_port(number)}, {place}"
+        where = f"{self._typed_port(number, self.inlines(run[0]))}, {place}"
         if mask.op is not Op.CONST:
             self.line(f"at{EACH}.store_where({where}, {value}, {self.name(mask)});")
         elif len(run) == 1:
@@ -227,4 +233,4 @@ class _ItemPrinter(Printer):
                 if self._spacings[number].is_summed:
                     self._add(number, place, value)
                 else:
-                    self.line(f"at{EACH}.store({self._typed_port(number)}, {place}, {value});")
+                    self.line(f"at{EACH}.store({self._typed_port(number, 'true')}, {place}, {value});")

@@ -17,7 +17,7 @@ from jaxkern.cpu.expressions import LIBRARY, constant, expression, lane_type, li
 from jaxkern.cpu.offsets import Offset, offset_of
 from jaxkern.ir.graph import Graph, Node, Port, dependents, flattened, ordered
 from jaxkern.ir.memory import Copy, Memory, Storage
-from jaxkern.ir.ops import BOOL, Op
+from jaxkern.ir.ops import BOOL, Form, Op
 
 # Marks a name that has a copy for each of the vectors that run together. A line with one is written
 # for each.
@@ -45,6 +45,7 @@ class Printer(abc.ABC):
         self.names: collections.ChainMap[Node | Storage, str] = collections.ChainMap()
         self._copied = dependents(top, lambda x: differs(x) or x.is_scratch)
         self._outlines = tuning.outlines_maths(top)
+        self._inlined: set[Node] = set()
         self._tables: dict[Node, str] = {}
         self._counters: dict[Node, str] = {}
         self._results = memory.results()
@@ -117,6 +118,7 @@ class Printer(abc.ABC):
     def side_by_side(self, count: int) -> Iterator[str]:
         """Gives the parameters of a body that takes this many vectors."""
         self.copies = list("abcd"[:count]) if count > 1 else [""]
+        self._inlined = tuning.inlined_accesses(self.graph.nodes(), self.goes_by_lanes, count)
         yield ", ".join(self.each(f"auto at{EACH}"))
         self.copies = [""]
 
@@ -190,22 +192,31 @@ class Printer(abc.ABC):
         shape = buffer.shape
         return self.offset(index, [math.prod(shape[d + 1 :]) for d in range(len(shape))])
 
+    def goes_by_lanes(self, node: Node) -> bool:
+        """Whether it is an access that takes some instructions for each lane."""
+        first = {Form.READ: 1, Form.WRITE: 3}.get(node.op.spec.form)
+        return first is not None and not self.varying.isdisjoint(node.args[first:])
+
+    def inlines(self, node: Node) -> str:
+        return str(node in self._inlined).lower()
+
     def load(self, node: Node) -> None:
         buffer, *index = node.args
         if buffer.op is Op.TABLE:
             table = self._tables.setdefault(buffer, f"kTable{len(self._tables)}")
-            reader = f"lookup<{vector_type(node.dtype)}>({table}"
+            reader = f"lookup<{vector_type(node.dtype)}, {self.inlines(node)}>({table}"
         else:
-            reader = f"get({self.names[self.memory.home[buffer]]}"
+            reader = f"get<{self.inlines(node)}>({self.names[self.memory.home[buffer]]}"
         self.define(node, f"{reader}, {self._entry(buffer, index)})")
 
     def write(self, node: Node) -> None:
         buffer, mask, value, *index = node.args
         place = f"{self.names[self.memory.home[node]]}, {self._entry(buffer, index)}"
-        new = self.name(value) if node.op is Op.STORE else f"get({place}) + {self.name(value)}"
+        old = f"get<{self.inlines(node)}>({place})"
+        new = self.name(value) if node.op is Op.STORE else f"{old} + {self.name(value)}"
         if mask.op is not Op.CONST:
-            new = f"where({self.name(mask)}, {new}, get({place}))"
-        self.line(f"put({place}, {new});")
+            new = f"where({self.name(mask)}, {new}, {old})"
+        self.line(f"put<{self.inlines(node)}>({place}, {new});")
 
     def get(self, node: Node) -> None:
         if not node.shape:

@@ -1,9 +1,10 @@
 """The choices that change how fast a kernel runs or compiles, and never what it computes."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 
 from jaxkern.cpu.expressions import LIBRARY
-from jaxkern.ir.graph import Graph, Node, cost, flattened
+from jaxkern.ir.graph import Graph, Node, cost, flattened, steps_of
 from jaxkern.ir.ops import Op
 from jaxkern.ir.passes import Pass, varying_nodes
 
@@ -13,6 +14,8 @@ _WAYS = ((10, 4), (32, 2), (200, 1))
 _UNROLLED_PASSES = 12
 # Inlining more maths functions than this costs more in the compiler than it gains.
 _INLINED_MATHS = 24
+# Each of these takes the compiler about as long as a hundred other operations.
+_INLINED_ACCESSES = 16
 # A pass this costly leaves the memory system time to prefetch.
 _HIDES_PREFETCH = 16
 # Each step of a loop waits for the last, so up to this many operations take 4 or 2 vectors at once.
@@ -31,6 +34,21 @@ LANE_SUMS = 4096
 
 def outlines_maths(nodes: Sequence[Node]) -> bool:
     return sum(x.op in LIBRARY for x in flattened(nodes)) > _INLINED_MATHS
+
+
+def inlined_accesses(nodes: Sequence[Node], is_long: Callable[[Node], bool], copies: int) -> set[Node]:
+    """Which of the accesses that go lane by lane are inlined: those of the busiest bodies."""
+    bodies: list[tuple[int, list[Node]]] = []
+
+    def walk(body: Sequence[Node], runs: int) -> None:
+        bodies.append((runs, list(filter(is_long, body))))
+        for node in body:
+            if node.region:
+                walk(node.region.nodes, runs * steps_of(node))
+
+    walk(nodes, 1)
+    accesses = (x for _, body in sorted(bodies, key=lambda pair: -pair[0]) for x in body)
+    return set(itertools.islice(accesses, _INLINED_ACCESSES // copies))
 
 
 def ways(each: Pass, passes: int) -> int:

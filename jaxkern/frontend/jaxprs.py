@@ -111,6 +111,16 @@ def user_line(eqn: JaxprEqn) -> Line | None:
     return errors.user_line(frames_of(eqn))
 
 
+def blamed(eqn: JaxprEqn, call: JaxprEqn) -> JaxprEqn:
+    """An equation, or the call that it is in, whichever has the user's line for it.
+
+    JAX shares the trace of a library's function, so that may hold another caller's line.
+    """
+    paths = (x.debug_info.func_filename for x in jaxprs_in_params(call.params))
+    is_users = any(path and not errors.is_library(path) for path in paths)
+    return eqn if is_users or user_line(call) in frames_of(eqn) else call
+
+
 def bind(eqn: JaxprEqn, args: Sequence[Any], params: Mapping[str, Any] | None = None) -> list[Any]:
     """Applies an equation's primitive to other arguments."""
     params = eqn.primitive.get_bind_params(dict(eqn.params if params is None else params))

@@ -4,6 +4,7 @@
 for each item. The split is made before any derivative, which JAX then takes of both parts.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
@@ -82,9 +83,12 @@ def _is_free(eqn: JaxprEqn) -> bool:
 
 
 def _without_jits(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-    def apply(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        is_jit = eqn.primitive.name == "jit"
-        return jaxprs.run(jaxprs.callee(eqn), args, apply) if is_jit else jaxprs.bind(eqn, args)
+    def apply(eqn: JaxprEqn, args: list[Any], call: JaxprEqn | None = None) -> Sequence[Any]:
+        if call:
+            eqn = eqn.replace(source_info=jaxprs.blamed(eqn, call).source_info)
+        if eqn.primitive.name != "jit":
+            return jaxprs.bind(eqn, args)
+        return jaxprs.run(jaxprs.callee(eqn), args, functools.partial(apply, call=eqn))
 
     if not any(eqn.primitive.name == "jit" for eqn in jaxpr.jaxpr.eqns):
         return jaxpr

@@ -67,18 +67,7 @@ class Step:
         return self.outputs[0]
 
     def line(self) -> errors.Line | None:
-        frames = jaxprs.frames_of(self.eqn)
-        for call in reversed(self.callers):
-            # JAX shares the trace of a library's function, so it may hold another caller's line.
-            outer = jaxprs.frames_of(call)
-            if errors.user_line(outer) not in frames and not _calls_users_code(call):
-                frames = outer
-        return errors.user_line(frames)
-
-
-def _calls_users_code(eqn: JaxprEqn) -> bool:
-    paths = (x.debug_info.func_filename for x in jaxprs_in_params(eqn.params))
-    return any(path and not errors.is_library(path) for path in paths)
+        return jaxprs.user_line(functools.reduce(jaxprs.blamed, reversed(self.callers), self.eqn))
 
 
 @dataclasses.dataclass(eq=False)

@@ -87,6 +87,8 @@ class Builder:
                 return x
             if op in (Op.ADD, Op.XOR) and is_whole and y.attr == 0:
                 return x
+            if op is Op.ADD and y.attr == 0 and np.signbit(y.attr):
+                return x
             if op in (Op.AND, Op.OR) and y.dtype == BOOL:
                 return x if y.attr == identity(op, BOOL) else y
             # lax.cond passes its predicate through an integer.

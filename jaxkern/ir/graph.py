@@ -120,11 +120,12 @@ def cost(nodes: Iterable[Node]) -> int:
     """Rough vector instructions for one run. A loop of unknown length counts as a short one."""
     total = 0
     for node in nodes:
-        total += cost(node.region.nodes) * _steps(node) if node.region else node.op.spec.cost
+        total += cost(node.region.nodes) * steps_of(node) if node.region else node.op.spec.cost
     return total
 
 
-def _steps(node: Node) -> int:
+def steps_of(node: Node) -> int:
+    """How often a region's body runs, roughly."""
     if node.op is Op.WHEN:
         return 1
     count = node.args[0]

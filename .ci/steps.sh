@@ -128,8 +128,10 @@ examples() {
   cd "$CI_WORK/elsewhere"
   "$VENV/bin/python" examples/denoise.py --steps 5 --out denoised.png
   "$VENV/bin/python" examples/kepler.py --steps 20 --out kepler.png
+  "$VENV/bin/python" examples/forecast.py --steps 5 --out forecast.png
   "$VENV/bin/python" examples/gpt2.py --tokens 4 --steps 2
   "$VENV/bin/python" -m benchmarks --filter 'subtract float32 1024$' --out results
+  "$VENV/bin/python" -m benchmarks.programs --filter '3 x 3 inverse' --out results
 }
 
 cpp() { .ci/cpp "$CI_WORK/cpp"; }

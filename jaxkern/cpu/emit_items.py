@@ -122,7 +122,9 @@ class _ItemPrinter(Printer):
         if node.op is Op.INPUT:
             return not node.shape and self._step(node.attr.port) > 1
         is_apart = (access := self._access(node)) and self._step(access[0]) > 1
-        return super().goes_by_lanes(node) or bool(is_apart and self._runs.get(node, [node])[0] is node)
+        return super().goes_by_lanes(node) or bool(
+            is_apart and self._runs.get(node, [node])[0] is node
+        )
 
     def _access(self, node: Node) -> tuple[int, int, Sequence[Node]] | None:
         """The operand, the part and the index of a load or a write that is not to scratch."""
@@ -171,7 +173,10 @@ class _ItemPrinter(Printer):
 
     def input(self, node: Node) -> None:
         number = node.attr.port
-        self.define(node, f"at{EACH}.load({self._typed_port(number, self.inlines(node))}, i64({node.attr.part}))")
+        self.define(
+            node,
+            f"at{EACH}.load({self._typed_port(number, self.inlines(node))}, i64({node.attr.part}))",
+        )
 
     def load(self, node: Node) -> None:
         run = self._runs.get(node, [node])
@@ -233,4 +238,6 @@ class _ItemPrinter(Printer):
                 if self._spacings[number].is_summed:
                     self._add(number, place, value)
                 else:
-                    self.line(f"at{EACH}.store({self._typed_port(number, 'true')}, {place}, {value});")
+                    self.line(
+                        f"at{EACH}.store({self._typed_port(number, 'true')}, {place}, {value});"
+                    )

@@ -85,7 +85,10 @@ class _RowPrinter(Printer):
         options = f"{tuning.ways(each, len(self._passes))}{', true' * bool(each.keeps)}"
         params = "".join(f", auto& {total}" for total in totals.values())
         opening = f"if (!row.reduce<{options}>([&](auto at{params}) JK_BODY {{"
-        with self.side_by_side(1), self.block(opening, f"}}, {', '.join(totals.values())})) return;"):
+        with (
+            self.side_by_side(1),
+            self.block(opening, f"}}, {', '.join(totals.values())})) return;"),
+        ):
             self._sweep(each)
             for node, total in totals.items():
                 self.line(f"{total}.add(at, {self.name(node.args[0])});")

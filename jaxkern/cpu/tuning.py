@@ -36,7 +36,9 @@ def outlines_maths(nodes: Sequence[Node]) -> bool:
     return sum(x.op in LIBRARY for x in flattened(nodes)) > _INLINED_MATHS
 
 
-def inlined_accesses(nodes: Sequence[Node], is_long: Callable[[Node], bool], copies: int) -> set[Node]:
+def inlined_accesses(
+    nodes: Sequence[Node], is_long: Callable[[Node], bool], copies: int
+) -> set[Node]:
     """Which of the accesses that go lane by lane are inlined: those of the busiest bodies."""
     bodies: list[tuple[int, list[Node]]] = []
 

@@ -28,7 +28,7 @@ _COMFORTABLE_OPERATIONS = 4000
 # What one item may hold in scratch.
 MAX_SCRATCH_BYTES = 8 << 20
 # Python's stack bounds how many formulas a read may go through.
-_DEEPEST_FORMULA = 24
+_DEEPEST_FORMULA = 40
 
 
 def graph_of(call: Call, platform: str) -> Graph:
@@ -179,7 +179,7 @@ class _Expansion:
             try:
                 results = self._step(scope, step, list(map(read, step.inputs)))
                 for var, x in zip(step.outputs, results, strict=True):
-                    values[var] = _finished(scope, var, x, block.uses[var])
+                    values[var] = _finished(scope, var, x, var in block.reread)
             except Unsupported as error:
                 error.line = error.line or step.line()
                 raise
@@ -210,13 +210,13 @@ def _by_rule(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
     return [results] if isinstance(results, Array) else list(results)
 
 
-def _finished(scope: Scope, var: Var, x: Array, uses: int) -> Array:
+def _finished(scope: Scope, var: Var, x: Array, is_reread: bool) -> Array:
     if var.rounds:
         wide = x
         x = scope.array(var, lambda i: elements.rounded(scope.b, wide.at(i), var.dtype), [wide], 4)  # type: ignore[arg-type]
     if x.depth > _DEEPEST_FORMULA:
         return scope.settled(x)
-    return scope.reusable(x) if uses > 1 else x
+    return scope.reusable(x) if is_reread else x
 
 
 def _unrounded(node: Node, dtype: np.dtype) -> Node:

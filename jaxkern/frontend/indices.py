@@ -27,7 +27,7 @@ def nodes(b: Builder, index: Index) -> list[Node]:
 def plus(b: Builder, i: Position, j: Position) -> Position:
     if not (isinstance(i, Node) or isinstance(j, Node)):
         return i + j
-    return known(b(Op.ADD, node(b, i), node(b, j)))
+    return known(b(Op.ADD, i, j) if isinstance(i, Node) else b(Op.ADD, j, i))  # type: ignore[arg-type]
 
 
 def times(b: Builder, i: Position, n: int) -> Position:
@@ -35,7 +35,7 @@ def times(b: Builder, i: Position, n: int) -> Position:
 
 
 def minus(b: Builder, n: int, i: Position) -> Position:
-    return b(Op.SUB, node(b, n), i) if isinstance(i, Node) else n - i
+    return b(Op.SUB, b.const(n, i.dtype), i) if isinstance(i, Node) else n - i
 
 
 def divide(b: Builder, i: Position, n: int) -> tuple[Position, Position]:

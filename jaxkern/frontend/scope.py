@@ -23,7 +23,7 @@ from jaxkern.frontend.arrays import (
     table,
 )
 from jaxkern.frontend.elements import Element, lane_dtype, part_count, parts
-from jaxkern.frontend.indices import Index
+from jaxkern.frontend.indices import Index, Position
 from jaxkern.frontend.steps import Block
 from jaxkern.ir.builder import Builder
 from jaxkern.ir.graph import Node, Shape
@@ -37,6 +37,9 @@ _WORTH_STORING = 12
 _NEAR_ENTRIES, _WORTH_STORING_FAR = 2**13, 200
 # A loop over an array takes its last axes whole, up to this many entries or operations in a step.
 _STEP_ENTRIES, _STEP_COST = 16, 200
+
+# This many neighbouring entries of an item are loaded or stored for about the cost of one.
+NEIGHBOURS = 4
 
 Body = Callable[[Index, list[Node]], Sequence[Node]]
 
@@ -123,10 +126,32 @@ class Scope:
                 return _in_turn(rest, carry, lambda index, carry: body(prefix + index, carry))
             if rest[0] == 1:
                 return from_axis((*prefix, 0), carry)
-            count = self.b.const(rest[0], I32)
-            return self.b.for_loop(count, carry, lambda i, carry: from_axis((*prefix, i), carry))
+            width = NEIGHBOURS if math.prod(rest[1:]) == 1 and most >= _STEP_ENTRIES else 1
+            return self.counted(
+                rest[0], width, carry, lambda i, carry: from_axis((*prefix, i), carry)
+            )
 
         return from_axis((), start)
+
+    def counted(
+        self,
+        count: int,
+        width: int,
+        carry: Sequence[Node],
+        body: Callable[[Position, list[Node]], list[Node]],
+    ) -> list[Node]:
+        """A loop that takes `width` positions in each turn."""
+        b, (turns, left) = self.b, divmod(count, width)
+
+        def several(first: Position, many: int, carry: Sequence[Node]) -> list[Node]:
+            return _in_turn(
+                (many,), carry, lambda k, carry: body(indices.plus(b, first, *k), carry)
+            )
+
+        def turn(i: Node, carry: list[Node]) -> list[Node]:
+            return several(indices.times(b, i, width), width, carry)
+
+        return several(count - left, left, b.for_loop(b.const(turns, I32), carry, turn))
 
     def buffers(self, op: Op, like: Any) -> list[Node]:
         """New ones for an array: `Op.EMPTY` or `Op.ZEROS`."""

@@ -83,10 +83,17 @@ class Block:
                 yield from body.every_step()
 
     @functools.cached_property
-    def uses(self) -> collections.Counter[Var]:
-        """How many steps and results read each variable."""
-        read = (x for step in self.steps for x in set(step.inputs))
-        return collections.Counter([*read, *self.outputs])
+    def reread(self) -> set[Var]:
+        """The variables that several loops read. Element-wise steps join the loop that reads them."""
+        readers: dict[Var, set[Any]] = collections.defaultdict(set)
+        for var in self.outputs:
+            readers[var].add(var)
+        for step in reversed(self.steps):
+            for var in step.inputs:
+                fuses = step.rule and step.rule.is_elementwise and var.shape == step.output.shape
+                loops = set[Any]().union(*(readers[y] for y in step.outputs)) if fuses else ()
+                readers[var].update(loops if len(loops) == 1 else [step])
+        return {var for var, loops in readers.items() if len(loops) > 1}
 
 
 def flatten(jaxpr: ClosedJaxpr, consts: Sequence[Var] | None = None) -> Block:

@@ -76,6 +76,14 @@ class Builder:
         is_whole = a.dtype.kind in "iu"
         if op is Op.DIV and is_const(b, 1):
             return a
+        if (
+            op is Op.DIV
+            and is_whole
+            and b.op is Op.CONST
+            and int(b.attr).bit_count() == 1
+            and b.attr > 0
+        ):
+            return self._halved(a, int(b.attr).bit_length() - 1)
         if op in (Op.SUB, Op.SHL, Op.SHR) and is_whole and is_const(b, 0):
             return a
         for x, y in ((a, b), (b, a)):
@@ -95,6 +103,13 @@ class Builder:
             if op is Op.EQ and x.op is Op.CAST and x.args[0].dtype == BOOL and y.attr in (0, 1):
                 return x.args[0] if y.attr else self(Op.NOT, x.args[0])
         return None
+
+    def _halved(self, x: Node, times: int) -> Node:
+        """A quotient by a power of two. A shift rounds down, so a negative number is raised first."""
+        if x.dtype.kind == "i":
+            sign = self(Op.SHR, x, 8 * x.dtype.itemsize - 1)
+            x = self(Op.ADD, x, self(Op.AND, sign, (1 << times) - 1))
+        return self(Op.SHR, x, times)
 
     def select(self, mask: Node, yes: Node, no: Node) -> Node:
         if mask.op is Op.CONST or yes is no:

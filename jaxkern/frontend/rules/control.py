@@ -16,8 +16,9 @@ from jaxkern.frontend.elements import from_parts, part_count, parts
 from jaxkern.frontend.folding import Fold
 from jaxkern.frontend.indices import Index, Position
 from jaxkern.frontend.registry import Rule, register
+from jaxkern.frontend.rules.elementwise import cost_of
 from jaxkern.frontend.rules.moves import stacked
-from jaxkern.frontend.scope import Scope
+from jaxkern.frontend.scope import NEIGHBOURS, Scope
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.ir.graph import Node, cost, flattened
 from jaxkern.ir.ops import BOOL, I32, I64, Op
@@ -28,6 +29,8 @@ _WORTH_SKIPPING = 24
 # A scan is unrolled up to this much work for each entry that an array may be: if it is so short or
 # has so many small arrays that a loop would cost more, and if the program asks for it.
 _UNROLLED_WORK, _ASKED_WORK = 4, 400
+
+_CHEAP_STEP = 24
 
 Flows = Iterator[tuple[Var, Sequence[Var]]]
 
@@ -191,6 +194,27 @@ def _unrolled_scan(scope: Scope, step: Step, args: Sequence[Array]) -> list[Arra
     ]
 
 
+def _steps_in_a_turn(scope: Scope, step: Step, args: Sequence[Array]) -> int:
+    """A cheap step that reads one entry of an operand spends its time on that, unless it takes more."""
+    inputs, _ = _scan_arrays(step)
+    is_read = any(
+        isinstance(x, Stored) and x.buffers[0].op is Op.INPUT and math.prod(piece.shape) == 1
+        for x, (_, piece) in zip(args[len(args) - len(inputs) :], inputs, strict=True)
+    )
+    is_written = any(math.prod(piece.shape) == 1 for _, piece in _scan_arrays(step)[1])
+    is_cheap = cost_of(step.bodies[0]) <= _CHEAP_STEP and _work(step.bodies[0]) <= scope.small // 2
+    is_long = step.params["length"] >= 4 * NEIGHBOURS
+    return (
+        NEIGHBOURS
+        if (is_read or is_written) and is_cheap and is_long and not scope.row_length
+        else 1
+    )
+
+
+def _at(scope: Scope, i: Position, y: Array) -> Writes:
+    return Writes(y.shape, lambda index: ((i, *index), scope.b.true, y.at(index)), y.cost)
+
+
 def _scan_loop(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
     b, length, (constants, carries) = (
         scope.b,
@@ -200,26 +224,47 @@ def _scan_loop(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
     start = [x if scope.unrolls(x.shape) else scope.stored(x) for x in args[constants:][:carries]]
     first, outputs = _packed(scope, start), step.outputs[carries:]
     empty = [scope.buffers(Op.EMPTY, y) for y in outputs]
-    in_place: list[bool] = []
+    reverse, in_place = step.params["reverse"], list[list[bool]]()
 
     def buffers_in(nodes: Sequence[Node]) -> list[list[Node]]:
         rest = iter(nodes[len(first) :])
         return [[next(rest) for _ in buffers] for buffers in empty]
 
-    def advance(counter: Node, nodes: list[Node]) -> list[Node]:
-        i = indices.minus(b, length - 1, counter) if step.params["reverse"] else counter
-        old = _unpacked(scope, start, nodes)
-        new, ys = _scan_step(scope, step, args, old, i)
-        in_place[:] = map(_is_update, new, old)
-        following = _packed(scope, new)
-        for buffers, y in zip(buffers_in(nodes), ys, strict=True):
-            writes = Writes(y.shape, lambda j, y=y: ((i, *j), b.true, y.at(j)), y.cost)  # type: ignore[misc]
-            following += scope.write(Op.STORE, buffers, writes, b.true)
+    def steps_from(low: Position, count: int, nodes: Sequence[Node]) -> list[Node]:
+        """Those whose inputs lie from `low` on. Their outputs are stored in the order of memory."""
+        carry = old = _unpacked(scope, start, nodes)
+        places, results = [indices.plus(b, low, k) for k in range(count)], {}
+        for i in places[:: -1 if reverse else 1]:
+            carry, results[i] = _scan_step(scope, step, args, carry, i)
+        in_place.append(list(map(_is_update, carry, old)))
+        following = _packed(scope, carry)
+        for k, buffers in enumerate(buffers_in(nodes)):
+            for i in places:
+                buffers = scope.write(Op.STORE, buffers, _at(scope, i, results[i][k]), b.true)
+            following += buffers
         return following
 
-    count = b.const(length, I32 if length <= np.iinfo(I32).max else I64)
-    final = b.for_loop(count, [*first, *(x for buffers in empty for x in buffers)], advance)
-    carry = zip(_unpacked(scope, start, final), start, in_place, strict=True)
+    def loop(done: int, turns: int, count: int, nodes: Sequence[Node]) -> list[Node]:
+        def advance(counter: Node, nodes: list[Node]) -> list[Node]:
+            passed = indices.times(b, counter, count)
+            low = (
+                indices.minus(b, length - done - count, passed)
+                if reverse
+                else indices.plus(b, passed, done)
+            )
+            return steps_from(low, count, nodes)
+
+        return b.for_loop(
+            b.const(turns, I32 if length <= np.iinfo(I32).max else I64), nodes, advance
+        )
+
+    width = _steps_in_a_turn(scope, step, args)
+    turns, left = divmod(length, width)
+    final = loop(0, turns, width, [*first, *(x for buffers in empty for x in buffers)])
+    final = loop(length - left, left, 1, final)
+    carry = zip(
+        _unpacked(scope, start, final), start, map(all, zip(*in_place, strict=True)), strict=True
+    )
     return [
         *(_rebased(scope, x, old) if is_update else x for x, old, is_update in carry),
         *(

@@ -104,6 +104,8 @@ def _integer(kind: str, size_of: np.dtype) -> np.dtype:
 
 
 def _safe_divisor(b: Builder, x: Node, y: Node) -> Node:
+    if y.op is Op.CONST and y.attr > 0:
+        return y
     traps = b(Op.EQ, y, 0)
     if x.dtype.kind == "i":
         traps = b(Op.OR, traps, b(Op.AND, b(Op.EQ, x, np.iinfo(x.dtype).min), b(Op.EQ, y, -1)))

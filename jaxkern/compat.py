@@ -1,9 +1,11 @@
 """Every difference between the supported JAX versions, and nothing else."""
 
+import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.random import threefry_prng_impl
 
 DceRule = Callable[[list[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]]
 
@@ -50,6 +52,20 @@ def definition(eqn: JaxprEqn) -> Callable[..., Any]:
     """The body of a `WHOLE_FUNCTION`."""
     primitive: Any = eqn.primitive
     return lambda *args: primitive.to_lojax(*args, **eqn.params)
+
+
+def random_bits(words: Any, width: int, shape: tuple[int, ...], streams: int) -> Any:
+    """From JAX 0.12 one call may give several arrays, and no public function does that on words."""
+    if streams == 1:
+        return threefry_prng_impl.random_bits(words, width, shape)
+    prng = importlib.import_module("jax._src.random.prng")
+    return prng._call_impl_random_bits(threefry_prng_impl, words, width, shape, streams)
+
+
+def gamma_sampler() -> Callable[..., Any]:
+    """What `random_gamma` lowers to. Only JAX's own steps draw the same numbers, and they are private."""
+    core = importlib.import_module("jax._src.random.core")
+    return getattr(core, "_gamma_impl_local", None) or core._gamma_impl
 
 
 def closed(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:

@@ -149,7 +149,7 @@ class FallbackTest(harness.TestCase):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for function in (spectrum, jnp.sort, lambda x: 2 * spectrum(x)):
-                kernel(self.normal((2, 70)), f=function)
+                kernel(self.normal((2, 2000)), f=function)
         self.assertEqual(
             [re.search("uses (\\w+)", str(w.message))[1] for w in caught], ["fft", "sort"]
         )

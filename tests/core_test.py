@@ -71,11 +71,11 @@ class TablesTest(parameterized.TestCase):
         (jnp.sin, None),
         (lambda x: lax.scan(lambda c, u: (c + u, c), x[0], x), None),
         (lambda x: lax.cond(x[0] > 0, jnp.fft.fft, jnp.fft.ifft, x), "fft"),
-        (jnp.sort, "sort on 70 entries"),
+        (jnp.sort, "sort on 2000 entries"),
         (lambda x: x.astype(jnp.float8_e5m2), "float8"),
     )
     def test_an_equation_can_be_asked_about_before_lowering(self, function, cause):
-        eqn = jax.make_jaxpr(function)(np.ones(70, np.float32)).eqns[-1]
+        eqn = jax.make_jaxpr(function)(np.ones(2000, np.float32)).eqns[-1]
         self.assertRegex(str(steps.why_not_equation(eqn)), cause or "^None$")
 
     def test_imports_go_down(self):

@@ -90,3 +90,44 @@ def interp(rng: Generator, items: int, steps: int) -> Operands:
 
 lorenz_gradient = lorenz
 kalman_gradient = kalman
+
+
+def tsit5(rng: np.random.Generator, items: int, steps: int) -> list[np.ndarray]:
+    return [rng.uniform(1, 3, (items, 2)), rng.uniform(0.6, 1.4, (items, 4))]
+
+
+tsit5_gradient = tsit5
+
+
+def kvaerno5(rng: np.random.Generator, items: int, steps: int) -> list[np.ndarray]:
+    return [rng.uniform([1.8, -0.1], [2.2, 0.1], (items, 2)), rng.uniform(100, 300, items)]
+
+
+def nuts(rng: np.random.Generator, items: int, steps: int) -> list[np.ndarray]:
+    """Rubin's eight schools: the effect of coaching in each, and its standard error."""
+    effects, errors = [28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]
+    return [rng.normal(size=(items, 10)), np.array(effects), np.array(errors)]
+
+
+def levenberg_marquardt(rng: np.random.Generator, items: int, steps: int) -> list[np.ndarray]:
+    times, (height, rate, floor) = np.linspace(0, 4, steps), rng.uniform(0.5, 2, (3, items, 1))
+    return [times, height * np.exp(-rate * times) + floor + rng.normal(0, 0.01, (items, steps))]
+
+
+def asian(rng: np.random.Generator, items: int, steps: int) -> list[np.ndarray]:
+    return [rng.uniform(95, 105, items), np.array([0.03, 0.2])]
+
+
+asian_gradient = asian
+
+
+def gamma(rng: np.random.Generator, items: int, steps: int) -> list[np.ndarray]:
+    return [rng.uniform(0.5, 5, items)]
+
+
+def poisson(rng: np.random.Generator, items: int, steps: int) -> list[np.ndarray]:
+    return [rng.uniform(1, 30, items)]
+
+
+def rollout(rng: np.random.Generator, items: int, steps: int) -> list[np.ndarray]:
+    return [rng.normal(size=shape) for shape in [(items, 16), (16, 4), (2, 16)]]

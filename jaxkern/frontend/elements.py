@@ -15,6 +15,10 @@ from jaxkern.ir.ops import BOOL, F32, U16, Op
 
 HALVES = (np.dtype(jnp.float16), np.dtype(jnp.bfloat16))
 
+# JAX's type for a key of its default generator, and the one that stands for it in a `Var`.
+THREEFRY = jax.random.key_dtype("threefry2x32")
+KEY = np.dtype([("first", np.uint32), ("second", np.uint32)])
+
 _LANES: dict[Any, np.dtype] = {
     **{
         np.dtype(x): np.dtype(x)
@@ -22,6 +26,7 @@ _LANES: dict[Any, np.dtype] = {
     },
     **dict.fromkeys([*HALVES, np.dtype(np.complex64)], F32),
     np.dtype(np.complex128): np.dtype(np.float64),
+    KEY: np.dtype(np.uint32),
     # The tangent of an integer, which holds nothing.
     jax.dtypes.float0: BOOL,
 }
@@ -29,7 +34,7 @@ _LANES: dict[Any, np.dtype] = {
 
 @dataclasses.dataclass(frozen=True)
 class Pair:
-    """A complex number."""
+    """A complex number, or the two words of a key."""
 
     real: Node
     imag: Node
@@ -40,9 +45,13 @@ Element = Node | Pair
 
 def lane_dtype(dtype: Any) -> np.dtype:
     """The type of the nodes that hold an element of this dtype."""
-    if dtype not in _LANES:
-        raise Unsupported(f"it uses the dtype {dtype}", "cast to a standard dtype outside it")
-    return _LANES[dtype]
+    if dtype in _LANES:
+        return _LANES[dtype]
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        raise Unsupported(
+            f"it uses random keys of the type {dtype}", "use the default, threefry2x32"
+        )
+    raise Unsupported(f"it uses the dtype {dtype}", "cast to a standard dtype outside it")
 
 
 def is_half(dtype: Any) -> bool:
@@ -50,7 +59,7 @@ def is_half(dtype: Any) -> bool:
 
 
 def part_count(dtype: np.dtype) -> int:
-    return 2 if dtype.kind == "c" else 1
+    return 2 if dtype.kind == "c" or dtype == KEY else 1
 
 
 def parts(element: Element) -> tuple[Node, ...]:
@@ -70,6 +79,9 @@ def constant(b: Builder, value: Any, dtype: np.dtype) -> Element:
     lane = lane_dtype(dtype)
     if dtype == jax.dtypes.float0:
         return b.false
+    if dtype == KEY:
+        words = value.tolist() if getattr(value, "dtype", None) == KEY else (value, value)
+        return from_parts(b.const(word, lane) for word in words)
     with np.errstate(all="ignore"):
         value = np.asarray(value).astype(dtype)
     if dtype.kind == "c":

@@ -204,7 +204,10 @@ def _by_rule(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
     sizes = [int(np.prod(x.shape, dtype=object)) for x in step.outputs]
     if max(sizes, default=0) > np.iinfo(I32).max:
         raise too_long(max(sizes))
-    if all(not n or x.dtype == jax.dtypes.float0 for n, x in zip(sizes, step.outputs, strict=True)):
+    is_void = all(
+        not n or x.dtype == jax.dtypes.float0 for n, x in zip(sizes, step.outputs, strict=True)
+    )
+    if is_void and not step.bodies and step.name != steps.CALLBACK:
         return [scope.filled(x, 0) for x in step.outputs]
     results = step.rule.expand(scope, step, *args)
     return [results] if isinstance(results, Array) else list(results)

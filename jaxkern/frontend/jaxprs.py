@@ -52,6 +52,12 @@ def standard_settings(x64: bool) -> Iterator[None]:
         yield
 
 
+def generator_of(eqn: JaxprEqn) -> contextlib.AbstractContextManager[None]:
+    """The setting that an equation's random bits depend on, as it was when that was traced."""
+    with eqn.ctx.manager:
+        return jax.threefry_partitionable(jax.threefry_partitionable.value)
+
+
 def has_64_bits(dtypes: Sequence[Any]) -> bool:
     return any(str(x) in ("int64", "uint64", "float64", "complex128") for x in set(dtypes))
 
@@ -124,7 +130,9 @@ def blamed(eqn: JaxprEqn, call: JaxprEqn) -> JaxprEqn:
 def bind(eqn: JaxprEqn, args: Sequence[Any], params: Mapping[str, Any] | None = None) -> list[Any]:
     """Applies an equation's primitive to other arguments."""
     params = eqn.primitive.get_bind_params(dict(eqn.params if params is None else params))
-    with source_info_util.user_context(eqn.source_info.traceback):
+    is_random = eqn.primitive.name.startswith("random_")
+    generator = generator_of(eqn) if is_random else contextlib.nullcontext()
+    with source_info_util.user_context(eqn.source_info.traceback), generator:
         results = eqn.primitive.bind(*args, **params)
     return list(results) if eqn.primitive.multiple_results else [results]
 

@@ -102,5 +102,9 @@ def find(eqn: JaxprEqn) -> Rule | None:
     return named(primitive.name, is_complex(x.aval for x in eqn.invars))
 
 
+def is_jaxs_own(primitive: Primitive) -> bool:
+    return _JAXS_OWN.get(primitive.name) is primitive
+
+
 def is_complex(values: Iterable[Any]) -> bool:
     return any(getattr(getattr(x, "dtype", None), "kind", None) == "c" for x in values)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxkern.errors import Unsupported
@@ -22,7 +23,7 @@ from jaxkern.frontend.arrays import (
     Writes,
     table,
 )
-from jaxkern.frontend.elements import Element, lane_dtype, part_count, parts
+from jaxkern.frontend.elements import KEY, Element, lane_dtype, part_count, parts
 from jaxkern.frontend.indices import Index, Position
 from jaxkern.frontend.steps import Block
 from jaxkern.ir.builder import Builder
@@ -103,12 +104,16 @@ class Scope:
         return Filled(like.shape, like.dtype, elements.constant(self.b, value, like.dtype))
 
     def constant(self, value: Any, dtype: np.dtype) -> Array:
+        if dtype == KEY:
+            with jax.ensure_compile_time_eval():
+                value = np.ascontiguousarray(jax.random.key_data(value)).view(KEY)[..., 0]
         lane, values = lane_dtype(dtype), np.asarray(value, dtype)
         if values.size <= 1 or not values.itemsize:
             return self.filled(values, values.flat[0] if values.size else 0)
         if values.size <= SELECTED_ENTRIES:
             return self.unrolled(values, [elements.constant(self.b, x, dtype) for x in values.flat])
-        planes = (values.real, values.imag) if dtype.kind == "c" else (values,)
+        planes = [values.real, values.imag] if dtype.kind == "c" else [values]
+        planes = [values[name] for name in dtype.names] if dtype.names else planes
         return Stored(self.b, dtype, [table(self.b, x.astype(lane, copy=False)) for x in planes])
 
     def for_each(self, shape: Shape, start: Sequence[Node], body: Body, cost: int) -> list[Node]:
@@ -151,6 +156,8 @@ class Scope:
         def turn(i: Node, carry: list[Node]) -> list[Node]:
             return several(indices.times(b, i, width), width, carry)
 
+        if turns == 1:
+            return several(0, count, carry)
         return several(count - left, left, b.for_loop(b.const(turns, I32), carry, turn))
 
     def buffers(self, op: Op, like: Any) -> list[Node]:

@@ -9,17 +9,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jaxkern import compat, errors
 from jaxkern.errors import Unsupported
 from jaxkern.frontend import jaxprs, registry
-from jaxkern.frontend.elements import lane_dtype
+from jaxkern.frontend.elements import KEY, THREEFRY, lane_dtype
 from jaxkern.ir.builder import MAX_OPERATIONS, TooLarge
 from jaxkern.ir.graph import Shape
 
 # Calls, casts and broadcasts make no node, so a program may have more steps than its graph.
 MAX_EQUATIONS = 5 * MAX_OPERATIONS
+CALLBACK = "pure_callback"
 
 
 @dataclasses.dataclass(eq=False)
@@ -102,7 +103,8 @@ def flatten(jaxpr: ClosedJaxpr, consts: Sequence[Var] | None = None) -> Block:
 
 
 def var_of(aval: Any, value: Any = None) -> Var:
-    return Var(getattr(aval, "shape", ()), getattr(aval, "dtype", aval), value)
+    dtype = getattr(aval, "dtype", aval)
+    return Var(getattr(aval, "shape", ()), KEY if dtype == THREEFRY else dtype, value)
 
 
 class _Flattener:
@@ -138,7 +140,7 @@ class _Flattener:
         for eqn in inner.eqns:
             inputs, rule = list(map(read, eqn.invars)), registry.find(eqn)
             is_understood = rule is not None and not rule.strange_parameter(eqn.params)
-            if rule and is_understood and (body := rule.inline(eqn)):
+            if body := rule.inline(eqn) if rule and is_understood else _implementation(eqn, rule):
                 outputs = self._add(steps, body, inputs, (*callers, eqn))
             else:
                 outputs = [var_of(x.aval) for x in eqn.outvars]
@@ -146,6 +148,25 @@ class _Flattener:
                 steps.append(Step(eqn, rule, inputs, outputs, bodies, callers))
             known.update(zip(eqn.outvars, outputs, strict=True))
         return list(map(read, inner.outvars))
+
+
+def _implementation(eqn: JaxprEqn, rule: registry.Rule | None) -> ClosedJaxpr | None:
+    """Other libraries' primitives often run eagerly as plain JAX, which is then their form."""
+    if rule or eqn.effects or registry.is_jaxs_own(eqn.primitive):
+        return None
+    try:
+        jaxpr = jaxprs.trace(
+            lambda *args: eqn.primitive.impl(*args, **eqn.params), [x.aval for x in eqn.invars]
+        )
+    except Exception:
+        # It is not written in JAX, or there is none.
+        return None
+    is_itself = any(x.primitive is eqn.primitive for x in jaxprs.equations(jaxpr.jaxpr))
+    types = [
+        [(x.shape, x.dtype) for x in avals]
+        for avals in (jaxpr.out_avals, map(jaxprs.type_of, eqn.outvars))
+    ]
+    return None if is_itself or types[0] != types[1] else jaxpr
 
 
 def _live(steps: Sequence[Step], outputs: Sequence[Var]) -> list[Step]:
@@ -158,20 +179,26 @@ def _live(steps: Sequence[Step], outputs: Sequence[Var]) -> list[Step]:
     return live[::-1]
 
 
-def check(block: Block) -> None:
+def check(block: Block, in_branch: bool = False) -> None:
     """Raises `Unsupported` for the first step that has no native form."""
     for var in (*block.inputs, *block.outputs):
         lane_dtype(var.dtype)
-    for step in block.every_step():
+    for step in block.steps:
         try:
-            _check(step)
+            _check(step, in_branch)
         except Unsupported as error:
             error.line = step.line()
             raise
+        for body in step.bodies:
+            check(body, in_branch or step.name == "cond")
 
 
-def _check(step: Step) -> None:
+def _check(step: Step, in_branch: bool) -> None:
     name, rule = step.name, step.rule
+    if name == CALLBACK and not in_branch:
+        raise Unsupported(
+            "it calls back into Python each time it runs", "move the callback outside it"
+        )
     if name in compat.ONLY_TRANSPOSABLE:
         raise Unsupported(
             "it is differentiated in forward mode through a jax.custom_vjp", "use jax.custom_jvp"

@@ -32,12 +32,20 @@ def is_const(node: Node, value: Any) -> bool:
 
 
 class Builder:
+    """Makes the nodes of one graph.
+
+    Attributes:
+      stopped: the lanes whose results are of no use, as they have come to something that a kernel
+        cannot do. Loops and branches pass it on, and such a lane keeps no loop going.
+    """
+
     def __init__(self) -> None:
         self._nodes: dict[Hashable, Node] = {}
         self._made: dict[Node, int] = {}
         self._levels = itertools.count(1)
         self._open = [0]
         self.true, self.false = self.const(True, BOOL), self.const(False, BOOL)
+        self.stopped = self.false
 
     def node(
         self, op: Op, dtype: np.dtype, *args: Node, attr: Any = None, shape: Shape = ()
@@ -157,7 +165,7 @@ class Builder:
 
     def while_loop(self, running: Node, start: Sequence[Node], step: Step) -> list[Node]:
         """The same, but `step` takes the mask of running lanes, and gives its next value first."""
-        return self._loop(Op.WHILE, running, start, step)
+        return self._loop(Op.WHILE, self(Op.AND, running, self(Op.NOT, self.stopped)), start, step)
 
     def _loop(self, op: Op, first: Node, start: Sequence[Node], step: Step) -> list[Node]:
         if is_const(first, 0):
@@ -167,11 +175,16 @@ class Builder:
             Node(Op.PARAM, x.dtype, (), i, x.shape, level) for i, x in enumerate((first, *start))
         )
         self._open.append(level)
+        earlier, self.stopped = self.stopped, self.false
         try:
-            results = list(step(head, carries))
+            results, stops = list(step(head, carries)), self.stopped
         finally:
             self._open.pop()
-        test = results.pop(0) if op is Op.WHILE else None
+            self.stopped = earlier
+        test = self(Op.AND, results.pop(0), self(Op.NOT, stops)) if op is Op.WHILE else None
+        if stops is not self.false:
+            carries.append(Node(Op.PARAM, BOOL, (), len(carries) + 1, (), level))
+            start, results = [*start, earlier], [*results, self(Op.OR, carries[-1], stops)]
         # A carry that never changes is its start, which may be a constant.
         changes = [new is not old for new, old in zip(results, carries, strict=True)]
         roots = [test, *results] if test else results
@@ -179,7 +192,10 @@ class Builder:
         outer = [x for x in _read_by(nodes, roots) if x.level < level]
         region = Region(head, tuple(carries), tuple(results), test, tuple(nodes))
         final = self._results(op, [first, *start, *outer], region)
-        return [new if c else old for new, old, c in zip(final, start, changes, strict=True)]
+        final = [new if c else old for new, old, c in zip(final, start, changes, strict=True)]
+        if stops is not self.false:
+            self.stopped = final.pop()
+        return final
 
     def mark(self) -> int:
         """The place where a branch starts, for `branch`."""

@@ -15,6 +15,7 @@ from jaxkern.maths import (  # noqa: F401
     half_turns,
     incomplete_beta,
     incomplete_gamma,
+    threefry,
     zeta,
 )
 from jaxkern.maths.registry import Bound, Composite, registered

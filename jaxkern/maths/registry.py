@@ -3,11 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import jax
-
-Function = Callable[..., jax.Array]
+Function = Callable[..., Any]
 Interval = tuple[float, float]
 _F = TypeVar("_F", bound=Function)
 

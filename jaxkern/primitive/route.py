@@ -22,8 +22,7 @@ from jaxkern.errors import (
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Origin
 from jaxkern.frontend.widen import widened
-from jaxkern.primitive import forms, inline, sharding
-from jaxkern.primitive.core import bind
+from jaxkern.primitive import checks, forms, inline, keys, sharding
 
 _warned_here: set[str] = set()
 # Part of jit's cache key, so that what is being explained is traced again.
@@ -58,7 +57,7 @@ class Site:
 def run(call: Call, operands: Sequence[Any], error: Unsupported | None) -> list[Any]:
     """Binds the primitive, unless there is a reason why it cannot carry the program."""
     if error is None:
-        return bind(call, operands)
+        return keys.bind(call, operands)
     fall_back(call.program.origin, call.backend, error)
     return inline.run_apart(call, *operands)
 
@@ -140,6 +139,13 @@ def _native(call: Call, operands: Sequence[Any], site: Site) -> Launch:
 
 
 def _on_one_device(call: Call, operands: Sequence[Any], platform: str) -> Launch:
+    launch = functools.partial(_in_some_form, platform=platform)
+    if checks.has_checks(call.program):
+        return checks.checked(launch, plain(call, "a run-time check has fired"), call, operands)
+    return launch(call, operands)
+
+
+def _in_some_form(call: Call, operands: Sequence[Any], platform: str) -> Launch:
     on_gpu = call.backend == "interpret" or platform in ("cuda", "gpu")
     if not on_gpu and platform != "cpu":
         raise ByDesign(f"there is no back end for {platform}", "use a CPU or a CUDA GPU")

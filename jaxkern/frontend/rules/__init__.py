@@ -2,12 +2,14 @@
 
 from jaxkern.frontend.rules import (  # noqa: F401
     calls,
+    checks,
     composites,
     control,
     elementwise,
     indexing,
     linalg,
     moves,
+    random,
     reductions,
     sorting,
 )

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
@@ -74,7 +75,7 @@ def _rebased(scope: Scope, final: Array, start: Array) -> Array:
 def _while(scope: Scope, step: Step, *args: Array) -> list[Array]:
     b, (test, body) = scope.b, step.bodies
     split, carried = _while_counts(step)
-    constants, start = list(map(scope.reusable, args[:carried])), args[carried:]
+    constants = list(map(scope.reusable, args[:carried]))
     # Under jax.vmap the test is an array, and each of its entries has a part of each carry.
     flags = test.outputs[0]
     is_batched = math.prod(flags.shape) != 1
@@ -107,19 +108,24 @@ def _while(scope: Scope, step: Step, *args: Array) -> list[Array]:
         return Stored(b, old.dtype, scope.write(Op.STORE, old.buffers, scope.whole(new), running))
 
     def advance(running: Node, nodes: list[Node]) -> list[Node]:
-        old = _unpacked(scope, start, nodes)
+        kept = _unpacked(scope, [*start, *compress(start, counts)], nodes)
+        kept, unfrozen = kept[: len(start)], iter(kept[len(start) :])
+        old = [next(unfrozen) if flag else x for x, flag in zip(kept, counts, strict=True)]
         new = scope.run(body, [*constants[split:], *old], running)
         if is_batched:
-            new = list(
-                map(functools.partial(where_held, scope.reusable(holds(old, running))), new, old)
-            )
-        following = list(map(functools.partial(frozen, running), new, old))
+            held = scope.reusable(holds(old, running))
+            new = list(map(functools.partial(where_held, held), new, old))
+        following = list(map(functools.partial(frozen, running), new, kept))
         # The test reads the unfrozen entries, which keeps the selects off the critical path.
         tested = [y if isinstance(y, Stored) else x for x, y in zip(new, following, strict=True)]
-        return [runs(tested, running), *_packed(scope, following)]
+        return [runs(tested, running), *_packed(scope, [*following, *compress(new, counts)])]
 
-    start = [x if scope.unrolls(x.shape) else scope.stored(x) for x in start]
-    final = b.while_loop(runs(start, scope.active), _packed(scope, start), advance)
+    start = [x if scope.unrolls(x.shape) else scope.stored(x) for x in args[carried:]]
+    # The body has its own copy of each counter, which goes on in finished lanes. All lanes then
+    # share it, and what it indexes is one plain access.
+    counts = [x.dtype.kind == "i" and x.size == 1 for x in start]
+    first = _packed(scope, [*start, *compress(start, counts)])
+    final = b.while_loop(runs(start, scope.active), first, advance)
     return list(map(functools.partial(_rebased, scope), _unpacked(scope, start, final), start))
 
 
@@ -307,18 +313,21 @@ def _scan_links(step: Step) -> Iterator[list[Axis]]:
 def _branch(scope: Scope, block: Block, taken: Node, args: Sequence[Array]) -> list[Array]:
     """The results of one branch, which is skipped if it is costly and no lane takes it."""
     b, taken = scope.b, scope.b(Op.AND, scope.active, taken)
-    mark = b.mark()
+    mark, earlier, b.stopped = b.mark(), b.stopped, b.false
     values = scope.run(block, args, taken)
+    stops, b.stopped = b.stopped, b(Op.OR, earlier, b.stopped)
     if taken.op is Op.CONST or not all(scope.unrolls(x.shape) for x in values):
         return values
-    results = _packed(scope, values)
+    results = [*_packed(scope, values), stops]
     inner = b.branch(mark, results)
     uses_scratch = any(x.is_scratch for node in flattened(inner) for x in (node, *node.args))
     # In a row kernel, what is worked out once for the row must not join a sweep.
     uses_row = any(x.op is Op.REDUCE for node in inner for x in node.args)
     if uses_scratch or uses_row or cost(inner) < _WORTH_SKIPPING:
         return values
-    return _unpacked(scope, values, b.when(taken, inner, results))
+    *results, stops = b.when(taken, inner, results)
+    b.stopped = b(Op.OR, earlier, stops)
+    return _unpacked(scope, values, results)
 
 
 def _cond(scope: Scope, step: Step, index: Array, *args: Array) -> list[Array]:

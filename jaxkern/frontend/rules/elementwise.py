@@ -14,6 +14,7 @@ from jaxkern.frontend.arrays import Array, Filled
 from jaxkern.frontend.elements import Element, Pair, is_half, lane_dtype
 from jaxkern.frontend.indices import Index
 from jaxkern.frontend.registry import Numbers, Rule, register
+from jaxkern.frontend.rules.random import equal_keys
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.ir.builder import Builder, is_const
@@ -217,6 +218,7 @@ _UNCHANGED = {
     "copy": (),
     "name": ("name",),
     "stage": (),
+    "random_clone": (),
     "stop_gradient": (),
     "optimization_barrier": (),
 }
@@ -258,8 +260,10 @@ for _op in (Op.NEG, Op.ABS):
     _rule(repr(_op), _direct(_op), sources=passes_on)
 for _op in (Op.MAX, Op.MIN):
     _rule(repr(_op), _binary(_op), cost=_op.spec.cost, sources=passes_on)
-for _op in (Op.SUB, Op.AND, Op.OR, Op.XOR, Op.EQ, Op.NE, Op.LT, Op.LE):
+for _op in (Op.SUB, Op.AND, Op.OR, Op.XOR, Op.LT, Op.LE):
     _rule(repr(_op), _binary(_op))
+for _op in (Op.EQ, Op.NE):
+    _rule(repr(_op), _binary(_op), inline=equal_keys)
 _rule("gt", _binary(Op.LT, swap=True))
 _rule("ge", _binary(Op.LE, swap=True))
 _rule("shift_left", _plain(functools.partial(_shift, Op.SHL, "u")))

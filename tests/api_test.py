@@ -185,9 +185,9 @@ class FallbackTest(harness.TestCase):
 
     def test_a_huge_program_falls_back(self):
         def long(x):
-            return functools.reduce(lambda y, c: lax.lgamma(y + c), range(200), x)
+            return functools.reduce(lambda y, c: lax.lgamma(y + c), range(400), x)
 
-        with self.assertRaisesRegex(NotImplementedError, "more than 10,000 operations"):
+        with self.assertRaisesRegex(NotImplementedError, "more than 20,000 operations"):
             jk.elementwise(long)(np.ones(3))
 
     def test_more_passes_than_a_row_kernel_takes(self):

@@ -397,7 +397,7 @@ class RefusalTest(Checks):
     @parameterized.parameters(
         (lambda x: jnp.pad(x[None], 200_000_000).sum(), "400,000,001 entries"),
         (lambda x: (x * jnp.arange(10**9)).sum(), "1,000,000,000 entries"),
-        (doubling_calls(25), "more than 10,000 operations"),
+        (doubling_calls(25), "more than 20,000 operations"),
     )
     def test_what_is_too_large_is_refused_at_once(self, function, cause):
         for wrap in (E, jk.vmap):

@@ -21,13 +21,14 @@ from jaxkern.errors import NotARow, UnsupportedHere
 from jaxkern.frontend.expand import graph_of
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Flags, Layout, Program, per_program
-from jaxkern.ir.builder import MAX_OPERATIONS
 from jaxkern.ir.graph import Graph, Shape
 
 TARGET = "jaxkern"
 
 # Lanes take the last axis, whose items are neighbours, if it has at least this many.
 _LONG_RUN = 32
+# A kernel of elements or rows has its tables in its source, up to this many entries.
+_LONGEST_TABLE = 10_000
 
 
 def register() -> None:
@@ -103,7 +104,7 @@ def _custom_call(name: str) -> Primitive:
 
 def launch(call: Call, operands: Sequence[Any]) -> Launch:
     graph = graph_of(call, "cpu")
-    has_long_table = any(x.attr.values.size > MAX_OPERATIONS for x in passed_tables(graph))
+    has_long_table = any(x.attr.values.size > _LONGEST_TABLE for x in passed_tables(graph))
     if call.has_arrays or has_long_table:
         if call.axes:
             raise NotARow("it has a long table as well as a row")

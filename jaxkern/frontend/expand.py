@@ -22,9 +22,9 @@ from jaxkern.ir.passes import varying_nodes
 from jaxkern.ir.verify import verify
 
 # Arrays are unrolled up to the first size. If that gives a graph so large that the compiler would
-# take seconds over it, the next size is tried.
+# take seconds longer over it than XLA does over the program, the next size is tried.
 SMALL_SIZES = (64, 16, 4)
-_COMFORTABLE_OPERATIONS = 4000
+_COMFORTABLE_OPERATIONS, _OPERATIONS_PER_STEP = 4000, 5
 # What one item may hold in scratch.
 MAX_SCRATCH_BYTES = 8 << 20
 # Python's stack bounds how many formulas a read may go through.
@@ -74,7 +74,7 @@ def _smallest(expansion: "_Expansion", platform: str) -> Graph:
         # Loops are slower, so they must save much.
         if size < (least if best is None else least * 2 // 3):
             best, least = graph, size
-        if least <= _COMFORTABLE_OPERATIONS:
+        if least <= _COMFORTABLE_OPERATIONS + _OPERATIONS_PER_STEP * len(variables):
             break
     if best is None:
         raise TooLarge

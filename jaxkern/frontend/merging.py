@@ -16,7 +16,7 @@ from jaxkern.ir.ops import Form, Op
 
 def added(scope: Scope, x: Array, y: Array) -> Array | None:
     """`x + y`, if there is a better way than entry by entry."""
-    if x.shape != y.shape or scope.unrolls(x.shape) or x.dtype.kind == "b":
+    if x.shape != y.shape or (scope.is_unrolled(x) and scope.is_unrolled(y)) or x.dtype.kind == "b":
         return None
     left, right = terms_of(x), terms_of(y)
     if left is not None and right is not None:
@@ -37,7 +37,7 @@ def either(scope: Scope, mask: Node, yes: Array, no: Array) -> Array:
         return yes if mask is b.true else no
     if isinstance(yes, Filled) and isinstance(no, Filled):
         return Filled(yes.shape, yes.dtype, elements.choose(b, mask, yes.element, no.element))
-    if not scope.unrolls(yes.shape):
+    if not (scope.is_unrolled(yes) and scope.is_unrolled(no)):
         sides = ((mask, yes, no), (b(Op.NOT, mask), no, yes))
         if terms_of(yes) is not None and terms_of(no) is not None:
             terms = [_masked(b, term, m) for m, x, _ in sides for term in terms_of(x) or ()]

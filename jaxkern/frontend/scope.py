@@ -75,6 +75,10 @@ class Scope:
     def unrolls(self, shape: Shape) -> bool:
         return math.prod(shape) <= self.small and not self.pulls
 
+    def is_unrolled(self, x: Array) -> bool:
+        """Whether it is small, and has not been put in scratch to be written to."""
+        return self.unrolls(x.shape) and not (isinstance(x, Stored) and x.is_scratch)
+
     def array(
         self,
         like: Any,
@@ -110,7 +114,7 @@ class Scope:
         lane, values = lane_dtype(dtype), np.asarray(value, dtype)
         if values.size <= 1 or not values.itemsize:
             return self.filled(values, values.flat[0] if values.size else 0)
-        if values.size <= SELECTED_ENTRIES:
+        if values.size <= max(self.small, SELECTED_ENTRIES):
             return self.unrolled(values, [elements.constant(self.b, x, dtype) for x in values.flat])
         planes = [values.real, values.imag] if dtype.kind == "c" else [values]
         planes = [values[name] for name in dtype.names] if dtype.names else planes

@@ -19,7 +19,7 @@ from jaxkern.ir.builder import MAX_OPERATIONS, TooLarge
 from jaxkern.ir.graph import Shape
 
 # Calls, casts and broadcasts make no node, so a program may have more steps than its graph.
-MAX_EQUATIONS = 5 * MAX_OPERATIONS
+MAX_EQUATIONS = 3 * MAX_OPERATIONS
 CALLBACK = "pure_callback"
 
 
@@ -31,6 +31,7 @@ class Var:
       value: its value, if it is a constant.
       row: the axis that is the row, which then has size 1 in `shape`. See `axes.py`.
       rounds: it has a half type, and is rounded to it where it is made. See `halves.py`.
+      is_read: some step or result takes it.
     """
 
     shape: Shape
@@ -38,6 +39,7 @@ class Var:
     value: Any = None
     row: int | None = None
     rounds: bool = False
+    is_read: bool = True
 
     @property
     def ndim(self) -> int:
@@ -174,6 +176,8 @@ def _live(steps: Sequence[Step], outputs: Sequence[Var]) -> list[Step]:
     needed, live = set(outputs), []
     for step in reversed(steps):
         if step.eqn.effects or not needed.isdisjoint(step.outputs):
+            for var in step.outputs:
+                var.is_read = var in needed
             needed.update(step.inputs)
             live.append(step)
     return live[::-1]

@@ -12,9 +12,9 @@ from jaxkern.ir.graph import Node, Shape, ordered
 from jaxkern.ir.ops import BOOL, Form, Op, identity
 
 # Far above real kernels, and still only seconds in the compiler.
-MAX_OPERATIONS = 10_000
+MAX_OPERATIONS = 20_000
 # Many nodes turn out to be dead, such as the half of a symmetric matrix that is never read.
-_MAX_MADE = 5 * MAX_OPERATIONS
+_MAX_MADE = 4 * MAX_OPERATIONS
 
 Step = Callable[[Node, list[Node]], Sequence[Node]]
 

@@ -13,7 +13,8 @@ from jaxkern import compat
 from jaxkern.frontend import axes, elements, indices, jaxprs, merging, rows
 from jaxkern.frontend.arrays import Array, Stored, Writes
 from jaxkern.frontend.axes import Axis
-from jaxkern.frontend.elements import from_parts, part_count, parts
+from jaxkern.frontend.carries import held, is_update, packed, rebased, unpacked
+from jaxkern.frontend.elements import parts
 from jaxkern.frontend.folding import Fold
 from jaxkern.frontend.indices import Index, Position
 from jaxkern.frontend.registry import Rule, register
@@ -34,42 +35,6 @@ _UNROLLED_WORK, _ASKED_WORK = 4, 400
 _CHEAP_STEP = 24
 
 Flows = Iterator[tuple[Var, Sequence[Var]]]
-
-
-def _packed(scope: Scope, arrays: Sequence[Array]) -> list[Node]:
-    """What carries some arrays through a loop: the entries of small ones, and buffers."""
-    return [
-        node
-        for x in arrays
-        for element in (x.entries() if scope.unrolls(x.shape) else scope.stored(x).buffers)
-        for node in parts(element)
-    ]
-
-
-def _unpacked(scope: Scope, like: Sequence[Array | Var], nodes: Sequence[Node]) -> list[Array]:
-    rest = iter(nodes)
-
-    def array(x: Array | Var) -> Array:
-        count = part_count(x.dtype)
-        if not scope.unrolls(x.shape):
-            return Stored(scope.b, x.dtype, [next(rest) for _ in range(count)])
-        size = math.prod(x.shape)
-        return scope.unrolled(
-            x, [from_parts(next(rest) for _ in range(count)) for _ in range(size)]
-        )
-
-    return list(map(array, like))
-
-
-def _is_update(new: Array, old: Array) -> bool:
-    """Whether `new` was made from `old` by writes that left idle lanes alone."""
-    return isinstance(new, Stored) and isinstance(old, Stored) and new.base == old.buffers
-
-
-def _rebased(scope: Scope, final: Array, start: Array) -> Array:
-    if isinstance(final, Stored) and isinstance(start, Stored):
-        return Stored(scope.b, final.dtype, final.buffers, start.base)
-    return final
 
 
 def _while(scope: Scope, step: Step, *args: Array) -> list[Array]:
@@ -100,33 +65,34 @@ def _while(scope: Scope, step: Step, *args: Array) -> list[Array]:
 
         return scope.array(old, entry, [held, new, old])
 
-    def frozen(running: Node, new: Array, old: Array) -> Array:
+    def frozen(running: Node, new: Array, old: Array, result: Var) -> Array:
+        """A carry that nothing reads after the loop may go on changing in finished lanes."""
         if not isinstance(old, Stored):
-            return merging.either(scope, running, new, old)
-        if _is_update(new, old):
+            return merging.either(scope, running, new, old) if result.is_read else new
+        if is_update(new, old):
             return new
         return Stored(b, old.dtype, scope.write(Op.STORE, old.buffers, scope.whole(new), running))
 
     def advance(running: Node, nodes: list[Node]) -> list[Node]:
-        kept = _unpacked(scope, [*start, *compress(start, counts)], nodes)
+        kept = unpacked(scope, nodes, first)
         kept, unfrozen = kept[: len(start)], iter(kept[len(start) :])
         old = [next(unfrozen) if flag else x for x, flag in zip(kept, counts, strict=True)]
         new = scope.run(body, [*constants[split:], *old], running)
         if is_batched:
-            held = scope.reusable(holds(old, running))
-            new = list(map(functools.partial(where_held, held), new, old))
-        following = list(map(functools.partial(frozen, running), new, kept))
+            going = scope.reusable(holds(old, running))
+            new = list(map(functools.partial(where_held, going), new, old))
+        following = list(map(functools.partial(frozen, running), new, kept, step.outputs))
         # The test reads the unfrozen entries, which keeps the selects off the critical path.
         tested = [y if isinstance(y, Stored) else x for x, y in zip(new, following, strict=True)]
-        return [runs(tested, running), *_packed(scope, [*following, *compress(new, counts)])]
+        return [runs(tested, running), *packed(scope, [*following, *compress(new, counts)], first)]
 
-    start = [x if scope.unrolls(x.shape) else scope.stored(x) for x in args[carried:]]
+    start = held(scope, args[carried:], body, body.inputs[carried - split :])
     # The body has its own copy of each counter, which goes on in finished lanes. All lanes then
     # share it, and what it indexes is one plain access.
-    counts = [x.dtype.kind == "i" and x.size == 1 for x in start]
-    first = _packed(scope, [*start, *compress(start, counts)])
-    final = b.while_loop(runs(start, scope.active), first, advance)
-    return list(map(functools.partial(_rebased, scope), _unpacked(scope, start, final), start))
+    counts = [x.dtype.kind == "i" and x.shape == () and x.is_read for x in step.outputs]
+    first = [*start, *compress(start, counts)]
+    final = b.while_loop(runs(start, scope.active), packed(scope, first, first), advance)
+    return list(map(functools.partial(rebased, scope), unpacked(scope, final, start), start))
 
 
 def _while_counts(step: Step) -> tuple[int, int]:
@@ -227,8 +193,9 @@ def _scan_loop(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
         step.params["length"],
         compat.scan_counts(step.params),
     )
-    start = [x if scope.unrolls(x.shape) else scope.stored(x) for x in args[constants:][:carries]]
-    first, outputs = _packed(scope, start), step.outputs[carries:]
+    (body,), places = step.bodies, slice(constants, constants + carries)
+    start = held(scope, args[places], body, body.inputs[places])
+    first, outputs = packed(scope, start, start), step.outputs[carries:]
     empty = [scope.buffers(Op.EMPTY, y) for y in outputs]
     reverse, in_place = step.params["reverse"], list[list[bool]]()
 
@@ -238,12 +205,12 @@ def _scan_loop(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
 
     def steps_from(low: Position, count: int, nodes: Sequence[Node]) -> list[Node]:
         """Those whose inputs lie from `low` on. Their outputs are stored in the order of memory."""
-        carry = old = _unpacked(scope, start, nodes)
+        carry = old = unpacked(scope, nodes, start)
         places, results = [indices.plus(b, low, k) for k in range(count)], {}
         for i in places[:: -1 if reverse else 1]:
             carry, results[i] = _scan_step(scope, step, args, carry, i)
-        in_place.append(list(map(_is_update, carry, old)))
-        following = _packed(scope, carry)
+        in_place.append(list(map(is_update, carry, old)))
+        following = packed(scope, carry, start)
         for k, buffers in enumerate(buffers_in(nodes)):
             for i in places:
                 buffers = scope.write(Op.STORE, buffers, _at(scope, i, results[i][k]), b.true)
@@ -269,10 +236,10 @@ def _scan_loop(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
     final = loop(0, turns, width, [*first, *(x for buffers in empty for x in buffers)])
     final = loop(length - left, left, 1, final)
     carry = zip(
-        _unpacked(scope, start, final), start, map(all, zip(*in_place, strict=True)), strict=True
+        unpacked(scope, final, start), start, map(all, zip(*in_place, strict=True)), strict=True
     )
     return [
-        *(_rebased(scope, x, old) if is_update else x for x, old, is_update in carry),
+        *(rebased(scope, x, old) if kept else x for x, old, kept in carry),
         *(
             Stored(b, y.dtype, buffers)
             for y, buffers in zip(outputs, buffers_in(final), strict=True)
@@ -316,9 +283,10 @@ def _branch(scope: Scope, block: Block, taken: Node, args: Sequence[Array]) -> l
     mark, earlier, b.stopped = b.mark(), b.stopped, b.false
     values = scope.run(block, args, taken)
     stops, b.stopped = b.stopped, b(Op.OR, earlier, b.stopped)
-    if taken.op is Op.CONST or not all(scope.unrolls(x.shape) for x in values):
+    if taken.op is Op.CONST or not all(map(scope.is_unrolled, values)):
         return values
-    results = [*_packed(scope, values), stops]
+    like = [scope.filled(x, 0) for x in values]
+    results = [*packed(scope, values, like), stops]
     inner = b.branch(mark, results)
     uses_scratch = any(x.is_scratch for node in flattened(inner) for x in (node, *node.args))
     # In a row kernel, what is worked out once for the row must not join a sweep.
@@ -327,7 +295,7 @@ def _branch(scope: Scope, block: Block, taken: Node, args: Sequence[Array]) -> l
         return values
     *results, stops = b.when(taken, inner, results)
     b.stopped = b(Op.OR, earlier, stops)
-    return _unpacked(scope, values, results)
+    return unpacked(scope, results, like)
 
 
 def _cond(scope: Scope, step: Step, index: Array, *args: Array) -> list[Array]:
@@ -344,11 +312,11 @@ def _cond(scope: Scope, step: Step, index: Array, *args: Array) -> list[Array]:
         given = [Stored(b, x.dtype, x.buffers) if isinstance(x, Stored) else x for x in operands]
         results = _branch(scope, block, taken, given)
         for k, new in enumerate(results):
-            updated = [j for j, old in enumerate(given) if _is_update(new, old)]
+            updated = [j for j, old in enumerate(given) if is_update(new, old)]
             if not merged and updated and updated[0] not in handed.values():
                 handed[k] = updated[0]
             if handed.get(k) in updated:
-                results[k] = operands[handed[k]] = _rebased(scope, new, args[handed[k]])
+                results[k] = operands[handed[k]] = rebased(scope, new, args[handed[k]])
             elif merged:
                 handed.pop(k, None)
                 results[k] = merging.either(scope, reached, new, merged[k])

@@ -87,7 +87,7 @@ def _updated(
 
     if scope.pulls and count > rows.MAX_PICKS:
         raise rows.moves_row()
-    if scope.pulls or (scope.unrolls(x.shape) and scope.unrolls(writes.shape)):
+    if scope.pulls or (scope.is_unrolled(x) and scope.unrolls(writes.shape)):
         each = [writes.write(index) for index in np.ndindex(writes.shape)]
         selects = sum(
             math.prod(n for i, n in zip(position, x.shape, strict=True) if isinstance(i, Node))

@@ -54,8 +54,10 @@ readme() {
 
 exhaustive() { "$VENV/bin/pytest" -q -p no:cacheprovider -n auto -m exhaustive; }
 
+libraries() { "$VENV/bin/pytest" -q -p no:cacheprovider -n auto -m '' tests/libraries; }
+
 tools() {
-  requirements lint examples compiler >"$CI_WORK/tools.txt"
+  requirements lint examples compiler libraries >"$CI_WORK/tools.txt"
   "$VENV/bin/pip" install -q --no-compile -r "$CI_WORK/tools.txt" build pybind11 'setuptools>=77'
   "$VENV/bin/python" -m build --sdist --no-isolation --outdir "$CI_WORK/dist" >/dev/null
 }
@@ -129,6 +131,7 @@ examples() {
   "$VENV/bin/python" examples/denoise.py --steps 5 --out denoised.png
   "$VENV/bin/python" examples/kepler.py --steps 20 --out kepler.png
   "$VENV/bin/python" examples/forecast.py --steps 5 --out forecast.png
+  "$VENV/bin/python" examples/epidemic.py --scenarios 64 --out epidemic.png
   "$VENV/bin/python" examples/gpt2.py --tokens 4 --steps 2
   "$VENV/bin/python" -m benchmarks --filter 'subtract float32 1024$' --out results
   "$VENV/bin/python" -m benchmarks.programs --filter '3 x 3 inverse' --out results

@@ -1,8 +1,8 @@
 /* The contract between the runtime, compiled once, and each kernel, compiled on demand.
  *
  * A library exports a `jk_kernel` for each kernel in it. The runtime cuts the arrays into
- * blocks of rows and columns, and calls `run` on each. Such a kernel knows no shape. One whose items
- * are arrays knows their shapes and strides, and has `run_items` in its place.
+ * blocks of rows and columns, and calls `run` on each. Such a kernel knows no shape. One whose
+ * items are arrays knows their shapes and strides, and has `run_items` in its place.
  */
 #pragma once
 

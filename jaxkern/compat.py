@@ -63,7 +63,7 @@ def random_bits(words: Any, width: int, shape: tuple[int, ...], streams: int) ->
 
 
 def gamma_sampler() -> Callable[..., Any]:
-    """What `random_gamma` lowers to. Only JAX's own steps draw the same numbers, and they are private."""
+    """What `random_gamma` lowers to. It is private, but only it draws the same numbers."""
     core = importlib.import_module("jax._src.random.core")
     return getattr(core, "_gamma_impl_local", None) or core._gamma_impl
 

@@ -70,8 +70,9 @@ def check_arrays(name: str, operands: Sequence[Any], keywords: Mapping[str, Any]
                 f"an array of dtype {x.dtype}" if hasattr(x, "dtype") else f"a {type(x).__name__}"
             )
             raise TypeError(
-                f"{name}() got {what} as operand {label}{jax.tree_util.keystr(path)}. An operand is "
-                f"an array or a scalar of numbers, or a pytree of them. {_advice(x, bool(path))}."
+                f"{name}() got {what} as operand {label}{jax.tree_util.keystr(path)}. An operand "
+                f"is an array or a scalar of numbers, or a pytree of them. "
+                f"{_advice(x, bool(path))}."
             ) from None
 
 

@@ -106,12 +106,12 @@ def together(wrap, found):
 
 def differentiable(mode, entry):
     """The operands by which plain JAX can differentiate a function. jaxkern has no part in this."""
-    plain, args = together(jax.vmap, [entry])
+    plain, args = together(lambda f: jax.jit(jax.vmap(f)), [entry])
 
     def works(keys):
         try:
-            jax.eval_shape(lambda args: derivative(mode, plain, args, keys), args)
-        except (NotImplementedError, ValueError, TypeError):
+            jax.jit(lambda args: derivative(mode, plain, args, keys)).lower(args)
+        except (NotImplementedError, ValueError, TypeError, jax.errors.UnexpectedTracerError):
             return False
         return True
 

@@ -223,8 +223,9 @@ class ValuesTest(Checks):
 
         function, x = functools.partial(repeat, 4, step), 2 * self.normal(40, np.float64)
         got, want = (harness.with_gradients(wrap(function), [x]) for wrap in (E, jax.vmap))
-        # The slope of tanh is 1 - tanh**2.
-        self.assertClose(got, want, scale=1)
+        # The slope of tanh is 1 - tanh**2. Those terms are times exp(c), which is up to 20 before
+        # tanh rounds to 1.
+        self.assertClose(got, want, scale=20)
 
     def test_a_while_loop_under_vmap_inside(self, backend):
         self.use(backend)

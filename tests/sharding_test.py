@@ -196,7 +196,8 @@ class FourDevicesTest(harness.TestCase):
 
         def mapped(vmap):
             item = lambda x, w: jnp.cumsum(jnp.sin(x * w)) * (x @ w)  # noqa: E731
-            return TRANSFORMS[transform](vmap(vmap(item, (0, None)), (0, None)))
+            rows = vmap(item, (0, None))
+            return TRANSFORMS[transform](rows if "vmap" in transform else vmap(rows, (0, None)))
 
         self.check(mapped(jk.vmap), mapped(jax.vmap), args, native=True)
 

@@ -98,7 +98,7 @@ class ArraysTest(Checks):
     def check(self, function, backend):
         self.use(backend)
         for shape in SHAPES:
-            # Under the interpreter each access costs a check of its bounds, which is slow to compile.
+            # Under the interpreter each access has a bounds check, which is slow to compile.
             args = self.normal((19, *shape), F64), np.arange(-4, 15)
             self.assertAsJax(function, *args, gradients=backend == "native")
 

@@ -1,7 +1,7 @@
 """Whole programs, each run on a batch of items: jk.vmap beside jax.vmap, Numba and Dr.Jit.
 
 To add a program, give it a row in `cases.py`, and a function of the same name in `inputs.py` and
-`with_jax.py`. A peer runs it if the peer's module has that name too.
+`with_jax.py` or `with_libraries.py`. A peer runs it if the peer's module has that name too.
 
 The functions here are the factories that `benchmarks.worker` calls. Each imports its own library,
 as a contender's interpreter need not have the others.

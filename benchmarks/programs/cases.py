@@ -1,6 +1,7 @@
 """What is measured: a program, its size, and the speed-up over XLA that it should reach."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,9 @@ class Case:
       statics: keyword arguments of the program, which are known when it is compiled.
       twin: what jaxkern puts in the place of `jax.vmap`.
       signed: false if the sign of a result is arbitrary.
+      strays: the share of entries that may differ from XLA's, because rounding decides whether a
+        draw or a step is accepted.
+      compared: how many of the results are compared, if chaos parts the others from XLA's.
     """
 
     title: str
@@ -31,6 +35,8 @@ class Case:
     statics: dict[str, int] = dataclasses.field(default_factory=dict)
     twin: str = "vmap"
     signed: bool = True
+    strays: float = 0
+    compared: int | None = None
 
     @property
     def name(self) -> str:
@@ -41,19 +47,17 @@ class Case:
         return [np.array(x, np.float32, order="C") for x in made]
 
 
-def _ode(
-    title: str, program: str, items: int, steps: int, target: float, twin: str = "vmap"
-) -> Case:
-    """The operands of an ODE do not show its number of steps."""
-    return Case(title, program, items, steps, target=target, statics={"steps": steps}, twin=twin)
+def _looped(title: str, program: str, items: int, steps: int, target: float, **more: Any) -> Case:
+    """A program whose operands do not show its number of steps."""
+    return Case(title, program, items, steps, target=target, statics={"steps": steps}, **more)
 
 
 def _lorenz(items: int, steps: int, target: float = 5) -> Case:
-    return _ode("Lorenz", "lorenz", items, steps, target)
+    return _looped("Lorenz", "lorenz", items, steps, target)
 
 
 def _lorenz_gradient(items: int, steps: int) -> Case:
-    return _ode("Lorenz, gradient", "lorenz_gradient", items, steps, 8)
+    return _looped("Lorenz, gradient", "lorenz_gradient", items, steps, 8)
 
 
 CASES = [
@@ -70,9 +74,22 @@ CASES = [
     Case("3 x 3 product", "product", 2**17, target=2),
     Case("rotation by a quaternion", "rotate", 2**17, target=1.5),
     Case("tridiagonal solve", "tridiagonal", 10_000, 100, target=3),
-    _ode("neural ODE 3-32-3, gradient", "neural_ode_gradient", 4096, 50, 3),
-    _ode("element-wise ODE 3-8-3, gradient", "scalar_ode_gradient", 10_000, 50, 2, "elementwise"),
+    _looped("neural ODE 3-32-3, gradient", "neural_ode_gradient", 4096, 50, 3),
+    _looped(
+        "element-wise ODE 3-8-3, gradient", "scalar_ode_gradient", 10_000, 50, 2, twin="elementwise"
+    ),
     Case("interp", "interp", 2**20, 1000, target=5),
+    Case("diffrax Tsit5", "tsit5", 2048, target=8),
+    Case("diffrax Tsit5, gradient", "tsit5_gradient", 2048, target=5),
+    Case("diffrax Kvaerno5, stiff", "kvaerno5", 2048, target=10),
+    _looped("BlackJAX NUTS", "nuts", 64, 100, 10, strays=0.05, compared=1),
+    _looped("BlackJAX NUTS", "nuts", 4, 100, 3, compared=1),
+    Case("Optimistix Levenberg-Marquardt", "levenberg_marquardt", 4096, 20, target=8, strays=0.01),
+    _looped("Asian option", "asian", 16_384, 250, 5),
+    _looped("Asian option, sensitivities", "asian_gradient", 16_384, 250, 5),
+    Case("gamma", "gamma", 2**16, target=8, strays=0.01),
+    Case("poisson", "poisson", 2**16, target=8, strays=0.01),
+    _looped("gymnax rollout", "rollout", 2048, 100, 5, strays=0.01),
 ]
 
 # A case, what grows tenfold, and the larger case.

@@ -1,4 +1,4 @@
-"""Compiles a program of `with_jax` for XLA or for jaxkern.
+"""Compiles a program of `with_jax` or `with_libraries` for XLA or for jaxkern.
 
 Each function loads the libraries and the operands, and returns the work of a first call undone.
 """
@@ -25,8 +25,16 @@ def with_jaxkern(case: Case) -> Callable[[], Run]:
     return _builder(case, getattr(jk, case.twin), lambda: jk.backend("native"))
 
 
+def _program(name: str) -> Callable[..., Any]:
+    if hasattr(with_jax, name):
+        return getattr(with_jax, name)
+    from benchmarks.programs import with_libraries  # Only its own programs need its imports.
+
+    return getattr(with_libraries, name)
+
+
 def _builder(case: Case, vmap: with_jax.Vmap, context: Callable[[], Any]) -> Callable[[], Run]:
-    function = functools.partial(getattr(with_jax, case.program), vmap, **case.statics)
+    function = functools.partial(_program(case.program), vmap, **case.statics)
     args = jax.block_until_ready(jax.device_put(case.operands()))
 
     def build() -> Run:

@@ -92,42 +92,42 @@ lorenz_gradient = lorenz
 kalman_gradient = kalman
 
 
-def tsit5(rng: np.random.Generator, items: int, steps: int) -> list[np.ndarray]:
-    return [rng.uniform(1, 3, (items, 2)), rng.uniform(0.6, 1.4, (items, 4))]
+def tsit5(rng: Generator, items: int, steps: int) -> Operands:
+    return rng.uniform(1, 3, (items, 2)), rng.uniform(0.6, 1.4, (items, 4))
 
 
 tsit5_gradient = tsit5
 
 
-def kvaerno5(rng: np.random.Generator, items: int, steps: int) -> list[np.ndarray]:
-    return [rng.uniform([1.8, -0.1], [2.2, 0.1], (items, 2)), rng.uniform(100, 300, items)]
+def kvaerno5(rng: Generator, items: int, steps: int) -> Operands:
+    return rng.uniform([1.8, -0.1], [2.2, 0.1], (items, 2)), rng.uniform(100, 300, items)
 
 
-def nuts(rng: np.random.Generator, items: int, steps: int) -> list[np.ndarray]:
+def nuts(rng: Generator, items: int, steps: int) -> Operands:
     """Rubin's eight schools: the effect of coaching in each, and its standard error."""
     effects, errors = [28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]
-    return [rng.normal(size=(items, 10)), np.array(effects), np.array(errors)]
+    return rng.normal(size=(items, 10)), np.array(effects), np.array(errors)
 
 
-def levenberg_marquardt(rng: np.random.Generator, items: int, steps: int) -> list[np.ndarray]:
+def levenberg_marquardt(rng: Generator, items: int, steps: int) -> Operands:
     times, (height, rate, floor) = np.linspace(0, 4, steps), rng.uniform(0.5, 2, (3, items, 1))
-    return [times, height * np.exp(-rate * times) + floor + rng.normal(0, 0.01, (items, steps))]
+    return times, height * np.exp(-rate * times) + floor + rng.normal(0, 0.01, (items, steps))
 
 
-def asian(rng: np.random.Generator, items: int, steps: int) -> list[np.ndarray]:
-    return [rng.uniform(95, 105, items), np.array([0.03, 0.2])]
+def asian(rng: Generator, items: int, steps: int) -> Operands:
+    return rng.uniform(95, 105, items), np.array([0.03, 0.2])
 
 
 asian_gradient = asian
 
 
-def gamma(rng: np.random.Generator, items: int, steps: int) -> list[np.ndarray]:
-    return [rng.uniform(0.5, 5, items)]
+def gamma(rng: Generator, items: int, steps: int) -> Operands:
+    return (rng.uniform(0.5, 5, items),)
 
 
-def poisson(rng: np.random.Generator, items: int, steps: int) -> list[np.ndarray]:
-    return [rng.uniform(1, 30, items)]
+def poisson(rng: Generator, items: int, steps: int) -> Operands:
+    return (rng.uniform(1, 30, items),)
 
 
-def rollout(rng: np.random.Generator, items: int, steps: int) -> list[np.ndarray]:
-    return [rng.normal(size=shape) for shape in [(items, 16), (16, 4), (2, 16)]]
+def rollout(rng: Generator, items: int, steps: int) -> Operands:
+    return tuple(rng.normal(size=shape) for shape in [(items, 16), (16, 4), (2, 16)])

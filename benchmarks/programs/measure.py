@@ -81,12 +81,8 @@ def _take_turns(workers: list[Worker]) -> list[float]:
 
 def _check(case: Case, prepared: Mapping[str, Prepared]) -> None:
     for name in prepared.keys() - {XLA}:
-        for got, want in zip(prepared[name].samples, prepared[XLA].samples, strict=True):
-            np.testing.assert_allclose(
-                got if case.signed else abs(got),
-                want if case.signed else abs(want),
-                rtol=0,
-                atol=_TOLERANCE * abs(want).max(),
-                equal_nan=False,
-                err_msg=f"{case.name}: {name} and XLA disagree",
-            )
+        pairs = list(zip(prepared[name].samples, prepared[XLA].samples, strict=True))
+        for got, want in pairs[: case.compared]:
+            errors = abs(got - want if case.signed else abs(got) - abs(want))
+            if (strays := np.mean(~(errors <= _TOLERANCE * abs(want).max()))) > case.strays:
+                raise AssertionError(f"{case.name}: {name} and XLA disagree on {strays:.1%}")

@@ -3,21 +3,23 @@
 import functools
 from typing import Any
 
+import blackjax
+import diffrax
+import gymnax
 import jax
 import jax.numpy as jnp
+import optimistix
 from jax import Array, lax
 
-from benchmarks.programs.with_jax import Vmap
+from benchmarks.programs.with_jax import Pair, Vmap
 
 
 def _keys(like: Array) -> Array:
     return jax.random.split(jax.random.key(0), len(like))
 
 
-def _solve_predators(start: Array, rates: Array) -> Array:
-    import diffrax
-
-    def slope(t: Array, y: Array, rates: Array) -> Array:
+def solve_predators(start: Array, rates: Array) -> diffrax.Solution:
+    def slope(t: Any, y: Array, rates: Array) -> Array:
         prey, predators = y
         meetings = prey * predators
         return jnp.array(
@@ -34,11 +36,11 @@ def _solve_predators(start: Array, rates: Array) -> Array:
         args=rates,
         saveat=diffrax.SaveAt(ts=jnp.linspace(0, 10, 20)),
         stepsize_controller=diffrax.PIDController(rtol=1e-5, atol=1e-6),
-    ).ys
+    )
 
 
 def tsit5(vmap: Vmap, starts: Array, rates: Array) -> Array:
-    return vmap(_solve_predators)(starts, rates)
+    return vmap(lambda start, rates: solve_predators(start, rates).ys)(starts, rates)
 
 
 def tsit5_gradient(vmap: Vmap, starts: Array, rates: Array) -> Array:
@@ -46,9 +48,7 @@ def tsit5_gradient(vmap: Vmap, starts: Array, rates: Array) -> Array:
 
 
 def kvaerno5(vmap: Vmap, starts: Array, stiffness: Array) -> Array:
-    import diffrax
-
-    def van_der_pol(t: Array, y: Array, mu: Array) -> Array:
+    def van_der_pol(t: Any, y: Array, mu: Array) -> Array:
         return jnp.array([y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]])
 
     def solve(start: Array, mu: Array) -> Array:
@@ -68,17 +68,13 @@ def _schools_density(effects: Array, errors: Array, x: Array) -> Array:
     return prior - jnp.sum(((effects - mean - spread * offsets) / errors) ** 2) / 2
 
 
-def nuts_draws(
-    vmap: Vmap, starts: Array, effects: Array, errors: Array, steps: int
-) -> tuple[Array, Array]:
+def nuts_draws(vmap: Vmap, starts: Array, effects: Array, errors: Array, steps: int) -> Pair:
     """Each chain's draws, and how many steps each of them took."""
-    import blackjax
-
     density = functools.partial(_schools_density, effects, errors)
     sampler = blackjax.nuts(density, 0.3, jnp.ones(10).at[0].set(10))
 
-    def chain(key: Array, start: Array) -> tuple[Array, Array]:
-        def step(state: Any, key: Array) -> tuple[Any, tuple[Array, Array]]:
+    def chain(key: Array, start: Array) -> Pair:
+        def step(state: Any, key: Array) -> tuple[Any, Pair]:
             state, info = sampler.step(key, state)
             return state, (state.position, info.num_integration_steps)
 
@@ -87,19 +83,17 @@ def nuts_draws(
     return vmap(chain)(_keys(starts), starts)
 
 
-def nuts(vmap: Vmap, *operands: Array, steps: int) -> tuple[Array, Array]:
-    draws, _ = nuts_draws(vmap, *operands, steps)  # type: ignore[call-arg, arg-type]
+def nuts(vmap: Vmap, starts: Array, effects: Array, errors: Array, *, steps: int) -> Pair:
+    draws, _ = nuts_draws(vmap, starts, effects, errors, steps)
     return draws[:, :2], draws
 
 
 def levenberg_marquardt(vmap: Vmap, times: Array, measured: Array) -> Array:
-    import optimistix
-
     def residuals(p: Array, measured: Array) -> Array:
         return p[0] * jnp.exp(-p[1] * times) + p[2] - measured
 
     def fit(measured: Array) -> Array:
-        solver = optimistix.LevenbergMarquardt(rtol=1e-4, atol=1e-4)
+        solver: Any = optimistix.LevenbergMarquardt(rtol=1e-4, atol=1e-4)
         return optimistix.least_squares(
             residuals, solver, jnp.array([1.0, 1, 0]), measured, throw=False
         ).value
@@ -111,7 +105,7 @@ def _asian_price(vmap: Vmap, spots: Array, market: Array, steps: int) -> Array:
     def payoff(key: Array, spot: Array) -> Array:
         rate, volatility = market
 
-        def step(price: Array, key: Array) -> tuple[Array, Array]:
+        def step(price: Array, key: Array) -> Pair:
             shock = volatility * jax.random.normal(key) / steps**0.5
             price = price * jnp.exp((rate - volatility**2 / 2) / steps + shock)
             return price, price
@@ -126,7 +120,7 @@ def asian(vmap: Vmap, spots: Array, market: Array, *, steps: int) -> Array:
     return _asian_price(vmap, spots, market, steps)
 
 
-def asian_gradient(vmap: Vmap, spots: Array, market: Array, *, steps: int) -> tuple[Array, Array]:
+def asian_gradient(vmap: Vmap, spots: Array, market: Array, *, steps: int) -> Pair:
     return jax.value_and_grad(lambda market: _asian_price(vmap, spots, market, steps))(market)
 
 
@@ -140,8 +134,6 @@ def poisson(vmap: Vmap, rates: Array) -> Array:
 
 def rollout(vmap: Vmap, biases: Array, first: Array, second: Array, *, steps: int) -> Array:
     """The reward of a small policy on the cart and pole, with a bias of its own for each item."""
-    import gymnax
-
     world, settings = gymnax.make("CartPole-v1")
 
     def episode(key: Array, bias: Array) -> Array:
@@ -152,8 +144,9 @@ def rollout(vmap: Vmap, biases: Array, first: Array, second: Array, *, steps: in
             return (seen, state), reward - abs(seen[2])
 
         starting, running = jax.random.split(key)
-        return lax.scan(step, world.reset(starting, settings), jax.random.split(running, steps))[
-            1
-        ].sum()
+        _, rewards = lax.scan(
+            step, world.reset(starting, settings), jax.random.split(running, steps)
+        )
+        return rewards.sum()
 
     return vmap(episode)(_keys(biases), biases)

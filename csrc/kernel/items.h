@@ -53,13 +53,14 @@ struct Group {
     using V = Vec<Raw<T>, N>;
     const Raw<T>* const start = item<Raw<T>, Number, Step>();
     if constexpr (Step == 0) {
-      return decoded<T>(lookup<V, Often && Inline>(start, offset));
+      return decoded<T>(lookup < V, Often && Inline > (start, offset));
     } else if constexpr (!is_shared<Offset>) {
-      return decoded<T>(call<Often && Inline, load_each<V, Offset>>(start, Step, count(), offset));
+      return decoded<T>(call < Often && Inline, load_each < V,
+                        Offset >> (start, Step, count(), offset));
     } else if constexpr (Step == 1) {
       return decoded<T>(part.template load<V>(reinterpret_cast<const char*>(start + offset)));
     } else {
-      return decoded<T>(call<Often && Inline, load_one<V>>(start + offset, Step, count()));
+      return decoded<T>(call < Often && Inline, load_one < V >> (start + offset, Step, count()));
     }
   }
 
@@ -67,7 +68,7 @@ struct Group {
   template <class T, int Number, i64 Step, bool Inline, int Count>
   JK_INLINE auto load_run(T, Port<Number, Step, Inline>, i64 offset, Indices<Count>) const {
     const T* const start = item<T, Number, Step>() + offset;
-    return call<Often && Inline, load_several<Vec<T, N>, Count>>(start, Step, count());
+    return call < Often && Inline, load_several < Vec<T, N>, Count >> (start, Step, count());
   }
 
   template <class T, int Number, i64 Step, bool Inline, class Offset, class V>
@@ -181,7 +182,8 @@ struct Items {
   // Adds the lanes of sums that were kept in scratch to their output.
   template <int Number, class V>
   JK_INLINE void add_lanes(Port<Number, 0>, const V* sums, i64 size) const {
-    for (i64 i = 0; i < size; ++i) reinterpret_cast<f64*>(operands[Number])[i] += sum_of_lanes(sums[i]);
+    for (i64 i = 0; i < size; ++i)
+      reinterpret_cast<f64*>(operands[Number])[i] += sum_of_lanes(sums[i]);
   }
 
  private:
@@ -190,7 +192,8 @@ struct Items {
     constexpr int kStep = N * sizeof...(I);
     i64 first = 0;
     if constexpr (Twice) {
-      for (; first + kStep <= count; first += kStep) body(Group<Items, Whole, true>{*this, first + I * N, {}}...);
+      for (; first + kStep <= count; first += kStep)
+        body(Group<Items, Whole, true>{*this, first + I * N, {}}...);
     }
 #pragma GCC unroll 1
     for (; first < count; first += kStep) body(partial<!Twice>(first + I * N)...);

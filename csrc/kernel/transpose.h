@@ -86,7 +86,8 @@ JK_INLINE void store_pieces(Address address, int first, Square<V> x) {
   } else {
     Square<Vec<Lane<V>, lanes<V> / 2>> low, high;
 #pragma GCC unroll 4
-    for (int i = 0; i < K; ++i) low.rows[i] = low_half(x.rows[i]), high.rows[i] = high_half(x.rows[i]);
+    for (int i = 0; i < K; ++i)
+      low.rows[i] = low_half(x.rows[i]), high.rows[i] = high_half(x.rows[i]);
     store_pieces<Count>(address, first + lanes<V> / 2, high);
     store_pieces<Count>(address, first, low);
   }
@@ -104,7 +105,8 @@ JK_INLINE Square<V> load_transposed(Address address) {
     return x;
   } else {
 #pragma GCC unroll 4
-    for (int i = 0; i < kInPiece<Lane<V>>; ++i) x.rows[i] = detail::load_pieces<V, Count>(address, i);
+    for (int i = 0; i < kInPiece<Lane<V>>; ++i)
+      x.rows[i] = detail::load_pieces<V, Count>(address, i);
     return detail::transposed(x);
   }
 }

@@ -23,7 +23,7 @@ Buffer describe(const ffi::AnyBuffer& buffer) {
 
 // `axes` holds the row axes, or for a kernel of items, each buffer's strides along the domain.
 std::unique_ptr<Work> make_job(ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
-                              std::string_view key, Integers shape, Integers axes) {
+                               std::string_view key, Integers shape, Integers axes) {
   const jk_kernel* const kernel = find_kernel(key);
   if (!kernel) {
     throw std::invalid_argument(
@@ -44,7 +44,8 @@ std::unique_ptr<Work> make_job(ffi::RemainingArgs inputs, ffi::RemainingRets out
   for (size_t i = 0; i < outputs.size(); ++i) {
     buffers.push_back(describe(*outputs.get<ffi::AnyBuffer>(i).value()));
   }
-  if (kernel->run_items) return std::make_unique<ItemJob>(*kernel, span(shape), span(axes), buffers);
+  if (kernel->run_items)
+    return std::make_unique<ItemJob>(*kernel, span(shape), span(axes), buffers);
   return std::make_unique<Job>(*kernel, span(shape), span(axes), buffers);
 }
 

@@ -27,7 +27,8 @@ ItemJob::ItemJob(const jk_kernel& kernel, Span shape, Span strides,
       strides_(strides.data, strides.data + strides.size) {
   int64_t items = 1;
   bool valid = shape.size && strides.size == shape.size * buffers.size();
-  for (const int64_t size : shape_) valid &= size > 0 && !__builtin_mul_overflow(items, size, &items);
+  for (const int64_t size : shape_)
+    valid &= size > 0 && !__builtin_mul_overflow(items, size, &items);
   if (!valid) throw std::invalid_argument("its domain is empty, too large or without strides");
   for (size_t i = 0; i < buffers.size(); ++i) add_array(i, buffers[i]);
 
@@ -63,7 +64,8 @@ void ItemJob::add_array(int index, const Buffer& buffer) {
     array.sums = sums_in_task_;
     sums_in_task_ += round_up(reals, JK_SLOT_BYTES / sizeof(double));
   }
-  if (index >= kernel_.input_count) advise_huge_pages(array.data, array.size * bytes_of(array.dtype));
+  if (index >= kernel_.input_count)
+    advise_huge_pages(array.data, array.size * bytes_of(array.dtype));
   arrays_.push_back(array);
 }
 
@@ -92,7 +94,9 @@ void ItemJob::run_groups(int64_t task) const {
   thread_local std::vector<char*> operands;
   operands.resize(arrays_.size());
 
-  const auto start_of = [&](int64_t t) { return t * (groups_ / tasks_) + std::min(t, groups_ % tasks_); };
+  const auto start_of = [&](int64_t t) {
+    return t * (groups_ / tasks_) + std::min(t, groups_ % tasks_);
+  };
   const int64_t rank = shape_.size(), group = kernel_.lanes * kernel_.together;
   for (int64_t at = start_of(task), end = start_of(task + 1), taken; at < end; at += taken) {
     const int64_t first = at % groups_in_run_ * group;

@@ -1,8 +1,9 @@
 // One call of a kernel whose items are arrays. It reads them where they lie, so nothing is staged.
 //
 // Lanes run along the domain's last axis. A group is the items that the kernel takes at once, and a
-// task is a range of groups. Each task adds to its own copy of a summed output, in double precision,
-// and the copies are added in order. The tasks depend on the shapes alone, so sums repeat.
+// task is a range of groups. Each task adds to its own copy of a summed output, in double
+// precision, and the copies are added in order. The tasks depend on the shapes alone, so sums
+// repeat.
 #pragma once
 
 #include "domain.h"

@@ -34,7 +34,7 @@ struct Plan {
   Dims boxes;  // How many there are along each axis.
   int64_t tasks;
   int64_t kept_offset, own_offset, scratch_bytes;  // The kernel's own buffers come last.
-  double nanoseconds;  // A rough guess, for one thread.
+  double nanoseconds;                              // A rough guess, for one thread.
   std::vector<Layout> layouts;
 };
 

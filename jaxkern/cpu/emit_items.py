@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -167,7 +168,7 @@ class _ItemPrinter(Printer):
                 offsets = dict(sorted(offsets.items(), key=lambda item: item[1].constant))
             for run in runs(offsets, _PIECE_BYTES // part_dtype(self._ports[number]).itemsize):
                 # A store can wait for its run only if no other store comes in between.
-                is_chain = all(x.args[0] is last for last, x in zip(run, run[1:], strict=False))
+                is_chain = all(x.args[0] is last for last, x in itertools.pairwise(run))
                 if is_input or (is_chain and all(x.args[1].op is Op.CONST for x in run)):
                     self._runs.update(dict.fromkeys(run, run))
 

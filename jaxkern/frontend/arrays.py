@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -131,7 +132,7 @@ class Unrolled(Array):
     ) -> None:
         super().__init__(shape, dtype)
         self._b = b
-        self._entries = np.empty(len(entries), object)
+        self._entries: Any = np.empty(len(entries), object)
         self._entries[:] = entries
         self._entries = self._entries.reshape(shape)
 

@@ -1,4 +1,4 @@
-"""One entry of an array, as nodes, and the operations on it that have XLA's meaning at the edges."""
+"""One entry of an array, as nodes, and operations on it with XLA's meaning at the edges."""
 
 import dataclasses
 from collections.abc import Callable, Iterable

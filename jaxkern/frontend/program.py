@@ -84,7 +84,14 @@ class Program:
         self, function: Callable[..., Any], avals: Sequence[ShapedArray], **changes: Any
     ) -> Program:
         with self.settings():
-            return self.replace(jaxpr=jaxprs.trace(function, avals), **changes)
+            jaxpr = jaxprs.trace(function, avals)
+        if any(isinstance(x, jax.core.Tracer) for x in jaxpr.consts):
+            raise jax.errors.UnexpectedTracerError(
+                f"{self.origin.name}() has a custom derivative whose rule holds a traced value, as "
+                "a closure or in nondiff_argnums. That fails under jax.jit too. Make the value an "
+                "ordinary argument of the rule's function."
+            )
+        return self.replace(jaxpr=jaxpr, **changes)
 
 
 def _own_shapes(avals: Sequence[ShapedArray], rows: Flags) -> list[Shape]:

@@ -166,7 +166,7 @@ def _with_split_loops(jaxpr: ClosedJaxpr, mapped: Sequence[bool], alone: Alone) 
 
 
 class _SplitScan:
-    """A scan as two. The first has the shared carries, and hands each step's values to the second."""
+    """A scan as two. The first has the shared carries, and hands its values to the second."""
 
     def __init__(self, eqn: JaxprEqn, mapped: list[bool]) -> None:
         self._params, self._body = eqn.params, _without_jits(eqn.params["jaxpr"])

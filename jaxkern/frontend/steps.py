@@ -87,7 +87,7 @@ class Block:
 
     @functools.cached_property
     def reread(self) -> set[Var]:
-        """The variables that several loops read. Element-wise steps join the loop that reads them."""
+        """The variables that several loops read. An element-wise step joins its reader's loop."""
         readers: dict[Var, set[Any]] = collections.defaultdict(set)
         for var in self.outputs:
             readers[var].add(var)

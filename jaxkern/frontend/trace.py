@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxkern import errors
 from jaxkern.errors import Unsupported
@@ -63,8 +64,10 @@ class Trace:
 def item_type(x: Any, shape: Sequence[Any]) -> ShapedArray:
     """That of a piece of an array, on the mesh that the caller is on."""
     aval = x if isinstance(x, ShapedArray) else jax.typeof(x)
-    varying = aval.manual_axis_type if not jax.sharding.get_abstract_mesh().empty else None
-    place = {"manual_axis_type": varying} if varying and varying.varying else {}
+    mesh, place = jax.sharding.get_abstract_mesh(), {}
+    if not mesh.empty and aval.manual_axis_type.varying:
+        sharding = NamedSharding(mesh, PartitionSpec())
+        place = {"sharding": sharding, "manual_axis_type": aval.manual_axis_type}
     return ShapedArray(tuple(shape), aval.dtype, aval.weak_type, **place)
 
 

@@ -106,10 +106,9 @@ class Buffers:
 
         def step(i: Array, _: None) -> None:
             index = [lax.broadcast(i, ones)]
-            is_stored = isinstance(source, Storage)
-            value = (
-                flat(source).load(index, to.dtype) if is_stored else full(ones, to.dtype.type(0))
-            )  # type: ignore[arg-type]
+            value = full(ones, to.dtype.type(0))
+            if isinstance(source, Storage):
+                value = flat(source).load(index, to.dtype)
             flat(to).store(index, value)
 
         self._machine.barrier()

@@ -113,7 +113,7 @@ class Builder:
         return None
 
     def _halved(self, x: Node, times: int) -> Node:
-        """A quotient by a power of two. A shift rounds down, so a negative number is raised first."""
+        """A quotient by a power of two. A shift rounds down, so a negative is raised first."""
         if x.dtype.kind == "i":
             sign = self(Op.SHR, x, 8 * x.dtype.itemsize - 1)
             x = self(Op.ADD, x, self(Op.AND, sign, (1 << times) - 1))

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections.abc import Callable
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -54,11 +55,11 @@ class Spec:
     kinds: str = "biuf"
     cost: int = 1
     fold: Callable[..., Any] | None = None
-    attribute: type = type(None)
+    attribute: type = NoneType
     is_maths: bool = False
 
 
-def _source(attribute: type = type(None), kinds: str = "biuf", cost: int = 0) -> Spec:
+def _source(attribute: type = NoneType, kinds: str = "biuf", cost: int = 0) -> Spec:
     return Spec(Form.SOURCE, 0, kinds, cost, attribute=attribute)
 
 

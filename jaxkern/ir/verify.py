@@ -1,4 +1,4 @@
-"""Holds a graph to the table of operations, so that a fault of ours never becomes a wrong number."""
+"""Holds a graph to the table of operations, so that our faults never become wrong numbers."""
 
 from collections.abc import Collection, Sequence
 

@@ -18,7 +18,7 @@ _WEAK_ONES = {"i": 1, "f": 1.0}
 
 
 def _in_full_precision(function: Callable[..., Any]) -> Callable[..., Any]:
-    """An array may be float64 while x64 is off. JAX would cut the constants beside it to float32."""
+    """An array may be float64 while x64 is off. JAX would cut constants beside it to float32."""
 
     @functools.wraps(function)
     def traced(*args: Any, **kwargs: Any) -> Any:

@@ -121,7 +121,7 @@ def row_in_each_lane(launch: Launcher, call: Call, operands: Sequence[Any]) -> L
     def leave(y: Any, layout: Layout, is_row: bool) -> Any:
         if is_row:
             y = lax.reshape(y, [whole_rows(layout)[d] for d in order])
-            y = jnp.transpose(y, np.argsort(order))
+            y = jnp.transpose(y, np.argsort(order).tolist())
             y = (
                 jnp.sum(y, summed)
                 if (summed := [d for d in axes if y.shape[d] != layout.domain[d]])
@@ -136,7 +136,8 @@ def row_in_each_lane(launch: Launcher, call: Call, operands: Sequence[Any]) -> L
         tuple(call.shape[d] for d in batch),
         (),
         tuple(tuple(batch.index(d) for d in x if d in batch) for x in call.summed),
-        *(tuple(len(as_item(*port).before) for port in ports) for ports in (inputs, outputs)),
+        tuple(len(as_item(*port).before) for port in inputs),
+        tuple(len(as_item(*port).before) for port in outputs),
         call.backend,
     )
     return _through(

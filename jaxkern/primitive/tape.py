@@ -29,7 +29,7 @@ def is_too_long(transposed: ClosedJaxpr, row_length: Any) -> bool:
     """A row kernel has a tape for each element of its row."""
     results = {id(x) for x in transposed.jaxpr.outvars}
     kept = [
-        var.aval
+        jaxprs.type_of(var)
         for eqn in jaxprs.equations(transposed.jaxpr)
         if eqn.primitive.name == "scan"
         for var in eqn.outvars[compat.scan_counts(eqn.params)[1] :]

@@ -31,7 +31,7 @@ _WORTH_SKIPPING = 24
 # A scan is unrolled up to this much work for each entry that an array may be: if it is so short or
 # has so many small arrays that a loop would cost more, and if the program asks for it.
 _UNROLLED_WORK, _ASKED_WORK = 4, 400
-
+# Up to this cost, a step's loads and stores take longer than its maths.
 _CHEAP_STEP = 24
 
 Flows = Iterator[tuple[Var, Sequence[Var]]]
@@ -167,7 +167,7 @@ def _unrolled_scan(scope: Scope, step: Step, args: Sequence[Array]) -> list[Arra
 
 
 def _steps_in_a_turn(scope: Scope, step: Step, args: Sequence[Array]) -> int:
-    """A cheap step that reads one entry of an operand spends its time on that, unless it takes more."""
+    """Cheap steps go several at a time, so that their entries are read and written together."""
     inputs, _ = _scan_arrays(step)
     is_read = any(
         isinstance(x, Stored) and x.buffers[0].op is Op.INPUT and math.prod(piece.shape) == 1

@@ -130,11 +130,12 @@ register(
     "iota_2x32_shape",
     Rule(_counter, ("shape",), _refuse_long_draw, links=lambda step: axes.same_axes(*step.outputs)),
 )
-for _name, _function, _params in [
+_INLINED: list[tuple[str, Callable[..., Any], tuple[str, ...]]] = [
     ("random_seed", _seed, ("impl",)),
     ("random_split", _split, ("shape",)),
     ("random_fold_in", _fold_in, ()),
     ("random_bits", _bits, ("bit_width", "shape", "num_streams")),
     ("random_gamma", _gamma, ("log_space",)),
-]:
+]
+for _name, _function, _params in _INLINED:
     register(_name, Rule(params=_params, inline=functools.partial(_inlined, _function, _params)))

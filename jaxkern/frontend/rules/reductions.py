@@ -176,6 +176,10 @@ def _refuse_algorithm(step: Step) -> str | None:
     return f"it uses dot_general with the algorithm {precision}"
 
 
+def _logaddexp(x: Any, y: Any) -> Any:
+    return jnp.logaddexp(x, y)
+
+
 def _cumulative(op: Op | None, scope: Scope, step: Step, x: Array) -> Array:
     """Running totals by `op`; for None, by `logaddexp`."""
     b, axis, result = scope.b, step.params["axis"], step.output
@@ -183,7 +187,7 @@ def _cumulative(op: Op | None, scope: Scope, step: Step, x: Array) -> Array:
 
     def merge(total: Element, element: Element) -> Element:
         if op is None:
-            return on_elements(scope, block_of(jnp.logaddexp, (lane, lane)), [total, element])[0]
+            return on_elements(scope, block_of(_logaddexp, (lane, lane)), [total, element])[0]
         return combine(b, op, total, element)
 
     def place(others: Index, i: Position) -> Index:
@@ -214,7 +218,7 @@ def _cumulative(op: Op | None, scope: Scope, step: Step, x: Array) -> Array:
             if in_blocks:
                 total = merge(earlier, recent)
                 ends = indices.equal(
-                    b, indices.divide(b, *counter, SUM_BLOCK)[1:], (SUM_BLOCK - 1,)
+                    b, indices.divide(b, counter[0], SUM_BLOCK)[1:], (SUM_BLOCK - 1,)
                 )
                 earlier = elements.choose(b, ends, total, earlier)
                 recent = elements.choose(b, ends, start, recent)

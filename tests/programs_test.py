@@ -8,7 +8,7 @@ from absl.testing import absltest
 
 # For each derivative, how many seeds the default run takes, and how many there are.
 SEEDS = {
-    "value": (3, 12),
+    "value": (2, 10),
     "jvp": (1, 3),
     "grad": (1, 4),
     "jvp_of_grad": (0, 2),

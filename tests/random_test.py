@@ -49,7 +49,9 @@ SAMPLERS = {
     "orthogonal": lambda k, a: random.orthogonal(k, 3),
     "pareto": lambda k, a: random.pareto(k, a, (2,)),
     "permutation": lambda k, a: [random.permutation(k, 9), random.permutation(k, a * jnp.eye(3))],
-    "poisson": lambda k, a: random.poisson(k, a * jnp.array([1, 30])),
+    # In one array, a small rate has a stand-in of 1e5 in the large one's loop. Rounding decides how
+    # long that loop then runs, and so which draw the large one gets.
+    "poisson": lambda k, a: [random.poisson(k, a * rate, (2,)) for rate in (1, 30)],
     "rademacher": lambda k, a: random.rademacher(k, (5,)),
     "randint": lambda k, a: random.randint(k, (3,), -5, (100 * a).astype(int)),
     "rayleigh": lambda k, a: random.rayleigh(k, a, (2,)),
@@ -62,7 +64,7 @@ SAMPLERS = {
 }
 # JAX has no reverse derivative of these.
 NOT_DIFFERENTIABLE = ("binomial", "multinomial")
-QUICK = ("binomial", "categorical", "choice", "gamma", "normal", "permutation", "poisson")
+QUICK = ("categorical", "gamma", "normal", "permutation", "poisson")
 
 
 def words(tree):

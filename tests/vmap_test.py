@@ -93,29 +93,26 @@ def folds(x, i):
     ]
 
 
-@parameterized.parameters(*harness.BACKENDS)
 class ArraysTest(Checks):
-    def check(self, function, backend):
-        self.use(backend)
+    def check(self, function):
         for shape in SHAPES:
             # Under the interpreter each access has a bounds check, which is slow to compile.
             args = self.normal((19, *shape), F64), np.arange(-4, 15)
-            self.assertAsJax(function, *args, gradients=backend == "native")
+            self.assertAsJax(function, *args, gradients=self.backend == "native")
 
-    def test_moving_entries(self, backend):
-        self.check(moves, backend)
+    def test_moving_entries(self):
+        self.check(moves)
 
-    def test_reading_at_traced_positions(self, backend):
-        self.check(reads, backend)
+    def test_reading_at_traced_positions(self):
+        self.check(reads)
 
-    def test_writing_at_traced_positions(self, backend):
-        self.check(writes, backend)
+    def test_writing_at_traced_positions(self):
+        self.check(writes)
 
-    def test_products_and_reductions(self, backend):
-        self.check(folds, backend)
+    def test_products_and_reductions(self):
+        self.check(folds)
 
-    def test_the_order_of_a_sort(self, backend):
-        self.use(backend)
+    def test_the_order_of_a_sort(self):
         x = self.rng.choice(np.float32([np.nan, -np.inf, -1, -0.0, 0, 1, np.inf]), (21, 7))
 
         def function(x):
@@ -123,9 +120,7 @@ class ArraysTest(Checks):
 
         jax.tree.map(self.assertSame, jk.vmap(function)(x), jax.vmap(function)(x))
 
-    def test_a_while_loop_that_carries_a_buffer(self, backend):
-        self.use(backend)
-
+    def test_a_while_loop_that_carries_a_buffer(self):
         def function(n, x):
             def step(state):
                 i, kept, other = state
@@ -140,9 +135,7 @@ class ArraysTest(Checks):
             function, self.rng.integers(0, 130, 21), self.normal(21, F64), gradients=False
         )
 
-    def test_buffers_that_swap_or_are_read_after_a_write(self, backend):
-        self.use(backend)
-
+    def test_buffers_that_swap_or_are_read_after_a_write(self):
         def function(a, b):
             def step(carry, i):
                 a, b = carry
@@ -151,11 +144,11 @@ class ArraysTest(Checks):
 
             return lax.scan(step, (a, b), jnp.arange(30))
 
-        self.assertAsJax(function, *self.normal((2, 5, 70), F64), gradients=backend == "native")
+        self.assertAsJax(
+            function, *self.normal((2, 5, 70), F64), gradients=self.backend == "native"
+        )
 
-    def test_scans_in_scans(self, backend):
-        self.use(backend)
-
+    def test_scans_in_scans(self):
         def function(x, w):
             @jax.checkpoint
             def line(carry, xs):
@@ -169,8 +162,7 @@ class ArraysTest(Checks):
             function, self.normal((7, 20, 30), F64), self.normal((2, 2), F64) / 2, in_axes=(0, None)
         )
 
-    def test_tables(self, backend):
-        self.use(backend)
+    def test_tables(self):
         x, grid = self.rng.uniform(-1, 31, 101), np.sort(self.rng.uniform(0, 30, 300))
 
         def function(x, grid, values, image):
@@ -184,8 +176,7 @@ class ArraysTest(Checks):
         args = x, grid, self.normal(300, F64), self.normal((30, 20), F64)
         self.assertAsJax(function, *args, in_axes=(0, None, None, None), eps=1024)
 
-    def test_every_type_in_memory(self, backend):
-        self.use(backend)
+    def test_every_type_in_memory(self):
         dtypes = [
             "bool",
             "int8",
@@ -206,6 +197,11 @@ class ArraysTest(Checks):
         for axis in (0, 1):
             got, want = (vmap(function, axis, -1)(*args) for vmap in (jk.vmap, jax.vmap))
             jax.tree.map(np.testing.assert_array_equal, got, want)
+
+
+@harness.exhaustive
+class InterpretedArraysTest(ArraysTest):
+    backend = "interpret"
 
 
 def product(a, b):

@@ -1,7 +1,8 @@
-"""Whole programs, each run on a batch of items: jk.vmap beside jax.vmap, Numba and Dr.Jit.
+"""Whole programs, each run on a batch of items: jk.vmap beside jax.vmap and its peers.
 
 To add a program, give it a row in `cases.py`, and a function of the same name in `inputs.py` and
-`with_jax.py` or `with_libraries.py`. A peer runs it if the peer's module has that name too.
+`with_jax.py`, `with_long_axes.py` or `with_libraries.py`. A peer runs it if the peer's module has
+that name too.
 
 The functions here are the factories that `benchmarks.worker` calls. Each imports its own library,
 as a contender's interpreter need not have the others.
@@ -34,7 +35,15 @@ def xla(case: Case) -> Run:
 
 
 def numba(case: Case) -> Run | None:
-    function = getattr(_module("with_numba"), case.program, None)
+    return _on_numpy("with_numba", case)
+
+
+def keops(case: Case) -> Run | None:
+    return _on_numpy("with_keops", case)
+
+
+def _on_numpy(module: str, case: Case) -> Run | None:
+    function = getattr(_module(module), case.program, None)
     args = case.operands()
     return function and (lambda: function(*args, **case.statics))
 

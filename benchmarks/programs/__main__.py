@@ -13,7 +13,7 @@ from benchmarks.measure import OURS, XLA
 from benchmarks.programs import cases, measure, report
 from benchmarks.worker import Worker
 
-_NUMBA, _DRJIT = "Numba", "Dr.Jit"
+_NUMBA, _DRJIT, _KEOPS = "Numba", "Dr.Jit", "KeOps"
 
 
 def _options() -> argparse.Namespace:
@@ -24,7 +24,7 @@ def _options() -> argparse.Namespace:
         "--skip",
         nargs="*",
         default=[],
-        choices=(OURS, _NUMBA, _DRJIT),
+        choices=(OURS, _NUMBA, _DRJIT, _KEOPS),
         metavar="PEER",
         help="any of %(choices)s. XLA always runs, as results are checked against it",
     )
@@ -52,6 +52,8 @@ def _contenders(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
         found[_NUMBA] = {"factory": "programs.numba"}
     if importlib.util.find_spec("drjit"):
         found[_DRJIT] = {"factory": "programs.drjit_avx2" if options.avx2 else "programs.drjit"}
+    if importlib.util.find_spec("pykeops"):
+        found[_KEOPS] = {"factory": "programs.keops"}
     return {name: how for name, how in found.items() if name not in options.skip}
 
 

@@ -20,6 +20,7 @@ class Case:
       target: the time that XLA should take, over jaxkern's.
       statics: keyword arguments of the program, which are known when it is compiled.
       twin: what jaxkern puts in the place of `jax.vmap`.
+      xla: the program that XLA runs, if another formula suits it better.
       signed: false if the sign of a result is arbitrary.
       strays: the share of entries that may differ from XLA's, because rounding decides whether a
         draw or a step is accepted.
@@ -34,6 +35,7 @@ class Case:
     target: float
     statics: dict[str, int] = dataclasses.field(default_factory=dict)
     twin: str = "vmap"
+    xla: str | None = None
     signed: bool = True
     strays: float = 0
     compared: int | None = None
@@ -90,6 +92,23 @@ CASES = [
     Case("gamma", "gamma", 2**16, target=8, strays=0.01),
     Case("poisson", "poisson", 2**16, target=8, strays=0.01),
     _looped("gymnax rollout", "rollout", 2048, 100, 5, strays=0.01),
+    Case("Gaussian kernel product", "gaussian", 4096, 4096, target=20),
+    Case("Gaussian, all gradients", "gaussian_gradient", 4096, 4096, target=15),
+    Case("Gaussian, 8 right-hand sides", "gaussian_8_sides", 4096, 4096, target=8),
+    Case("Gaussian, 16 features", "gaussian_16", 4096, 4096, target=8),
+    Case("Gaussian, 64 features", "gaussian_64", 4096, 4096, target=1, xla="gaussian_by_products"),
+    Case("gravity", "gravity", 4096, 4096, target=35),
+    Case("Sinkhorn half step", "sinkhorn", 4096, 4096, target=15),
+    Case("8 nearest neighbours", "neighbours", 4096, 4096, target=10, strays=0.01),
+    Case("cumsum along rows", "cumsum", 1024, 1024, target=5, twin="rowwise"),
+    Case("cumsum down columns", "cumsum_down", 1024, 1024, target=5),
+    Case("linear recurrence", "recurrence", 1024, 1024, target=3, twin="rowwise"),
+    Case(
+        "linear recurrence, gradient", "recurrence_gradient", 1024, 1024, target=3, twin="rowwise"
+    ),
+    Case("median", "median", 2**16, 9, target=20, twin="rowwise"),
+    Case("rotary embedding", "rotary", 8192, 128, target=1.3, twin="rowwise"),
+    Case("SwiGLU on a split row", "swiglu", 1024, 2048, target=1.3, twin="rowwise"),
 ]
 
 # A case, what grows tenfold, and the larger case.

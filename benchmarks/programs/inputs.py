@@ -11,6 +11,7 @@ Operands = tuple[np.ndarray, ...]
 # Over a longer time, chaos would grow rounding errors until the contenders could not be compared.
 LORENZ_DURATION = 1.0
 ODE_STEP = 0.02
+SOFTENING, TEMPERATURE, NEIGHBOURS = 0.01, 0.1, 8
 
 # A point that drifts in the plane. The state is its position, which is observed, and its velocity.
 TRANSITION = (np.eye(4) + 0.1 * np.eye(4, k=2)).astype(np.float32)
@@ -131,3 +132,51 @@ def poisson(rng: Generator, items: int, steps: int) -> Operands:
 
 def rollout(rng: Generator, items: int, steps: int) -> Operands:
     return tuple(rng.normal(size=shape) for shape in [(items, 16), (16, 4), (2, 16)])
+
+
+def _clouds(rng: Generator, items: int, steps: int, features: int = 3) -> Operands:
+    """Two clouds, whose points are about as far apart whatever their number of features."""
+    return tuple(rng.normal(0, features**-0.5, (n, features)) for n in (items, steps))
+
+
+def gaussian(rng: Generator, items: int, steps: int) -> Operands:
+    return *_clouds(rng, items, steps), rng.normal(size=steps)
+
+
+def gaussian_8_sides(rng: Generator, items: int, steps: int) -> Operands:
+    return *_clouds(rng, items, steps), rng.normal(size=(steps, 8))
+
+
+def gaussian_16(rng: Generator, items: int, steps: int) -> Operands:
+    return *_clouds(rng, items, steps, 16), rng.normal(size=steps)
+
+
+def gaussian_64(rng: Generator, items: int, steps: int) -> Operands:
+    return *_clouds(rng, items, steps, 64), rng.normal(size=steps)
+
+
+def gravity(rng: Generator, items: int, steps: int) -> Operands:
+    return rng.normal(size=(items, 3)), rng.uniform(0.5, 2, items)
+
+
+def cumsum(rng: Generator, items: int, steps: int) -> Operands:
+    return (rng.normal(size=(items, steps)),)
+
+
+def recurrence(rng: Generator, items: int, steps: int) -> Operands:
+    return rng.uniform(0.5, 1, (items, steps)), rng.normal(size=(items, steps))
+
+
+def recurrence_gradient(rng: Generator, items: int, steps: int) -> Operands:
+    return *recurrence(rng, items, steps), rng.normal(size=(items, steps))
+
+
+def rotary(rng: Generator, items: int, steps: int) -> Operands:
+    """Eight heads, and the angles of each position."""
+    angles = np.outer(range(items // 8), np.tile(np.logspace(0, -4, steps // 2), 2))
+    return rng.normal(size=(8, *angles.shape)), np.cos(angles), np.sin(angles)
+
+
+gaussian_gradient = sinkhorn = gaussian
+neighbours = _clouds
+cumsum_down = median = swiglu = cumsum

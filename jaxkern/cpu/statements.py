@@ -82,7 +82,7 @@ class Printer(abc.ABC):
     def description(
         self, inputs: Sequence[Port], together: int, work: int, rows: str, rest: str
     ) -> list[str]:
-        """The `jk_kernel`. `rows` starts at its field `rowwise`, and `rest` at `reduction_count`."""
+        """The `jk_kernel`. `rows` starts at its field `rowwise`; `rest` at `reduction_count`."""
         outputs = self.graph.outputs
         ports = (
             f"{{JK_{lane_type(x.dtype).upper()}, {int(x.per_row)}}}" for x in (*inputs, *outputs)

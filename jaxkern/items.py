@@ -97,7 +97,7 @@ class Item:
             raise ByDesign(
                 "its items have a symbolic shape", "compile it in the process that runs it"
             )
-        if error := steps.why_not(jaxpr) or gain.too_large_to_gain(jaxpr, self.count):
+        if error := steps.why_not(jaxpr) or gain.large_product(jaxpr):
             raise error
 
     def _bind(
@@ -114,7 +114,7 @@ class Item:
             passed := tuple(isinstance(x, jax.core.Tracer) for x in found.jaxpr.consts)
         )
         operands = list(compress(found.jaxpr.consts, passed))
-        if not jaxpr.out_avals or steps.why_not(jaxpr) or gain.too_large_to_gain(jaxpr, 1):
+        if not jaxpr.out_avals or steps.why_not(jaxpr) or gain.large_product(jaxpr):
             results = jaxprs.run(jaxpr, operands)
         else:
             results = self._bind(

@@ -144,7 +144,15 @@ class Kernel:
         call = Call.of(
             program, shape, axes if length != 1 else (), config.current_backend(), donate
         )
-        results = _without_row_axes(primitive.run(call, operands, traced.error), traced, axes)
+        # A result of another length has its own axis, which goes first if the row does.
+        leads = tuple(len(own) * (0 in axes) for own in program.output_shapes)
+        results = primitive.run(call.replace(result_leads=leads), operands, traced.error)
+        results = [
+            _in_place_of_row(y, axes, lead) if own else y if aval.ndim else lax.squeeze(y, axes)
+            for y, aval, own, lead in zip(
+                results, traced.result_types, program.output_shapes, leads, strict=True
+            )
+        ]
         return jax.tree.unflatten(traced.result_tree, results), traced.closed_over
 
 
@@ -160,9 +168,9 @@ def _cast(x: Any, dtype: Any) -> Any:
     return x if jax.typeof(x).dtype == dtype else lax.convert_element_type(x, dtype)
 
 
-def _without_row_axes(results: Sequence[Any], traced: Traced, axes: Axes) -> list[Any]:
-    pairs = zip(results, traced.result_types, strict=True)
-    return [y if aval.ndim else lax.squeeze(y, axes) for y, aval in pairs]
+def _in_place_of_row(y: Any, axes: Axes, lead: int) -> Any:
+    y = lax.squeeze(y, [lead + d for d in axes])
+    return y if lead else jnp.moveaxis(y, -1, min(axes, default=-1))
 
 
 def elementwise(function: Callable[..., Any]) -> Kernel:
@@ -176,7 +184,7 @@ def elementwise(function: Callable[..., Any]) -> Kernel:
 
 
 def rowwise(function: Callable[..., Any]) -> Kernel:
-    """Makes a kernel from a function of one row of each operand, which returns rows or scalars.
+    """Makes a kernel from a function of one row of each operand, which returns vectors or scalars.
 
     `axis=` in a call picks the row: an int, or a tuple of axes that the function sees flattened. An
     operand whose row axis has length 1 gives one value for each row. The rest is as `elementwise`.

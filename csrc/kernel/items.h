@@ -38,6 +38,16 @@ JK_INLINE Lane<V> sum_of_lanes(V x) {
   }
 }
 
+template <class V>
+JK_INLINE void add_widened(f64* sums, V x) {
+  if constexpr (lanes<V> * sizeof(f64) > kVectorBytes) {
+    add_widened(sums, low_half(x));
+    add_widened(sums + lanes<V> / 2, high_half(x));
+  } else {
+    store(sums, load<Like<f64, V>>(sums) + convert<f64>(x));
+  }
+}
+
 // One vector of items. Part is Whole or First. One that is seldom run inlines no long access.
 template <class Items, class Part, bool Often>
 struct Group {
@@ -62,6 +72,18 @@ struct Group {
     } else {
       return decoded<T>(call < Often && Inline, load_one < V >> (start + offset, Step, count()));
     }
+  }
+
+  // The same from a shared array, where lanes mostly read neighbouring entries, or the same one.
+  template <class T, int Number, bool Inline, class Index>
+  JK_INLINE auto load_near(T, Port<Number, 0, Inline>, i64 offset, Index index) const {
+    using V = Vec<Raw<T>, N>;
+    const Raw<T>* const start = item<Raw<T>, Number, 0>() + offset;
+    const Index apart = index - index[0];
+    if (__builtin_expect(all(apart == iota<Index>()), 1))
+      return decoded<T>(jk::load<V>(start + index[0]));
+    if (all(apart == 0)) return decoded<T>(splat<V>(start[index[0]]));
+    return decoded<T>(lookup < V, Often && Inline > (start, index));
   }
 
   // Count neighbouring entries.
@@ -100,8 +122,8 @@ struct Group {
   template <int Number, i64 Step, bool Inline, class Offset, class V>
   JK_INLINE void add(Port<Number, Step, Inline>, Offset offset, V x) const {
     f64* const start = item<f64, Number, Step>();
-    if constexpr (Step == 0 && is_shared<Offset>) {
-      start[offset] += sum_of_lanes(real(x));
+    if constexpr (Step == 1 && is_shared<Offset> && is_same<Part, Whole>) {
+      add_widened(start + offset, x);
     } else {
       outlined<add_each<V, Offset>>(start, Step, count(), offset, x);
     }
@@ -179,11 +201,10 @@ struct Items {
     for_each<Twice>(body, Range<Together>{});
   }
 
-  // Adds the lanes of sums that were kept in scratch to their output.
+  // Adds all lanes to one entry of a summed output that the items share.
   template <int Number, class V>
-  JK_INLINE void add_lanes(Port<Number, 0>, const V* sums, i64 size) const {
-    for (i64 i = 0; i < size; ++i)
-      reinterpret_cast<f64*>(operands[Number])[i] += sum_of_lanes(sums[i]);
+  JK_INLINE void add_lanes(Port<Number, 0>, i64 offset, V x) const {
+    reinterpret_cast<f64*>(operands[Number])[offset] += sum_of_lanes(x);
   }
 
  private:

@@ -22,15 +22,14 @@ int parts_of(jk_dtype dtype) { return dtype == JK_C64 || dtype == JK_C128 ? 2 : 
 
 ItemJob::ItemJob(const jk_kernel& kernel, Span shape, Span strides,
                  const std::vector<Buffer>& buffers)
-    : kernel_(kernel),
-      shape_(shape.data, shape.data + shape.size),
-      strides_(strides.data, strides.data + strides.size) {
+    : kernel_(kernel), shape_(shape.data, shape.data + shape.size) {
   int64_t items = 1;
   bool valid = shape.size && strides.size == shape.size * buffers.size();
   for (const int64_t size : shape_)
     valid &= size > 0 && !__builtin_mul_overflow(items, size, &items);
   if (!valid) throw std::invalid_argument("its domain is empty, too large or without strides");
-  for (size_t i = 0; i < buffers.size(); ++i) add_array(i, buffers[i]);
+  for (size_t i = 0; i < buffers.size(); ++i)
+    add_array(i, buffers[i], strides.data + i * shape.size);
 
   groups_in_run_ = ceil_div(shape_.back(), kernel.lanes * kernel.together);
   groups_ = items / shape_.back() * groups_in_run_;
@@ -39,12 +38,11 @@ ItemJob::ItemJob(const jk_kernel& kernel, Span shape, Span strides,
   choose_tasks();
 }
 
-void ItemJob::add_array(int index, const Buffer& buffer) {
+void ItemJob::add_array(int index, const Buffer& buffer, const int64_t* strides) {
   const jk_item_port& port = kernel_.item_ports[index];
   Array array{static_cast<char*>(buffer.data), kernel_.ports[index].dtype, 1};
   for (size_t d = 0; d < buffer.shape.size; ++d) array.size *= buffer.shape.data[d];
 
-  const int64_t* const strides = &strides_[index * shape_.size()];
   int64_t end = port.span;
   bool fits = buffer.dtype == array.dtype && strides[shape_.size() - 1] == port.step;
   for (size_t d = 0; fits && port.span && d < shape_.size(); ++d) {
@@ -66,6 +64,10 @@ void ItemJob::add_array(int index, const Buffer& buffer) {
   }
   if (index >= kernel_.input_count)
     advise_huge_pages(array.data, array.size * bytes_of(array.dtype));
+  const int64_t bytes =
+      port.summed ? parts_of(array.dtype) * sizeof(double) : bytes_of(array.dtype);
+  for (size_t d = 0; d < shape_.size(); ++d)
+    byte_strides_.push_back(port.span ? strides[d] * bytes : 0);
   arrays_.push_back(array);
 }
 
@@ -91,31 +93,42 @@ void ItemJob::run(int step, int64_t task) const {
 void ItemJob::run_groups(int64_t task) const {
   const Scratch scratch(kernel_.scratch_bytes);
   std::fill_n(sums_of(task), sums_in_task_, 0.0);
-  thread_local std::vector<char*> operands;
-  operands.resize(arrays_.size());
-
   const auto start_of = [&](int64_t t) {
     return t * (groups_ / tasks_) + std::min(t, groups_ % tasks_);
   };
-  const int64_t rank = shape_.size(), group = kernel_.lanes * kernel_.together;
-  for (int64_t at = start_of(task), end = start_of(task + 1), taken; at < end; at += taken) {
-    const int64_t first = at % groups_in_run_ * group;
-    taken = std::min(end - at, groups_in_run_ - at % groups_in_run_);
-    if (sums_in_task_) taken = std::min(taken, kGroupsInCall);
-    for (size_t i = 0; i < arrays_.size(); ++i) {
-      const Array& array = arrays_[i];
-      int64_t offset = first * strides_[i * rank + rank - 1];
-      for (int64_t d = rank - 1, rest = at / groups_in_run_; d-- > 0; rest /= shape_[d]) {
-        offset += rest % shape_[d] * strides_[i * rank + d];
-      }
-      if (!array.size) offset = 0;
-      operands[i] = array.sums < 0 ? array.data + offset * bytes_of(array.dtype)
-                                   : reinterpret_cast<char*>(sums_of(task) + array.sums +
-                                                             offset * parts_of(array.dtype));
-    }
-    const jk_items items{operands.data(), std::min(taken * group, shape_.back() - first),
-                         scratch.get()};
+  const int64_t last = shape_.size() - 1, group = kernel_.lanes * kernel_.together;
+
+  // The next item: its position in the domain, and its address in each array.
+  std::vector<int64_t> position(shape_.size());
+  std::vector<char*> operands;
+  for (const Array& x : arrays_) {
+    operands.push_back(x.sums < 0 ? x.data : reinterpret_cast<char*>(sums_of(task) + x.sums));
+  }
+  const auto move = [&](int64_t axis, int64_t by) {
+    position[axis] += by;
+    for (size_t i = 0; i < operands.size(); ++i)
+      operands[i] += by * byte_strides_[i * (last + 1) + axis];
+  };
+  move(last, start_of(task) % groups_in_run_ * group);
+  for (int64_t d = last, rest = start_of(task) / groups_in_run_; d-- > 0; rest /= shape_[d]) {
+    move(d, rest % shape_[d]);
+  }
+
+  const int64_t most = sums_in_task_ ? kGroupsInCall : groups_in_run_;
+  for (int64_t left = start_of(task + 1) - start_of(task); left > 0;) {
+    const int64_t count = std::min(std::min(left, most) * group, shape_[last] - position[last]);
+    const jk_items items{operands.data(), count, scratch.get()};
     kernel_.run_items(&items);
+    left -= count == shape_[last] ? groups_in_run_ : ceil_div(count, group);
+    if (position[last] + count < shape_[last]) {
+      move(last, count);
+    } else if (left > 0) {
+      int64_t axis = last;
+      for (; axis == last || position[axis] + 1 == shape_[axis]; --axis) {
+        if (position[axis]) move(axis, -position[axis]);
+      }
+      move(axis, 1);
+    }
   }
 }
 

@@ -36,14 +36,15 @@ class ItemJob final : public Work {
     int64_t first, count;
   };
 
-  void add_array(int index, const Buffer& buffer);
+  void add_array(int index, const Buffer& buffer, const int64_t* strides);
   void choose_tasks();
   void run_groups(int64_t task) const;
   void combine(const Chunk& chunk) const;
   double* sums_of(int64_t task) const;
 
   const jk_kernel& kernel_;
-  const std::vector<int64_t> shape_, strides_;
+  const std::vector<int64_t> shape_;
+  std::vector<int64_t> byte_strides_;  // For each array, along each axis.
   std::vector<Array> arrays_;
   int64_t groups_in_run_, groups_, tasks_;
   double nanoseconds_;

@@ -41,15 +41,18 @@ def passed_tables(graph: Graph) -> list[Node]:
     ]
 
 
-def emit_items(graph: Graph, spacings: Sequence[Spacing], run: int, items: int) -> str:
-    """`spacings` is for the operands, the passed tables and the results. `run` items fill lanes."""
-    return _ItemPrinter(graph, spacings).source(run, items)
+def emit_items(graph: Graph, spacings: Sequence[Spacing], run: int, items: int, near: bool) -> str:
+    """`spacings` is for the operands, the passed tables and the results. `run` items fill lanes.
+
+    `near` says that neighbouring lanes are likely to read neighbouring entries of shared arrays.
+    """
+    return _ItemPrinter(graph, spacings, near).source(run, items)
 
 
 class _ItemPrinter(Printer):
     FRAME = "items"
 
-    def __init__(self, graph: Graph, spacings: Sequence[Spacing]) -> None:
+    def __init__(self, graph: Graph, spacings: Sequence[Spacing], near: bool) -> None:
         super().__init__(
             graph, Memory(graph), lambda x: x.op is Op.INPUT and spacings[x.attr.port].step != 0
         )
@@ -57,6 +60,7 @@ class _ItemPrinter(Printer):
         self._inputs = [*graph.inputs, *(Port(x.dtype, shape=x.shape) for x in tables)]
         self._ports = [*self._inputs, *graph.outputs]
         self._spacings = spacings
+        self._near = near
         self._passed = {x: len(graph.inputs) + i for i, x in enumerate(tables)}
         self._outputs = {
             storage: (len(self._inputs) + i, part)
@@ -80,7 +84,8 @@ class _ItemPrinter(Printer):
             self.compute(nodes)
             self._store_scalars()
         for number, sums in self._lane_sums.items():
-            self.line(f"items.add_lanes({self._port(number)}, {sums}, {self._reals(number)});")
+            with self.block(f"for (i64 i = 0; i < {self._reals(number)}; ++i) {{"):
+                self.line(f"items.add_lanes({self._port(number)}, i, {sums}[i]);")
 
         layouts = (
             f"{{{x.step}, {self._span(number)}, {int(x.is_summed)}}}"
@@ -149,6 +154,13 @@ class _ItemPrinter(Printer):
             )
         return self.offset(index, self._strides(number), part)
 
+    def _split_place(self, number: int, part: int, index: Sequence[Node]) -> str:
+        """The part of a place that lanes share, and the rest, which other loads may have too."""
+        terms, constant = offset_of(index, self._strides(number), part)
+        shared = Offset(tuple(term for term in terms if term[0] not in self.varying), constant)
+        own = (f"{self.name(x)} * {n}" for x, n in terms if x in self.varying)
+        return f"{self.shared_offset(shared)}, {' + '.join(own)}"
+
     def _find_runs(self, nodes: Sequence[Node]) -> None:
         """Neighbouring entries of an item are loaded and stored together, and transposed."""
         accesses: dict[tuple[int, object], dict[Node, Offset]] = collections.defaultdict(dict)
@@ -183,7 +195,10 @@ class _ItemPrinter(Printer):
         run = self._runs.get(node, [node])
         if not (access := self._access(run[0])):
             return super().load(node)
-        where = f"{self._typed_port(access[0], self.inlines(run[0]))}, {self._place(*access)}"
+        port = self._typed_port(access[0], self.inlines(run[0]))
+        where = f"{port}, {self._place(*access)}"
+        if self._near and not self._step(access[0]) and not self.varying.isdisjoint(access[2]):
+            return self.define(node, f"at{EACH}.load_near({port}, {self._split_place(*access)})")
         if len(run) == 1:
             return self.define(node, f"at{EACH}.load({where})")
         square = self.fresh(node)
@@ -199,7 +214,7 @@ class _ItemPrinter(Printer):
         if node.op is Op.ACCUMULATE:
             zero = f"{vector_type(node.dtype)}{{}}"
             term = value if mask.op is Op.CONST else f"where({self.name(mask)}, {value}, {zero})"
-            return self._add(number, place, term)
+            return self._add(number, place, term, self.varying.isdisjoint(access[2]))
         where = f"{self._typed_port(number, self.inlines(run[0]))}, {place}"
         if mask.op is not Op.CONST:
             self.line(f"at{EACH}.store_where({where}, {value}, {self.name(mask)});")
@@ -211,9 +226,14 @@ class _ItemPrinter(Printer):
             )
         return None
 
-    def _add(self, number: int, place: str, term: str) -> None:
+    def _add(self, number: int, place: str, term: str, is_shared: bool = True) -> None:
+        """Vectors that add to the same place meet each other first."""
+        total = " + ".join(self.each(f"at{EACH}.real({term})"))
+        once = place.replace(EACH, self.copies[0])
         if sums := self._lane_sums.get(number):
-            self.line(f"{sums}[{place}] += at{EACH}.real({term});")
+            self.line(f"{sums}[{once}] += {total};")
+        elif is_shared and not self._step(number):
+            self.line(f"items.add_lanes({self._port(number)}, {once}, {total});")
         else:
             self.line(f"at{EACH}.add({self._port(number)}, {place}, {term});")
 

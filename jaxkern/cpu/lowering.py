@@ -131,7 +131,8 @@ def _launch_items(call: Call, graph: Graph, operands: Sequence[Any]) -> Launch:
         Spacing(along[-1], layout.item_strides, is_summed)
         for along, layout, is_summed in zip(strides, layouts, summed, strict=True)
     ]
-    key = cache.load(source := emit_items(graph, spacings, shape[-1], call.size))
+    source = emit_items(graph, spacings, shape[-1], call.size, call.program.is_sampled)
+    key = cache.load(source)
 
     def run(*args: jax.Array) -> Sequence[jax.Array]:
         primitive = _custom_call(call.program.name)
@@ -139,7 +140,7 @@ def _launch_items(call: Call, graph: Graph, operands: Sequence[Any]) -> Launch:
             *args, *tables, call=call, key=key, shape=shape, axes=sum(strides, ())
         )
 
-    return Launch(run, f"C++ on CPU ({compiler.target()}), an item in each lane", lambda: source)
+    return Launch(run, f"C++ on CPU ({compiler.target()})", lambda: source)
 
 
 register()

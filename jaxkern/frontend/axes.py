@@ -14,12 +14,16 @@ Axis = tuple[Var, int]
 
 def row_axes(block: Block, rows: Iterable[Var]) -> set[Axis]:
     """The axes that are the same as the one axis of these variables."""
+    return linked(block, [(x, 0) for x in rows])
+
+
+def linked(block: Block, start: Iterable[Axis]) -> set[Axis]:
     neighbours: dict[Axis, list[Sequence[Axis]]] = {}
     for step in block.every_step():
         for link in step.rule.links(step) if step.rule else ():
             for axis in link:
                 neighbours.setdefault(axis, []).append(link)
-    found, stack = set[Axis](), [(x, 0) for x in rows]
+    found, stack = set[Axis](), list(start)
     while stack:
         if (axis := stack.pop()) not in found:
             found.add(axis)

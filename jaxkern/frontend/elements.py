@@ -34,7 +34,7 @@ _LANES: dict[Any, np.dtype] = {
 
 @dataclasses.dataclass(frozen=True)
 class Pair:
-    """A complex number, or the two words of a key."""
+    """A complex number, the two words of a key, or an extreme with its position."""
 
     real: Node
     imag: Node

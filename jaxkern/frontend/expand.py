@@ -29,6 +29,8 @@ _COMFORTABLE_OPERATIONS, _OPERATIONS_PER_STEP = 4000, 5
 MAX_SCRATCH_BYTES = 8 << 20
 # Python's stack bounds how many formulas a read may go through.
 _DEEPEST_FORMULA = 40
+# With nothing stored, formulas that each read the last one twice grow without bound.
+_COSTLIEST_SAMPLE = 10_000
 
 
 def graph_of(call: Call, platform: str) -> Graph:
@@ -63,8 +65,9 @@ def _smallest(expansion: "_Expansion", platform: str) -> Graph:
     best, least = None, MAX_OPERATIONS + 1
     variables = [x for step in expansion.block.every_step() for x in step.outputs]
     largest = max((int(np.prod(x.shape)) for x in variables), default=0)
-    for small in SMALL_SIZES:
-        if small != SMALL_SIZES[0] and largest <= small:
+    sizes = SMALL_SIZES[-1:] if expansion.samples else SMALL_SIZES
+    for small in sizes:
+        if small != sizes[0] and largest <= small:
             continue
         try:
             graph = expansion.graph(small, platform)
@@ -98,12 +101,13 @@ class _Expansion:
         self._along_row = along_row
         self._row_length = row_length
         self._summed = summed
+        self.samples = program.is_sampled
         self._inputs = ports(block.inputs, program.row_inputs, program.input_shapes)
         self._outputs = ports(block.outputs, program.row_outputs, program.output_shapes)
 
     def graph(self, small: int, platform: str) -> Graph:
         b = Builder()
-        scope = Scope(b, b.true, small, self._row_length, platform, self._run)
+        scope = Scope(b, b.true, small, self._row_length, platform, self._run, self.samples)
         operands = [self._operand(scope, i, x) for i, x in enumerate(self.block.inputs)]
         values = scope.run(self.block, operands)
         results = [self._result(scope, i, x) for i, x in enumerate(values)]
@@ -217,6 +221,8 @@ def _finished(scope: Scope, var: Var, x: Array, is_reread: bool) -> Array:
     if var.rounds:
         wide = x
         x = scope.array(var, lambda i: elements.rounded(scope.b, wide.at(i), var.dtype), [wide], 4)  # type: ignore[arg-type]
+    if scope.samples and x.cost > _COSTLIEST_SAMPLE:
+        raise TooLarge
     if x.depth > _DEEPEST_FORMULA:
         return scope.settled(x)
     return scope.reusable(x) if is_reread else x

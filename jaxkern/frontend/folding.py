@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxkern.frontend import elements, indices
 from jaxkern.frontend.arrays import Array
-from jaxkern.frontend.elements import Element, Pair, from_parts, parts, partwise
+from jaxkern.frontend.elements import Element, Pair, from_parts, lane_dtype, parts, partwise
 from jaxkern.frontend.indices import Index, Position
 from jaxkern.frontend.scope import MAX_ENTRIES, Scope, too_long
 from jaxkern.ir.builder import Builder
@@ -20,6 +20,8 @@ from jaxkern.ir.ops import I32, Op
 _OPERATIONS_PER_ENTRY = 16
 # A running sum's error grows with its length. So a long one adds up blocks, and blocks of those.
 SUM_BLOCK = 64
+
+Step = Callable[[Element | None, Index, Index], Element]
 
 
 def combine(b: Builder, op: Op, x: Element, y: Element) -> Element:
@@ -42,7 +44,7 @@ class Fold:
 
     shape: Shape
     start: Element
-    step: Callable[[Element | None, Index, Index], Element]
+    step: Step
     cost: int
     is_sum: bool
 
@@ -97,6 +99,38 @@ class Fold:
         for index in np.ndindex(self.shape):
             total = self.step(total, result, index)
         return total or self.start
+
+
+def sum_of(scope: Scope, shape: Shape, dtype: np.dtype, step: Step, cost: int) -> Fold:
+    zero = elements.constant(scope.b, 0, dtype)
+    return Fold(shape, zero, step, cost, is_sum=parts(zero)[0].dtype.kind == "f")
+
+
+def sum_of_products(
+    scope: Scope,
+    like: Any,
+    x: Array,
+    y: Array,
+    shape: Shape,
+    factors: Callable[[Index, Index], tuple[Element, Element]],
+    finish: Callable[[Element], Element] = lambda total: total,
+) -> Array:
+    """`factors` takes the result's index and one of `shape`, and gives an entry of `x` and `y`."""
+    b = scope.b
+    # A narrower result is rounded at the end.
+    dtype = max(
+        like.dtype, x.dtype, key=lambda d: (d.kind == like.dtype.kind, lane_dtype(d).itemsize)
+    )
+
+    def add(total: Element | None, index: Index, summed: Index) -> Element:
+        p, q = (elements.convert(b, factor, dtype) for factor in factors(index, summed))
+        if total and not isinstance(p, Pair) and p.dtype.kind == "f":
+            return b(Op.FMA, p, q, total)
+        product = combine(b, Op.MUL, p, q)
+        return combine(b, Op.ADD, total, product) if total else product
+
+    fold = sum_of(scope, shape, dtype, add, x.cost + y.cost + 1)
+    return fold.array(scope, like, [x, y], lambda z: elements.convert(b, finish(z), like.dtype))
 
 
 def _in_blocks(

@@ -47,6 +47,7 @@ class Program:
 
     Attributes:
       x64: whether 64-bit types were on when it was traced.
+      is_sampled: it reads few entries of each long array, so they are best left as formulas.
     """
 
     origin: Origin
@@ -55,6 +56,7 @@ class Program:
     row_outputs: Flags
     x64: bool
     suffix: str = ""
+    is_sampled: bool = False
     cache: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:

@@ -32,10 +32,9 @@ from jaxkern.ir.ops import I32, Op
 
 # One item gains nothing from a loop longer than this: XLA shares such an array among its threads.
 MAX_ENTRIES = 2**26
-# A store and a load cost about as much as this many operations.
-_WORTH_STORING = 12
-# Past this size an array in scratch is far from the core, and cheap formulas are computed again.
-_NEAR_ENTRIES, _WORTH_STORING_FAR = 2**13, 200
+# Up to each size, the cost from which a formula is stored and not computed again. A longer array in
+# scratch is further from the core, and the longest would take megabytes for each lane.
+_WORTH_STORING = ((2**13, 12), (2**16, 200), (math.inf, 4000))
 # A loop over an array takes its last axes whole, up to this many entries or operations in a step.
 _STEP_ENTRIES, _STEP_COST = 16, 200
 
@@ -55,6 +54,7 @@ class Scope:
       row_length: that of the row, if the program has one.
       platform: the one that the graph is for, as `lax.platform_dependent` names it.
       pulls: the rule must give its results as formulas, whatever their size. See `rows.py`.
+      samples: few entries of each long array are read, so none is worth storing.
       expand: turns a block into nodes; rules for control flow recurse through it.
     """
 
@@ -64,6 +64,7 @@ class Scope:
     row_length: int | None
     platform: str
     expand: Callable[[Scope, Block, Sequence[Array]], list[Array]]
+    samples: bool = False
     pulls: bool = False
 
     def replace(self, **changes: Any) -> Scope:
@@ -74,6 +75,10 @@ class Scope:
 
     def unrolls(self, shape: Shape) -> bool:
         return math.prod(shape) <= self.small and not self.pulls
+
+    @property
+    def wants_formulas(self) -> bool:
+        return self.pulls or self.samples
 
     def is_unrolled(self, x: Array) -> bool:
         """Whether it is small, and has not been put in scratch to be written to."""
@@ -221,8 +226,8 @@ class Scope:
 
     def reusable(self, x: Array) -> Array:
         """The array, for a reader that takes each entry several times."""
-        worth = _WORTH_STORING if x.size <= _NEAR_ENTRIES else _WORTH_STORING_FAR
-        return self.settled(x) if x.cost > worth and not self.pulls else x
+        worth = next(cost for size, cost in _WORTH_STORING if x.size <= size)
+        return self.settled(x) if x.cost > worth and not self.wants_formulas else x
 
 
 def _in_turn(shape: Shape, carry: Sequence[Node], body: Body) -> list[Node]:

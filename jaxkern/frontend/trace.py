@@ -133,8 +133,7 @@ def trace_kernel(
     """`row_length` is None for an element-wise kernel. An operand of that length is the row."""
     found = _explained(origin.name, function, avals)
     jaxpr, results = found.jaxpr, found.jaxpr.out_avals
-    allowed = [()] if row_length is None else [(), (1,), (row_length,)]
-    wrong = [x.shape for x in results if x.shape not in allowed]
+    wrong = [x.shape for x in results if x.ndim > (row_length is not None)]
     # An element-wise function that is given a closed-over array, as in x * w, returns an array.
     broadcasts = bool(wrong) and row_length is None and any(x.ndim for x in jaxpr.consts)
     if not results or (wrong and not broadcasts):
@@ -280,5 +279,5 @@ def _bad_result(name: str, shapes: list[Any], row_length: Any) -> TypeError:
     if row_length is None:
         rule = "An element-wise kernel returns scalars: use jaxkern.vmap for items that are arrays."
     else:
-        rule = f"A row kernel returns scalars, or rows of shape ({row_length},)."
+        rule = "A row kernel returns scalars or vectors: flatten it, or use jaxkern.vmap."
     return TypeError(f"{name}() returned {got}. {rule} Return a tuple for several results.")

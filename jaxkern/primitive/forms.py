@@ -19,76 +19,17 @@ from jaxkern.primitive import inline
 Launcher = Callable[[Call, Sequence[Any]], Launch]
 Rearrange = Callable[[Sequence[Any]], Sequence[Any]]
 
-# An array that is passed entry by entry costs an operand for each.
-_MOST_ENTRIES = 64
 # The terms that XLA may be left to add up, each of which is in memory.
 _MOST_TERMS = 2**28
 
 
-def _through(
+def through(
     launch: Launcher, call: Call, operands: Sequence[Any], before: Rearrange, after: Rearrange
 ) -> Launch:
+    """Launches `call` in place of another, whose operands are given."""
     with call.program.settings():
         inner = launch(call, jaxprs.trace(lambda *args: before(args), operands).out_avals)
     return dataclasses.replace(inner, run=lambda *args: after(inner.run(*before(args))))
-
-
-def has_small_tables(call: Call, operands: Sequence[Any]) -> bool:
-    """Whether it has arrays of its items' own, and all are small and shared."""
-    layouts = [
-        x for x in call.operand_layouts(operands) + call.result_layouts() if x.before + x.after
-    ]
-    return bool(layouts) and all(
-        0 < math.prod(x.shape) <= _MOST_ENTRIES and math.prod(x.domain) == 1 for x in layouts
-    )
-
-
-@per_program
-def _entrywise(program: Program) -> Program:
-    jaxpr, shapes = program.jaxpr, program.input_shapes
-
-    def function(*args: Any) -> list[Any]:
-        rest = iter(args)
-        given = [
-            jnp.stack([next(rest) for _ in np.ndindex(own)]).reshape(own) if own else next(rest)
-            for own in shapes
-        ]
-        results = zip(jaxprs.run(jaxpr, given), program.output_shapes, strict=True)
-        return [x for y, own in results for x in (jnp.unstack(y.reshape(-1)) if own else [y])]
-
-    avals = [
-        jaxprs.bare(x, ()) if own else x for x, own in zip(jaxpr.in_avals, shapes, strict=True)
-    ]
-    return program.derive(
-        function,
-        _for_each_entry(avals, shapes),
-        row_inputs=_for_each_entry(program.row_inputs, shapes),
-        row_outputs=_for_each_entry(program.row_outputs, program.output_shapes),
-    )
-
-
-def _for_each_entry(values: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> tuple[Any, ...]:
-    return tuple(x for x, own in zip(values, shapes, strict=True) for _ in np.ndindex(own))
-
-
-def by_entries(launch: Launcher, call: Call, operands: Sequence[Any]) -> Launch:
-    """Each entry of a small table is an operand or a result of its own."""
-    program, ones = call.program, (1,) * len(call.shape)
-    inner = Call.of(_entrywise(program), call.shape, call.axes, call.backend, call.donate)
-
-    def before(args: Sequence[Any]) -> list[Any]:
-        pairs = zip(args, program.input_shapes, strict=True)
-        return [y for x, own in pairs for y in (jnp.unstack(x.reshape(-1, *ones)) if own else [x])]
-
-    def after(results: Sequence[Any]) -> list[Any]:
-        rest = iter(results)
-        return [
-            jnp.stack([next(rest) for _ in np.ndindex(own)]).reshape(y.shape) if own else next(rest)
-            for y, own in zip(call.results(), program.output_shapes, strict=True)
-        ]
-
-    inner = inner.replace(summed=_for_each_entry(call.summed, program.output_shapes))
-    return _through(launch, inner, operands, before, after)
 
 
 @per_program
@@ -140,7 +81,7 @@ def row_in_each_lane(launch: Launcher, call: Call, operands: Sequence[Any]) -> L
         tuple(len(as_item(*port).before) for port in outputs),
         call.backend,
     )
-    return _through(
+    return through(
         launch,
         inner,
         operands,
@@ -167,4 +108,4 @@ def summed_by_xla(launch: Launcher, call: Call, operands: Sequence[Any]) -> Laun
     def after(results: Sequence[jax.Array]) -> list[jax.Array]:
         return inline.sums(call.replace(summed=moved), results)
 
-    return _through(launch, call.replace(summed=kept), operands, lambda args: args, after)
+    return through(launch, call.replace(summed=kept), operands, lambda args: args, after)

@@ -10,11 +10,10 @@ from typing import Any
 
 import jax
 
-from jaxkern import cpu, errors, gpu
+from jaxkern import errors
 from jaxkern.errors import (
     ByDesign,
     FallbackWarning,
-    NotARow,
     OurFault,
     Unsupported,
     UnsupportedHere,
@@ -22,7 +21,7 @@ from jaxkern.errors import (
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Origin
 from jaxkern.frontend.widen import widened
-from jaxkern.primitive import checks, forms, inline, keys, sharding
+from jaxkern.primitive import checks, inline, keys, sharding, strategy
 
 _warned_here: set[str] = set()
 # Part of jit's cache key, so that what is being explained is traced again.
@@ -139,26 +138,7 @@ def _native(call: Call, operands: Sequence[Any], site: Site) -> Launch:
 
 
 def _on_one_device(call: Call, operands: Sequence[Any], platform: str) -> Launch:
-    launch = functools.partial(_in_some_form, platform=platform)
+    launch = functools.partial(strategy.launch, platform=platform)
     if checks.has_checks(call.program):
         return checks.checked(launch, plain(call, "a run-time check has fired"), call, operands)
     return launch(call, operands)
-
-
-def _in_some_form(call: Call, operands: Sequence[Any], platform: str) -> Launch:
-    on_gpu = call.backend == "interpret" or platform in ("cuda", "gpu")
-    if not on_gpu and platform != "cpu":
-        raise ByDesign(f"there is no back end for {platform}", "use a CPU or a CUDA GPU")
-    launch: forms.Launcher = cpu.launch
-    if on_gpu:
-        launch = functools.partial(gpu.launch, interpret=call.backend == "interpret")
-        launch = functools.partial(forms.summed_by_xla, launch)
-    try:
-        if (on_gpu or call.axes) and forms.has_small_tables(call, operands):
-            return forms.by_entries(launch, call, operands)
-        if not (call.axes and call.has_arrays):
-            return launch(call, operands)
-    except NotARow:
-        if not call.axes:
-            raise
-    return forms.row_in_each_lane(launch, call, operands)

@@ -12,4 +12,5 @@ from jaxkern.frontend.rules import (  # noqa: F401
     random,
     reductions,
     sorting,
+    windows,
 )

@@ -87,13 +87,14 @@ def _updated(
 
     if scope.pulls and count > rows.MAX_PICKS:
         raise rows.moves_row()
-    if scope.pulls or (scope.is_unrolled(x) and scope.unrolls(writes.shape)):
+    is_formula = scope.wants_formulas and count <= rows.MAX_PICKS
+    if is_formula or (scope.is_unrolled(x) and scope.unrolls(writes.shape)):
         each = [writes.write(index) for index in np.ndindex(writes.shape)]
         selects = sum(
             math.prod(n for i, n in zip(position, x.shape, strict=True) if isinstance(i, Node))
             for position, _, _ in each
         )
-        if scope.pulls or selects <= _SELECTS_PER_ENTRY * scope.small:
+        if is_formula or selects <= _SELECTS_PER_ENTRY * scope.small:
             return scope.array(x, entry, [x])
     if adds:
         terms = terms_of(x)

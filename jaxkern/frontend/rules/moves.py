@@ -223,7 +223,7 @@ def _joined(scope: Scope, result: Var, pieces: Sequence[Array], axis: int) -> Ar
 
     # A formula fuses into its reader, and needs no scratch, but computes all the pieces each time.
     is_narrow = result.shape[axis] <= 4 and axis == result.ndim - 1
-    if scope.unrolls(result.shape) or scope.pulls or is_narrow or len(pieces) == 1:
+    if scope.unrolls(result.shape) or scope.wants_formulas or is_narrow or len(pieces) == 1:
         return scope.array(result, entry, pieces, cost=0)
     buffers = scope.buffers(Op.EMPTY, result)
     for start, x in placed:
@@ -238,12 +238,13 @@ def _pad_links(step: Step) -> Links:
     )
 
 
-@_rule("pad", ("padding_config",), _pad_links)
-def _pad(scope: Scope, step: Step, x: Array, padding: Array) -> Array:
-    b, result, fill = scope.b, step.output, Filled((), x.dtype, padding.at(()))
-    config = [tuple(map(int, pads)) for pads in step.params["padding_config"]]
+def padded(scope: Scope, x: Array, fill: Element, pads: Sequence[Sequence[Any]]) -> Array:
+    """A formula. For each axis, `pads` has how many entries go before, after and in between."""
+    b, config = scope.b, [tuple(map(int, each)) for each in pads]
+    sizes = zip(x.shape, config, strict=True)
+    shape = tuple(low + n + max(n - 1, 0) * gap + high for n, (low, high, gap) in sizes)
     if not x.size:
-        return Filled(result.shape, x.dtype, fill.element)
+        return Filled(shape, x.dtype, fill)
 
     def entry(index: Index) -> Element:
         inside, source = b.true, []
@@ -257,17 +258,27 @@ def _pad(scope: Scope, step: Step, x: Array, padding: Array) -> Array:
                 inside = b(Op.AND, inside, is_entry)
             source.append(i)
         if inside is b.false:
-            return fill.element
-        return elements.choose(b, inside, x.at(tuple(source)), fill.element)
+            return fill
+        return elements.choose(b, inside, x.at(tuple(source)), fill)
+
+    return Lazy(shape, x.dtype, entry, [x], cost=4) if any(map(any, config)) else x
+
+
+@_rule("pad", ("padding_config",), _pad_links)
+def _pad(scope: Scope, step: Step, x: Array, padding: Array) -> Array:
+    b, result, fill = scope.b, step.output, Filled((), x.dtype, padding.at(()))
+    config = [tuple(map(int, pads)) for pads in step.params["padding_config"]]
 
     def write(index: Index) -> tuple[Index, Node, Element]:
         places = zip(index, config, strict=True)
         target = (indices.plus(b, indices.times(b, i, gap + 1), low) for i, (low, _, gap) in places)
         return tuple(target), b.true, x.at(index)
 
-    dense = scope.array(result, entry, [x], cost=4)
+    dense = padded(scope, x, fill.element, config)
+    if scope.unrolls(result.shape):
+        return scope.settled(dense)
     only_grows = all(low >= 0 and high >= 0 for low, high, _ in config)
-    if isinstance(dense, Lazy) and fill.is_zero and only_grows and 2 * x.size <= dense.size:
+    if fill.is_zero and only_grows and 0 < 2 * x.size <= dense.size and not scope.samples:
         return scope.sparse(result, [Writes(x.shape, write, x.cost)], lambda: dense)
     return dense
 

@@ -14,7 +14,7 @@ from jaxkern.frontend import elements, indices, rows
 from jaxkern.frontend.arrays import Array, Stored
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import Element, Pair, from_parts, lane_dtype, parts, partwise
-from jaxkern.frontend.folding import SUM_BLOCK, Fold, combine
+from jaxkern.frontend.folding import SUM_BLOCK, Fold, combine, sum_of_products
 from jaxkern.frontend.indices import Index, Position
 from jaxkern.frontend.registry import AlongRow, Numbers, Rule, register
 from jaxkern.frontend.rules.composites import block_of
@@ -22,7 +22,7 @@ from jaxkern.frontend.rules.elementwise import cost_of, on_elements, passes_on
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Step, Var
 from jaxkern.ir.graph import Node
-from jaxkern.ir.ops import BOOL, Op, identity
+from jaxkern.ir.ops import BOOL, I32, Op, identity
 
 
 def _identity(scope: Scope, op: Op, dtype: np.dtype) -> Element:
@@ -31,7 +31,7 @@ def _identity(scope: Scope, op: Op, dtype: np.dtype) -> Element:
     return elements.constant(scope.b, value, dtype)
 
 
-def _placer(*axes: Sequence[int]) -> Callable[..., Index]:
+def placer(*axes: Sequence[int]) -> Callable[..., Index]:
     """Makes one index from several, given the axes that the positions of each belong to."""
     order = np.argsort([d for group in axes for d in group]).tolist()
 
@@ -51,7 +51,7 @@ def _reduced(
 ) -> Array:
     """`term` takes the result's index and the operand's."""
     b, source, axes = scope.b, step.inputs[0], step.params["axes"]
-    place = _placer(_others(source, axes), axes)
+    place = placer(_others(source, axes), axes)
 
     def next_total(total: Element | None, kept: Index, folded: Index) -> Element:
         element = term(kept, place(kept, folded))
@@ -73,20 +73,37 @@ def _reduce(op: Op, scope: Scope, step: Step, x: Array) -> Array:
 
 def _arg_reduce(op: Op, scope: Scope, step: Step, x: Array) -> Array:
     """The first position of the extreme, or of a NaN."""
-    b, dtype, (axis,), x = scope.b, step.output.dtype, step.params["axes"], scope.reusable(x)
+    b, dtype, (axis,) = scope.b, step.output.dtype, step.params["axes"]
+    if axis == step.inputs[0].row:
+        return _arg_reduce_row(op, scope, step, x)
+
+    def better(best: Element | None, kept: Index, folded: Index) -> Element:
+        (value,) = parts(x.at(indices.inserted(kept, axis, folded[0])))
+        new = Pair(value, b.cast(indices.node(b, folded[0]), dtype))
+        if best is None:
+            return new
+        old, _ = parts(best)
+        stays = elements.binary(b, Op.LE, *((value, old) if op is Op.MAX else (old, value)))
+        return elements.choose(b, b(Op.OR, stays, elements.binary(b, Op.NE, old, old)), best, new)
+
+    start = Pair(parts(_identity(scope, op, x.dtype))[0], b.const(0, dtype))
+    fold = Fold((x.shape[axis],), start, better, x.cost + 5, is_sum=False)
+    return fold.array(scope, step.output, [x], lambda best: parts(best)[1])
+
+
+def _arg_reduce_row(op: Op, scope: Scope, step: Step, x: Array) -> Array:
+    """One pass finds the extreme, and the next its place."""
+    b, dtype = scope.b, step.output.dtype
     extreme = _reduced(scope, op, step, Var(step.output.shape, x.dtype), x, lambda _, i: x.at(i))
-    is_row = axis == step.inputs[0].row
 
     def place(kept: Index, index: Index) -> Node:
         (value,), (best,) = parts(x.at(index)), parts(extreme.at(kept))
-        hit = b(
-            Op.OR, elements.binary(b, Op.EQ, value, best), elements.binary(b, Op.NE, value, value)
+        is_best, is_nan = (
+            elements.binary(b, Op.EQ, value, best),
+            elements.binary(b, Op.NE, value, value),
         )
-        here = (
-            rows.position(scope, dtype) if is_row else b.cast(indices.node(b, index[axis]), dtype)
-        )
-        last = (scope.row_length or 0 if is_row else x.shape[axis]) - 1
-        return b.select(hit, here, b.const(last, dtype))
+        last = b.const((scope.row_length or 0) - 1, dtype)
+        return b.select(b(Op.OR, is_best, is_nan), rows.position(scope, dtype), last)
 
     return _reduced(scope, Op.MIN, step, step.output, x, place)
 
@@ -101,7 +118,7 @@ def _reduce_links(step: Step) -> Iterator[list[Axis]]:
 def _reduce_by_body(scope: Scope, step: Step, *args: Array) -> list[Array]:
     """`lax.reduce`, whose operands are some arrays and then their starting values."""
     (body,), axes, count = step.bodies, step.params["dimensions"], len(step.outputs)
-    operands, place = args[:count], _placer(_others(step.inputs[0], axes), axes)
+    operands, place = args[:count], placer(_others(step.inputs[0], axes), axes)
     shape, cost = tuple(args[0].shape[d] for d in axes), cost_of(body) + sum(x.cost for x in args)
 
     def split(nodes: Sequence[Node]) -> list[Element]:
@@ -141,39 +158,28 @@ def _dot(scope: Scope, step: Step, x: Array, y: Array) -> Array:
     b, result, (left, right) = scope.b, step.output, _dot_axes(step)
     shape = tuple(x.shape[d] for d in left[2])
     x, y = (z if z.size == math.prod(shape + result.shape) else scope.reusable(z) for z in (x, y))
-    first, second = _placer(*left), _placer(*right)
+    first, second = placer(*left), placer(*right)
     batch, split = len(left[0]), len(left[0]) + len(left[1])
-    # A narrower result is rounded at the end.
-    dtype = max(
-        result.dtype, x.dtype, key=lambda d: (d.kind == result.dtype.kind, lane_dtype(d).itemsize)
-    )
 
-    def next_total(total: Element | None, index: Index, summed: Index) -> Element:
-        p = elements.convert(b, x.at(first(index[:split], summed)), dtype)
-        q = elements.convert(b, y.at(second(index[:batch], index[split:], summed)), dtype)
-        if total and not isinstance(p, Pair) and p.dtype.kind == "f":
-            return b(Op.FMA, p, q, total)
-        product = combine(b, Op.MUL, p, q)
-        return combine(b, Op.ADD, total, product) if total else product
+    def factors(index: Index, summed: Index) -> tuple[Element, Element]:
+        return x.at(first(index[:split], summed)), y.at(
+            second(index[:batch], index[split:], summed)
+        )
 
     def finish(total: Element) -> Element:
-        if step.inputs[0].row in left[2]:
-            total = partwise(functools.partial(rows.reduce, b, Op.ADD), total)
-        return elements.convert(b, total, result.dtype)
+        is_row = step.inputs[0].row in left[2]
+        return partwise(functools.partial(rows.reduce, b, Op.ADD), total) if is_row else total
 
-    start = _identity(scope, Op.ADD, dtype)
-    is_sum = parts(start)[0].dtype.kind == "f"
-    fold = Fold(shape, start, next_total, x.cost + y.cost + 1, is_sum)
-    return fold.array(scope, result, [x, y], finish)
+    return sum_of_products(scope, result, x, y, shape, factors, finish)
 
 
-def _refuse_algorithm(step: Step) -> str | None:
+def refuse_algorithm(step: Step) -> str | None:
     """Every product here has its type's full precision, which is all that `Precision` can ask."""
     precision: Any = step.params["precision"]
     given = precision if type(precision) is tuple else [precision]
     if all(x is None or isinstance(x, lax.Precision) for x in given):
         return None
-    return f"it uses dot_general with the algorithm {precision}"
+    return f"it uses {step.name} with the algorithm {precision}"
 
 
 def _logaddexp(x: Any, y: Any) -> Any:
@@ -204,29 +210,31 @@ def _cumulative(op: Op | None, scope: Scope, step: Step, x: Array) -> Array:
         return scope.array(result, totals.__getitem__)
 
     start = _identity(scope, op or Op.MAX, x.dtype)
-    in_blocks = op is Op.ADD and lane.kind == "f"
-    if in_blocks:
+    in_blocks = op is Op.ADD and lane.kind == "f" and length > 2 * SUM_BLOCK
+    if op is Op.ADD and lane.kind == "f":
         start = partwise(lambda _: b.const(-0.0, lane), start)
     width = len(parts(start))
 
-    def line(index: Index, buffers: list[Node]) -> list[Node]:
-        """The recent terms of a sum meet each other before they meet the earlier ones."""
+    def block(index: Index, first: Position, count: int, nodes: list[Node]) -> list[Node]:
+        """The terms of a block meet each other before they meet the earlier ones."""
+        earlier = from_parts(nodes[:width])
 
         def advance(counter: Index, nodes: list[Node]) -> list[Node]:
-            here, earlier = place(index, *counter), from_parts(nodes[:width])
-            total = recent = merge(from_parts(nodes[width : 2 * width]), x.at(here))
-            if in_blocks:
-                total = merge(earlier, recent)
-                ends = indices.equal(
-                    b, indices.divide(b, counter[0], SUM_BLOCK)[1:], (SUM_BLOCK - 1,)
-                )
-                earlier = elements.choose(b, ends, total, earlier)
-                recent = elements.choose(b, ends, start, recent)
-            written = scope.put(Op.STORE, nodes[2 * width :], here, b.true, total)
-            return [*parts(earlier), *parts(recent), *written]
+            here = place(index, indices.plus(b, first, *counter))
+            recent = merge(from_parts(nodes[:width]), x.at(here))
+            total = merge(earlier, recent) if in_blocks else recent
+            return [*parts(recent), *scope.put(Op.STORE, nodes[width:], here, b.true, total)]
 
-        first = [*parts(start), *parts(start), *buffers]
-        return scope.for_each((length,), first, advance, x.cost + 8)[2 * width :]
+        nodes = scope.for_each((count,), [*parts(start), *nodes[width:]], advance, x.cost + 4)
+        return [*parts(merge(earlier, from_parts(nodes[:width]))), *nodes[width:]]
+
+    def line(index: Index, buffers: list[Node]) -> list[Node]:
+        def whole_block(i: Node, nodes: list[Node]) -> list[Node]:
+            return block(index, indices.times(b, i, SUM_BLOCK), SUM_BLOCK, nodes)
+
+        blocks, left = divmod(length, SUM_BLOCK) if in_blocks else (0, length)
+        nodes = b.for_loop(b.const(blocks, I32), [*parts(start), *buffers], whole_block)
+        return block(index, length - left, left, nodes)[width:]
 
     buffers = scope.for_each(others, scope.buffers(Op.EMPTY, result), line, length * (x.cost + 8))
     return Stored(b, x.dtype, buffers)
@@ -275,7 +283,7 @@ register(
     Rule(
         _dot,
         ("dimension_numbers", "precision", "preferred_element_type"),
-        _refuse_algorithm,
+        refuse_algorithm,
         links=_dot_links,
     ),
 )

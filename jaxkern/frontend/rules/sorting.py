@@ -1,6 +1,7 @@
-"""Short sorts, as networks of compares and swaps that are the same in every lane."""
+"""Short sorts, as networks of compares and swaps, and the largest few of a long axis."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
@@ -17,10 +18,12 @@ from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Step
 from jaxkern.ir.builder import Builder
 from jaxkern.ir.graph import Node
-from jaxkern.ir.ops import I32, Op
+from jaxkern.ir.ops import BOOL, I32, Op
 
 # The networks for this many entries have 191 and 24,063 swaps.
 _UNROLLED, MAX_SORTED = 32, 1024
+# Up to this many of the largest entries are kept in registers, while the others go by.
+MAX_KEPT = 32
 
 Record = list[Node]
 Line = Callable[[Position], Record]
@@ -50,10 +53,14 @@ def _in_order(b: Builder, low: Record, high: Record, keys: int) -> tuple[Record,
     return list(map(choose, high, low)), list(map(choose, low, high))
 
 
+def _is_short(scope: Scope, count: int) -> bool:
+    return count <= min(scope.small, _UNROLLED)
+
+
 def _sorted(scope: Scope, count: int, record: Line, keys: int) -> Line:
     """A long line lies in scratch, and a loop goes through the network's pairs."""
     b, pairs = scope.b, list(_network(count))
-    if count <= min(scope.small, _UNROLLED):
+    if _is_short(scope, count):
         records = list(map(record, range(count)))
         for i, j in pairs:
             records[i], records[j] = _in_order(b, records[i], records[j], keys)
@@ -95,9 +102,17 @@ def _sort_key(b: Builder, x: Node) -> Node:
 
 
 def _by_lines(
-    scope: Scope, step: Step, args: Sequence[Array], axis: int, arrange: Callable[[Line], Line]
+    scope: Scope,
+    step: Step,
+    args: Sequence[Array],
+    axis: int,
+    arrange: Callable[[Line], Line],
+    in_registers: bool,
 ) -> list[Array]:
-    """`arrange` takes the operands' entries along the axis, and gives those of the results."""
+    """`arrange` takes the operands' entries along the axis, and gives those of the results.
+
+    If those are `in_registers`, they can be read only at known positions.
+    """
     b, shape = scope.b, step.output.shape
 
     @functools.cache
@@ -110,10 +125,9 @@ def _by_lines(
             pairs = zip(buffers, line(others)(i), strict=True)
             return [b.write(Op.STORE, buffer, b.true, x, index) for buffer, x in pairs]
 
-        width = shape[axis] if args[0].shape[axis] <= min(scope.small, _UNROLLED) else 1
-        return scope.counted(shape[axis], width, buffers, entry)
+        return scope.counted(shape[axis], shape[axis] if in_registers else 1, buffers, entry)
 
-    if scope.unrolls(args[0].shape):
+    if scope.unrolls(args[0].shape) or (scope.unrolls(shape) and math.prod(shape) == shape[axis]):
         records = [line(indices.without(i, axis))(i[axis]) for i in np.ndindex(shape)]
         return list(map(scope.unrolled, step.outputs, zip(*records, strict=True)))
     empty = [buffer for y in step.outputs for buffer in scope.buffers(Op.EMPTY, y)]
@@ -134,21 +148,57 @@ def _sort(scope: Scope, step: Step, *args: Array) -> list[Array]:
         ordered = _sorted(scope, args[0].shape[axis], keyed, keys + 1)
         return lambda i: ordered(i)[keys + 1 :]
 
-    return _by_lines(scope, step, args, axis, arrange)
+    return _by_lines(scope, step, args, axis, arrange, _is_short(scope, args[0].shape[axis]))
+
+
+def _largest(scope: Scope, count: int, k: int, dtype: np.dtype, line: Line) -> Line:
+    """The largest entries and their positions, by insertion. A free place has position -1."""
+    b, word = scope.b, np.dtype(f"i{dtype.itemsize}") if dtype.kind == "f" else dtype
+
+    def visit(j: Node, kept: list[Node]) -> list[Node]:
+        key = _in_total_order(b, *line(j))
+
+        def insert(_: Node, kept: list[Node]) -> list[Node]:
+            pairs = zip(kept[:k], kept[k:], strict=True)
+            beats = [b(Op.OR, b(Op.LT, old, key), b(Op.LT, place, 0)) for old, place in pairs]
+
+            def shifted(old: list[Node], new: Node) -> Iterator[Node]:
+                above = [new, *(b.select(beat, x, new) for beat, x in zip(beats, old, strict=True))]
+                return map(b.select, beats, above, old)
+
+            return [b.false, *shifted(kept[:k], key), *shifted(kept[k:], j)]
+
+        # A loop of one step at most: soon, most entries are too small in every lane.
+        return b.while_loop(b(Op.LE, kept[k - 1], key), kept, insert)
+
+    start = [b.const(np.iinfo(word).min, word)] * k + [b.const(-1, I32)] * k
+    kept = b.for_loop(b.const(count, I32), start, visit)
+    # The order's own map takes a key back to its bits.
+    values = [b.bitcast(_in_total_order(b, b.bitcast(x, dtype)), dtype) for x in kept[:k]]
+    return lambda i: [values[operator.index(i)], kept[k + operator.index(i)]]  # type: ignore[arg-type]
+
+
+def _is_streamed(step: Step) -> bool:
+    return step.name == "top_k" and step.params["k"] <= MAX_KEPT and step.inputs[0].dtype != BOOL
 
 
 def _top_k(scope: Scope, step: Step, x: Array) -> list[Array]:
-    b, axis = scope.b, step.params["axis"]
+    b, axis, index_dtype = scope.b, step.params["axis"], step.outputs[1].dtype
+    is_short = _is_short(scope, count := x.shape[axis])
 
     def arrange(line: Line) -> Line:
+        if _is_streamed(step) and not is_short:
+            best = _largest(scope, count, step.params["k"], elements.lane_dtype(x.dtype), line)
+            return lambda i: [best(i)[0], b.cast(best(i)[1], index_dtype)]
+
         def keyed(i: Position) -> Record:
             (value,) = line(i)
             return [b(Op.NOT, _in_total_order(b, value)), indices.node(b, i), value]
 
-        ordered = _sorted(scope, x.shape[axis], keyed, 2)
-        return lambda i: [ordered(i)[2], b.cast(ordered(i)[1], step.outputs[1].dtype)]
+        ordered = _sorted(scope, count, keyed, 2)
+        return lambda i: [ordered(i)[2], b.cast(ordered(i)[1], index_dtype)]
 
-    return _by_lines(scope, step, [x], axis, arrange)
+    return _by_lines(scope, step, [x], axis, arrange, is_short or _is_streamed(step))
 
 
 def _register(name: str, expand: Callable[..., list[Array]], axis: str, *params: str) -> None:
@@ -157,7 +207,7 @@ def _register(name: str, expand: Callable[..., list[Array]], axis: str, *params:
             return f"it uses {name} on random keys"
         size = step.inputs[0].shape[step.params[axis]]
         cause = f"it uses {name} on {size} entries, and {MAX_SORTED} is the most"
-        return cause if size > MAX_SORTED else None
+        return cause if size > MAX_SORTED and not _is_streamed(step) else None
 
     rule = Rule(
         expand,

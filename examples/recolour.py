@@ -58,7 +58,9 @@ def main() -> None:
     potential, start = jnp.zeros(options.samples), time.perf_counter()
     with jk.backend("native"):
         for step, blur in enumerate(BLURS, 1):
-            potential = half_step(targets, sources, half_step(sources, targets, potential, blur), blur)
+            potential = half_step(
+                targets, sources, half_step(sources, targets, potential, blur), blur
+            )
             potential.block_until_ready()
             show_progress(step, len(BLURS), f"blur {blur:.3f}")
         moved = np.asarray(mover(jk.vmap)(pixels, targets, potential)).reshape(photo.shape)

@@ -44,8 +44,8 @@ from jaxkern.ops.nn import (
     softmax,
     softmax_cross_entropy,
 )
-from jaxkern.primitive import explain
-from jaxkern.twins import vectorize, vmap
+from jaxkern.reports import explain
+from jaxkern.twins import fuse, vectorize, vmap
 
 sub = subtract
 mul = multiply
@@ -72,6 +72,7 @@ __all__ = [
     "explain",
     "floor_divide",
     "fmod",
+    "fuse",
     "greater",
     "greater_equal",
     "hypot",

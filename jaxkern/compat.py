@@ -48,6 +48,12 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     return params["num_consts"], params["num_carry"]
 
 
+def is_custom_vjp(eqn: JaxprEqn) -> bool:
+    """With `jax_custom_vjp3` it is a `WHOLE_FUNCTION`."""
+    is_whole = type(eqn.params.get("_prim")).__name__ == "CustomVJPTraced"
+    return is_whole or eqn.primitive.name == "custom_vjp_call"
+
+
 def definition(eqn: JaxprEqn) -> Callable[..., Any]:
     """The body of a `WHOLE_FUNCTION`."""
     primitive: Any = eqn.primitive

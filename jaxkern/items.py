@@ -41,6 +41,8 @@ class Item:
     def call(self, function: Callable[..., Any], mapped: Sequence[Any]) -> Any:
         """`function` takes the mapped arrays. Whatever else it reads is shared."""
         backend = config.current_backend()
+        if self.count == 0:
+            return function(*mapped)
         if backend == "xla":
             primitive.fall_back(self.origin, backend, ByDesign('backend("xla") is set', "unset it"))
             return function(*mapped)
@@ -77,6 +79,7 @@ class Item:
         split = sharing.Split(jaxpr, is_mapped, self._alone if splits_loops else None)
         own = split.own()
         self._check(own)
+        sharing.check_rules_are_per_item(own, split.is_mapped)
         operands, shared = split.shared(args)
         leads = [
             (axis or 0) % (aval.ndim + 1)
@@ -87,9 +90,11 @@ class Item:
         unmapped = [
             axis is None and is_own for axis, is_own in zip(axes, split.is_own, strict=True)
         ]
-        return (
-            _without_items(jaxpr, args, is_mapped, unmapped, results) if any(unmapped) else results
-        )
+        if not any(unmapped):
+            return results
+        # A loop's counter needs no mapped axis, but comes out of one equation with what does.
+        given = zip(results, unmapped, dependence.outputs(jaxpr, is_mapped), strict=True)
+        return [primitive.of_any_item(x) if flag and not varies else x for x, flag, varies in given]
 
     def _check(self, jaxpr: ClosedJaxpr) -> None:
         sizes = (n for aval in (*jaxpr.in_avals, *jaxpr.out_avals) for n in aval.shape)
@@ -132,25 +137,3 @@ def _is_endless(jaxpr: ClosedJaxpr) -> bool:
         return len(jaxpr.jaxpr.eqns) + sum(map(size, inner))
 
     return size(jaxpr) > steps.MAX_EQUATIONS
-
-
-def _without_items(
-    jaxpr: ClosedJaxpr,
-    args: Sequence[Any],
-    is_mapped: Sequence[bool],
-    wanted: Sequence[bool],
-    results: Sequence[Any],
-) -> list[Any]:
-    """Computes again, outside, the results that must have no mapped axis and need none.
-
-    A loop's counter is one: it comes out of the same equation as the item's own values.
-    """
-    depends = dependence.outputs(jaxpr, is_mapped)
-    wanted = [flag and not varies for flag, varies in zip(wanted, depends, strict=True)]
-    pruned, needed = jaxprs.prune(jaxpr, wanted)
-    given = [
-        jnp.zeros_like(a) if m else x
-        for x, a, m in zip(args, jaxpr.in_avals, is_mapped, strict=True)
-    ]
-    values = iter(jaxprs.run(pruned, list(compress(given, needed))))
-    return [next(values) if flag else x for x, flag in zip(results, wanted, strict=True)]

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern import config, primitive
+from jaxkern import config, methods, primitive, reports
 from jaxkern import operands as checks
 from jaxkern.frontend.program import Axes, Call, Origin
 from jaxkern.frontend.trace import Traced, item_type, trace_kernel
@@ -32,6 +32,8 @@ class Kernel:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._rowwise = rowwise
+        self._is_method = methods.is_method(function)
+        self._classes: tuple[type, ...] = ()
         self._origin = Origin(getattr(function, "__name__", "kernel"))
         self._variant = functools.lru_cache(_KEPT_VARIANTS, typed=True)(self._make_variant)
         self._plain = self._variant()
@@ -40,6 +42,8 @@ class Kernel:
         )
 
     def __call__(self, /, *operands: Any, **keywords: Any) -> Any:
+        if self._is_method and operands and isinstance(operands[0], self._classes):
+            return self.__get__(operands[0])(*operands[1:], **keywords)
         variant = self._plain
         if keywords:
             statics, keywords = checks.split_keywords(self._origin.name, keywords)
@@ -60,8 +64,8 @@ class Kernel:
         if owner is None or not self._is_method:
             return self
         # It is traced again once an attribute holds another value.
-        state = jax.tree.leaves(getattr(owner, "__dict__", owner))
-        key = (id(owner), *map(id, state))
+        state = list(methods.state_of(owner))
+        key = tuple(map(id, state))
         if (entry := self._bound.pop(key, None)) is None:
             entry = Kernel(self._function.__get__(owner), self._rowwise), state
             entry[0]._origin = self._origin
@@ -71,14 +75,13 @@ class Kernel:
                 self._bound.popitem(last=False)
         return entry[0]
 
-    @functools.cached_property
-    def _is_method(self) -> bool:
-        is_function = inspect.isfunction(self._function)
-        return is_function and list(inspect.signature(self._function).parameters)[:1] == ["self"]
+    def __set_name__(self, owner: type, name: str) -> None:
+        """So that `Class.method(instance, x)` binds too."""
+        self._classes += (owner,)
 
     def explain(self, /, *operands: Any, **keywords: Any) -> str:
         """Which back end would run this call, why, and the generated source."""
-        return primitive.explain(self, *operands, **keywords)
+        return reports.explain(self, *operands, **keywords)
 
     def __repr__(self) -> str:
         return f"<{'row' if self._rowwise else 'element-wise'} kernel {self._origin.name}>"
@@ -135,7 +138,7 @@ class Kernel:
         domains = [
             jnp.shape(x)[: jnp.ndim(x) - len(own)] for x, own in zip(arrays, owns, strict=True)
         ]
-        shape = checks.broadcast_shape(name, domains)
+        shape = checks.broadcast_shape(name, [*domains, traced.least_shape])
         with program.settings():
             operands = [
                 lax.expand_dims(_cast(x, aval.dtype), range(len(shape) - len(domain)))

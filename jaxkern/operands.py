@@ -34,7 +34,7 @@ def with_arrays(tree: Any) -> Any:
     )
 
 
-def _is_hashable(value: Any) -> bool:
+def is_hashable(value: Any) -> bool:
     try:
         hash(value)
     except TypeError:
@@ -48,7 +48,7 @@ def _is_operand(value: Any) -> bool:
         return False
     leaves = jax.tree.leaves(value, is_leaf=_is_array_like)
     has_array = any(isinstance(x, jax.Array | np.ndarray) for x in leaves)
-    return any(map(_is_array_like, leaves)) or (has_array and not _is_hashable(value))
+    return any(map(_is_array_like, leaves)) or (has_array and not is_hashable(value))
 
 
 def split_keywords(name: str, keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -79,15 +79,15 @@ def check_arrays(name: str, operands: Sequence[Any], keywords: Mapping[str, Any]
 def _advice(x: Any, is_inside: bool) -> str:
     if dataclasses.is_dataclass(x):
         return "Make its class a pytree with jax.tree_util.register_dataclass"
-    if not _is_hashable(x):
+    if not is_hashable(x):
         return "Convert it to an array of numbers"
     return f"If it is a setting, pass it {'by itself, ' * is_inside}as a keyword argument"
 
 
 def check_no_lists(error: Exception, operands: Sequence[Any]) -> None:
-    """A function that fails on a list of numbers was most likely meant to get an array."""
+    """A function that fails on a list was most likely meant to get an array."""
     for position, x in enumerate(operands if isinstance(error, TypeError) else (), 1):
-        if type(x) in (list, tuple) and all(isinstance(y, int | float) for y in jax.tree.leaves(x)):
+        if type(x) in (list, tuple, dict):
             raise TypeError(
                 f"{error} It got a {type(x).__name__} as operand {position}, whose entries are "
                 "separate operands. If that is one array, convert it with jnp.asarray."
@@ -96,7 +96,7 @@ def check_no_lists(error: Exception, operands: Sequence[Any]) -> None:
 
 def check_hashable(name: str, keywords: Mapping[str, Any]) -> None:
     for keyword, value in keywords.items():
-        if not _is_hashable(value):
+        if not is_hashable(value):
             operand = ", or make it an operand by giving its numbers as arrays"
             raise TypeError(
                 f"{name}() got an unhashable {type(value).__name__} for the keyword {keyword!r}, "

@@ -164,7 +164,7 @@ class FallbackTest(harness.TestCase):
             return jnp.convolve(x, x[:3], "same")
 
         def third(x):
-            return 2 * jnp.convolve(x, x[:3], "same")
+            return 2 * jax.scipy.signal.fftconvolve(x, x[:3], "same")
 
         for function in (first, second, third):
             line = function.__code__.co_firstlineno + 1
@@ -246,6 +246,26 @@ class OperandsTest(harness.TestCase):
         self.assertSame(jax.grad(lambda by: Scaler(by).scaled(X).sum())(1.0), 6)
         self.assertSame(pickle.loads(pickle.dumps(scaler.scaled))(X), 3 * X)
         self.assertSame(scaler.fixed(X, X), 2 * X)
+        self.assertSame(Scaler.scaled(scaler, X), 3 * X)
+
+    def test_a_method_sees_every_change_of_its_attributes(self):
+        @dataclasses.dataclass(slots=True)
+        class Clipper:
+            low: float | None
+            high: float | None
+            inner: Scaler
+            unrelated: dict
+
+            @jk.elementwise
+            def clipped(self, x):
+                return jnp.clip(x, self.low, self.high) * self.inner.by
+
+        clipper = Clipper(None, 2.0, Scaler(1.0), {1: 2, "a": 3})
+        self.assertSame(clipper.clipped(X), np.minimum(X, 2))
+        clipper.low, clipper.high = clipper.high, None
+        self.assertSame(clipper.clipped(X), np.maximum(X, 2))
+        clipper.inner.by = 2.0
+        self.assertSame(clipper.clipped(X), 2 * np.maximum(X, 2))
 
     def test_advice_works_when_followed(self):
         kernel = jk.elementwise(lambda x, options, mode="add": x + options["shift"] * len(mode))
@@ -273,7 +293,7 @@ class BadInputTest(harness.TestCase):
         (lambda: jk.elementwise(np.sin)(X), TypeError, r"sin.*concrete.*jax.numpy"),
         (lambda: jk.elementwise(lambda x: x * jnp.ones(4))(X), TypeError, r"shape \(4,\).*scalars"),
         (lambda: jk.elementwise(lambda x: None)(X), TypeError, r"returned no array"),
-        (lambda: jk.rowwise(lambda x: x[:2])(X), TypeError, r"shape \(2,\).*rows of shape \(3,\)"),
+        (lambda: jk.rowwise(jnp.diag)(X), TypeError, r"shape \(3, 3\).*scalars or vectors"),
         (lambda: huber(X, X, delta=[1]), TypeError, r"huber.*unhashable list.*'delta'.*tuple"),
         (lambda: jk.softmax(X, axis=[0]), TypeError, r"softmax.*unhashable list.*'axis'"),
         (lambda: jk.softmax(X, axis=2), ValueError, r"softmax.*axis=2.*\(2, 3\).*-2 to 1"),

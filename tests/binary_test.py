@@ -70,7 +70,7 @@ class BinaryTest(harness.TestCase):
     def test_every_built_in_has_a_row(self):
         rows = {*OPS, *op_table.ALIASES, *(op.name for op in op_table.ROWS)}
         others = {"FallbackWarning", "backend", "elementwise", "rowwise"}
-        others |= {"explain", "vectorize", "vmap"}
+        others |= {"explain", "fuse", "vectorize", "vmap"}
         self.assertEqual(set(jk.__all__) - others, rows)
         for alias, name in op_table.ALIASES.items():
             self.assertIs(getattr(jk, alias), getattr(jk, name))

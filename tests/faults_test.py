@@ -1,7 +1,6 @@
 """Programs aimed at the places where a compiler is tempted to guess. The right value is JAX's."""
 
 import functools
-import warnings
 from unittest import mock
 
 import harness
@@ -11,8 +10,6 @@ import numpy as np
 import scipy.special
 from absl.testing import absltest, parameterized
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
 import jaxkern as jk
 
@@ -116,6 +113,18 @@ class LongLoopTest(Checks):
         self.assertClose(gradient(a), jax.vmap(jax.jacfwd(function))(a), eps=2**14)
 
 
+class NestedLoopsTest(Checks):
+    def test_short_loops_have_checkpoints_if_they_nest(self):
+        function = jnp.sin
+        for _ in range(4):
+            function = functools.partial(repeat, 15, function)
+        x = jnp.ones(3)
+        if jax.default_backend() == "cpu":
+            source = jk.explain(jax.grad(lambda x: E(function)(x).sum()), x)
+            self.assertLess(scratch_for_a_lane(source), 2**12)
+        self.assertAsJax(E, function, x, eps=15**4)
+
+
 def scratch_for_a_lane(source):
     return int(source.split("/*scratch_bytes=*/i64(")[1].split(")")[0])
 
@@ -129,6 +138,12 @@ class HalfTest(Checks):
         self.assertSame(R(lambda r: r.astype(F32).sum().astype(F16) - 3000)(F16([1001, 2000])), 0)
         self.assertSame(R(lambda r: r.sum() - 3000)(F16([1001, 2000])), 1)
         self.assertSame(R(lambda r: r.sum() / 64)(jnp.full(64, 60000, F16)), 60000)
+
+    def test_a_reduction_rounds_to_the_dtype_that_it_is_given(self, backend):
+        self.use(backend)
+        row = F32([1000.25, 1000.25, 1000.5, 0.0625])
+        self.assertSame(R(lambda r: r.sum(dtype=F16).astype(F32))(row), 3000)
+        self.assertSame(R(lambda r: jnp.prod(r[:1], dtype=BF16).astype(F32))(row), 1000)
 
     def test_vmap_rounds_at_every_cast(self, backend):
         self.use(backend)
@@ -356,6 +371,13 @@ scale, table = 2.0, np.arange(4.0)
 
 
 class ClosureTest(Checks):
+    def test_a_closed_over_array_that_gains_axes(self):
+        x, w = self.normal(7), jnp.asarray(self.normal(7))
+        self.assertSame(E(lambda a: a * w[None])(x), x * w[None])
+        self.assertSame(E(lambda a: a * jnp.broadcast_to(w, (4, 7)))(x), np.tile(x * w, (4, 1)))
+        with self.assertRaisesRegex(TypeError, "Pass the closed-over arrays"):
+            E(lambda a: jnp.polyval(w[:4], a) * w)(x)
+
     def test_a_new_shape_sees_a_changed_global(self):
         kernel = E(lambda a: a * scale)
         self.assertSame(kernel(np.ones(2)), [2, 2])
@@ -385,68 +407,6 @@ class ClosureTest(Checks):
         for wrap in (E, R):
             got = harness.with_gradients(lambda t, wrap=wrap: wrap(lambda i: t[i] ** 2)(x), [t])
             self.assertClose(got, harness.with_gradients(lambda t: t[x] ** 2, [t]), scale=1)
-
-
-def doubling_calls(levels):
-    function = jax.jit(jnp.sin)
-    for _ in range(levels):
-        function = jax.jit(lambda x, f=function: f(f(x)))
-    return function
-
-
-class RefusalTest(Checks):
-    @parameterized.parameters(
-        (lambda x: jnp.pad(x[None], 200_000_000).sum(), "400,000,001 entries"),
-        (lambda x: (x * jnp.arange(10**9)).sum(), "1,000,000,000 entries"),
-        (doubling_calls(25), "more than 20,000 operations"),
-    )
-    def test_what_is_too_large_is_refused_at_once(self, function, cause):
-        for wrap in (E, jk.vmap):
-            with self.assertRaisesRegex(NotImplementedError, cause):
-                jax.jit(wrap(function)).lower(np.ones(30))
-
-    def test_a_large_constant_is_a_loop(self):
-        steps = np.arange(1000.0)
-        kernel = E(lambda x: x * jnp.outer(steps, steps).sum())
-        self.assertSame(kernel(np.array([1.0, 2.0])), steps.sum() ** 2 * np.array([1, 2]))
-
-    def test_a_parameter_that_no_rule_understands(self):
-        kernel = E(lambda x: lax.exp(x, accuracy=lax.Tolerance(atol=0, rtol=0, ulps=1)))
-        with self.assertRaisesRegex(NotImplementedError, "exp with accuracy="):
-            kernel(np.ones(3))
-
-    def test_another_librarys_primitive_of_the_same_name(self):
-        impostor = Primitive("sin")
-        impostor.def_abstract_eval(lambda x: x)
-        mlir.register_lowering(impostor, mlir.lower_fun(jnp.cos, multiple_results=False))
-        with self.assertRaisesRegex(NotImplementedError, "sin.*no native form"):
-            E(impostor.bind)(np.ones(3))
-
-    @parameterized.parameters(
-        "jaxkern.frontend.expand.verify", "jaxkern.cpu.lowering.emit_rows", "jax.ffi.ffi_lowering"
-    )
-    @harness.cpu_only
-    def test_a_fault_of_ours_does_not_stop_a_valid_program(self, place):
-        self.use("auto")
-        with (
-            mock.patch(place, side_effect=KeyError("planted")),
-            warnings.catch_warnings(record=True) as caught,
-        ):
-            warnings.simplefilter("always")
-            self.assertSame(E(lambda x: x + 1)(np.ones(2)), [2, 2])
-        (warning,) = caught
-        self.assertRegex(str(warning.message), "bug in jaxkern.*planted")
-        self.assertNotIn("CXX", str(warning.message))
-
-    @harness.cpu_only
-    def test_source_that_does_not_compile_is_our_fault(self):
-        self.use("auto")
-        with (
-            mock.patch("jaxkern.cpu.lowering.emit_rows", return_value="no C++\n"),
-            self.assertWarnsRegex(jk.FallbackWarning, "bug in jaxkern") as caught,
-        ):
-            self.assertSame(E(lambda x: x + 1)(np.ones(2)), [2, 2])
-        self.assertNotIn("CXX", str(caught.warning))
 
 
 if __name__ == "__main__":

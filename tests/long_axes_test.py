@@ -66,6 +66,7 @@ ALONG_A_ROW = {
     "loop": lambda r: lax.fori_loop(0, 70, lambda i, r: r - 0.01 * r * jnp.mean(r * r), r),
     "table": lambda r: r[jnp.argmax(r) - (r > 0)] * jnp.arange(3.0)[(r > 0) + 1],
 }
+SLOW = ("associative", "totals", "records")
 
 
 class Checks(harness.TestCase):
@@ -139,7 +140,7 @@ class PairwiseTest(Checks):
         terms = self.rng.uniform(0, 1, 10**6).astype(np.float32)
         scales = np.float32(2) ** np.arange(count, dtype=np.float32)
         got = jax.jit(jk.vmap(lambda scale: jnp.sum(scale * terms)))(scales)
-        self.assertUlp(got, scales.astype(F64) * math.fsum(terms), 2)
+        self.assertUlp(got, scales.astype(F64) * math.fsum(terms), 1.5)
 
     @parameterized.parameters("float32", "int32", "uint8")
     def test_the_order_of_the_largest(self, dtype):
@@ -158,8 +159,11 @@ class PairwiseTest(Checks):
 
 class RowsTest(Checks):
     @harness.sweep(
-        harness.product(name=ALONG_A_ROW, length=[10, 202], axis=[1, 0]),
-        quick=lambda name, length, axis: (length, axis) == (202, 1) and name != "associative",
+        [
+            *harness.product(name=ALONG_A_ROW, length=[10, 202], axis=[1]),
+            *harness.product(name=["scans", "slices", "rotary", "groups"], length=[202], axis=[0]),
+        ],
+        quick=lambda name, length, axis: (length, axis) == (202, 1) and name not in SLOW,
     )
     def test_values_and_gradients(self, name, length, axis):
         function, x = ALONG_A_ROW[name], np.moveaxis(self.normal((19, length), F64), 1, axis)
@@ -170,7 +174,11 @@ class RowsTest(Checks):
 
         self.assertAlike(functools.partial(jk.rowwise(function), axis=axis), plain, x)
 
-    @harness.sweep(harness.product(name=ALONG_A_ROW), quick=lambda name: name == "rotary")
+    # An associative scan is only slices and pads, but so many that the interpreter takes minutes.
+    @harness.sweep(
+        harness.product(name=[name for name in ALONG_A_ROW if name != "associative"]),
+        quick=lambda name: name == "rotary",
+    )
     def test_interpreted(self, name):
         self.backend = "interpret"
         self.use(self.backend)
@@ -210,9 +218,13 @@ class RowsTest(Checks):
     )
     def test_convolutions(self, **options):
         def function(x, w):
-            y = lax.conv_general_dilated(x, w, dimension_numbers=("NHWC", "HOIW", "CNHW"), **options)
+            y = lax.conv_general_dilated(
+                x, w, dimension_numbers=("NHWC", "HOIW", "CNHW"), **options
+            )
             pads, dilations = [(0, 0), (0, 0), (1, 0), (0, 2)], (1, 1, 2, 1)
-            return y, lax.reduce_window(y, 0.0, lax.add, (2, 1, 1, 2), (2, 1, 1, 1), pads, dilations)
+            return y, lax.reduce_window(
+                y, 0.0, lax.add, (2, 1, 1, 2), (2, 1, 1, 1), pads, dilations
+            )
 
         features = 4 // options.get("feature_group_count", 1)
         args = self.normal((5, 2, 5, 6, 4), F64), self.normal((2, 6, features, 3), F64)

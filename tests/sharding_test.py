@@ -153,6 +153,25 @@ class FourDevicesTest(harness.TestCase):
         for wrap in (jk.elementwise, jk.vmap):
             self.check(sharded(wrap), sharded(jax.vmap), args, native=True)
 
+    def test_a_loop_in_shard_map_starts_from_a_constant(self):
+        args = self.placed(self.mesh(AxisType.Explicit), P("a", "b"), P())
+
+        def sharded(wrap, marks):
+            def body(x, w):
+                def function(v):
+                    start = jax.lax.pcast(0.0, ("a", "b"), to="varying") if marks else 0.0
+                    return jax.lax.fori_loop(0, 20, lambda _, y: jnp.sin(y) / 2 + v, start)
+
+                first = x[0, 0]
+                rows = jk.rowwise if wrap is jk.elementwise else wrap
+                y = wrap(function)((x * w).ravel()).reshape(-1, len(w))
+                return rows(lambda row: jax.nn.softmax(row * first))(y).reshape(x.shape)
+
+            return gradient(jax.shard_map(body, in_specs=(P("a", "b"), P()), out_specs=P("a", "b")))
+
+        for wrap, marks in ((jk.elementwise, False), (jk.elementwise, True), (jk.vmap, True)):
+            self.check(sharded(wrap, marks), sharded(jax.vmap, True), args, native=True)
+
     def test_a_collective_inside_a_kernel_runs_as_xla(self):
         x, _ = self.placed(self.mesh(AxisType.Explicit), P("a"), P())
 

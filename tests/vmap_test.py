@@ -208,6 +208,76 @@ def product(a, b):
     return jnp.sin(a) @ b, a.sum()
 
 
+@jax.custom_vjp
+def clipping(x):
+    return x
+
+
+clipping.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.clip(cotangent, -1, 1),))
+
+
+class RulesTest(Checks):
+    def test_a_shared_values_backward_rule_sees_the_sum_over_items(self):
+        def before(w, x):
+            w = clipping(w)
+            return lax.scan(lambda c, y: (c + w * clipping(y), None), 0.0, x)[0]
+
+        def inside(w, x):
+            return lax.scan(lambda c, y: (c + clipping(w) * y, None), 0.0, x)[0]
+
+        args = np.ones(()), np.ones((10, 3))
+        self.assertAsJax(before, *args, in_axes=(None, 0))
+        self.use("auto")
+        with self.assertWarnsRegex(jk.FallbackWarning, "custom_vjp to a shared value"):
+            self.assertAsJax(inside, *args, in_axes=(None, 0))
+
+    def test_a_custom_vmap_rule_is_followed(self):
+        self.use("auto")
+        function = jax.custom_batching.custom_vmap(lambda x: 2 * x)
+        function.def_vmap(lambda size, is_batched, x: (3 * x, True))
+        with self.assertWarnsRegex(jk.FallbackWarning, "custom_vmap"):
+            self.assertSame(jk.vmap(function)(jnp.ones(2)), [3, 3])
+
+    def test_a_result_without_items_is_not_computed_from_made_up_ones(self):
+        def function(x, shared):
+            def step(state):
+                return state[0] + 1, state[1] + lax.while_loop(lambda z: z < 10, lambda z: 2 * z, x)
+
+            looped = lax.while_loop(lambda state: state[0] < 3, step, (0, x))
+            return looped, lax.optimization_barrier((shared, x))
+
+        options, args = ((0, None), ((None, 0), (None, 0))), (jnp.arange(1.0, 4), jnp.ones(2))
+        jax.tree.map(self.assertSame, *(f(function, *options)(*args) for f in (jk.vmap, jax.vmap)))
+
+    def test_an_axis_that_its_index_type_cannot_count(self):
+        x = jnp.zeros((3, 200)).at[:, 3].set(9)
+        for axis in (0, 1):
+            found = jk.vmap(lambda x: lax.argmax(x, 0, jnp.int8), axis)(x.T if axis else x)
+            self.assertSame(found, [3] * 3)
+
+    def test_loops_add_to_one_gradient_of_a_long_table(self):
+        def function(table, picks):
+            def step(c, i):
+                return jnp.sin(c) * table[i] + 0.1, None
+
+            first = lax.scan(step, table[picks[0, 0]], picks[0])[0]
+            return lax.scan(lambda c, row: lax.scan(step, c, row), first, picks)[0]
+
+        args = self.normal(2 * 10**6, F64), self.rng.integers(0, 50, (5, 40, 90)) * 30_000
+        # Only one entry in 200**2 is read, which makes the typical one 200 times too small.
+        self.assertAsJax(function, *args, in_axes=(None, 0), eps=64 * 200)
+
+    def test_iterative_and_tall_solves(self):
+        def function(a, b):
+            return jnp.linalg.lstsq(a, b)[0], jax.scipy.sparse.linalg.cg(a.T @ a, b @ a, tol=1e-14)[
+                0
+            ]
+
+        self.assertAsJax(
+            function, self.normal((5, 70, 3), F64), self.normal((5, 70), F64), gradients=False
+        )
+
+
 class AxesTest(Checks):
     @parameterized.parameters(1, 2, 5, 16, 67, 1000)
     def test_any_number_of_items(self, count):

@@ -8,6 +8,7 @@ The functions here are the factories that `benchmarks.worker` calls. Each import
 as a contender's interpreter need not have the others.
 """
 
+import functools
 import importlib
 import time
 from collections.abc import Callable
@@ -44,8 +45,7 @@ def keops(case: Case) -> Run | None:
 
 def _on_numpy(module: str, case: Case) -> Run | None:
     function = getattr(_module(module), case.program, None)
-    args = case.operands()
-    return function and (lambda: function(*args, **case.statics))
+    return function and functools.partial(function, *case.operands(), **case.statics)
 
 
 def drjit(case: Case) -> Run | None:

@@ -7,6 +7,9 @@ import numpy as np
 
 from benchmarks.programs import inputs
 
+# The target where there is nothing to gain.
+NO_LOSS = 0.95
+
 
 @dataclasses.dataclass(frozen=True)
 class Case:
@@ -19,7 +22,7 @@ class Case:
       steps: the length of an item's loop or table, if it has one.
       target: the time that XLA should take, over jaxkern's.
       statics: keyword arguments of the program, which are known when it is compiled.
-      twin: what jaxkern puts in the place of `jax.vmap`.
+      twin: what jaxkern puts in the place of `jax.vmap`, or `fuse` for one of `unchanged`.
       xla: the program that XLA runs, if another formula suits it better.
       signed: false if the sign of a result is arbitrary.
       strays: the share of entries that may differ from XLA's, because rounding decides whether a
@@ -52,6 +55,10 @@ class Case:
 def _looped(title: str, program: str, items: int, steps: int, target: float, **more: Any) -> Case:
     """A program whose operands do not show its number of steps."""
     return Case(title, program, items, steps, target=target, statics={"steps": steps}, **more)
+
+
+def _fused(title: str, program: str, items: int, steps: int, target: float, **more: Any) -> Case:
+    return Case(f"fuse: {title}", program, items, steps, target=target, twin="fuse", **more)
 
 
 def _lorenz(items: int, steps: int, target: float = 5) -> Case:
@@ -109,6 +116,25 @@ CASES = [
     Case("median", "median", 2**16, 9, target=20, twin="rowwise"),
     Case("rotary embedding", "rotary", 8192, 128, target=1.3, twin="rowwise"),
     Case("SwiGLU on a split row", "swiglu", 1024, 2048, target=1.3, twin="rowwise"),
+    _fused("NumPyro count model, density and gradient", "count_density", 100_000, 0, 3),
+    _fused("NumPyro count model, NUTS", "count_nuts", 100_000, 10, 2.5, compared=1),
+    _fused("Gaussian process product", "process", 4096, 4096, 15),
+    _fused("Lennard-Jones forces", "lennard_jones", 2048, 0, 10),
+    _fused("Sinkhorn iterations", "sinkhorn_loop", 2048, 10, 10),
+    _fused("one Kalman filter", "one_filter", 1, 5000, 15),
+    _fused("jax.vmap of filters", "filters", 1024, 200, 20),
+    _fused("jax.random.normal", "normal", 2**20, 0, 5),
+    _fused("Langevin dynamics", "langevin", 20_000, 100, 4),
+    _fused("Flax encoder step, dropout", "encoder_with_dropout", 8, 128, 1.4, compared=1),
+    _fused("Flax encoder step", "encoder", 8, 128, 1.2, compared=1),
+    _fused("GPT-2 fine-tuning step", "gpt2", 2, 128, 1.15),
+    _fused("three built-ins", "chain_of_built_ins", 2**20, 0, 1.3, xla="chain"),
+    _fused("denoising step", "denoise", 600, 512, 3),
+    _fused("small MLP step", "perceptron", 128, 0, NO_LOSS, compared=1),
+    _fused("convolutional net step", "convolutional", 32, 32, NO_LOSS, compared=1),
+    _fused("heat stencil", "heat", 512, 50, NO_LOSS),
+    _fused("GARCH scan", "garch", 1, 10_000, NO_LOSS),
+    _fused("small arrays", "tiny", 100, 0, NO_LOSS),
 ]
 
 # A case, what grows tenfold, and the larger case.

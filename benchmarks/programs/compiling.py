@@ -9,13 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
-from benchmarks.programs import Run, with_jax, with_long_axes
+from benchmarks.programs import Run, unchanged, with_jax, with_long_axes
 from benchmarks.programs.cases import Case
 
 
 def with_xla(case: Case) -> Callable[[], Run]:
-    return _builder(case, case.xla or case.program, jax.vmap, contextlib.nullcontext)
+    twin = (lambda function: function) if case.twin == "fuse" else jax.vmap
+    return _builder(case, case.xla or case.program, twin, contextlib.nullcontext)
 
 
 def with_jaxkern(case: Case) -> Callable[[], Run]:
@@ -34,15 +36,26 @@ def _program(name: str) -> Callable[..., Any]:
     return getattr(with_libraries, name)
 
 
+def function_of(case: Case, name: str, twin: Callable[..., Any]) -> unchanged.Program:
+    if case.twin != "fuse":
+        return functools.partial(_program(name), twin, **case.statics), tuple(case.operands())
+    function, args = getattr(unchanged, name)(np.random.default_rng(0), case.items, case.steps)
+    return twin(function), args
+
+
 def _builder(
-    case: Case, name: str, vmap: with_jax.Vmap, context: Callable[[], Any]
+    case: Case, name: str, twin: Callable[..., Any], context: Callable[[], Any]
 ) -> Callable[[], Run]:
-    function = functools.partial(_program(name), vmap, **case.statics)
-    args = jax.block_until_ready(jax.device_put(case.operands()))
+    function, args = function_of(case, name, twin)
+    args = jax.block_until_ready(jax.device_put(args))
 
     def build() -> Run:
         with context():
-            compiled = jax.jit(function).lower(*args).compile()
+            compiled = (
+                jax.jit(lambda *args: tuple(jax.tree.leaves(function(*args))))
+                .lower(*args)
+                .compile()
+            )
         return lambda: jax.block_until_ready(compiled(*args))
 
     return build

@@ -11,6 +11,8 @@ Operands = tuple[np.ndarray, ...]
 # Over a longer time, chaos would grow rounding errors until the contenders could not be compared.
 LORENZ_DURATION = 1.0
 ODE_STEP = 0.02
+# The encoder's sizes.
+VOCABULARY, WIDTH, HEADS, LAYERS = 1000, 128, 4, 4
 SOFTENING, TEMPERATURE, NEIGHBOURS = 0.01, 0.1, 8
 
 # A point that drifts in the plane. The state is its position, which is observed, and its velocity.

@@ -51,7 +51,7 @@ def lorenz_gradient(vmap: Vmap, starts: Array, parameters: Array, *, steps: int)
     return jax.grad(lambda y, p: vmap(loss)(y, p).sum(), (0, 1))(starts, parameters)
 
 
-def _filter(observations: Array, noise: Array) -> Pair:
+def track(observations: Array, noise: Array) -> Pair:
     """The filtered means, and the log likelihood without its constant."""
     f, h, q = map(jnp.asarray, (TRANSITION, OBSERVATION, PROCESS_NOISE))
 
@@ -70,16 +70,16 @@ def _filter(observations: Array, noise: Array) -> Pair:
 
 
 def kalman(vmap: Vmap, observations: Array, noise: Array) -> Pair:
-    return vmap(_filter)(observations, noise)
+    return vmap(track)(observations, noise)
 
 
 def kalman_gradient(vmap: Vmap, observations: Array, noise: Array) -> Array:
-    likelihoods = vmap(lambda y, noise: _filter(y, noise)[1])
+    likelihoods = vmap(lambda y, noise: track(y, noise)[1])
     return jax.grad(lambda noise: likelihoods(observations, noise).sum())(noise)
 
 
 def kalman_shared(vmap: Vmap, observations: Array, noise: Array) -> Pair:
-    return vmap(_filter, in_axes=(0, None))(observations, noise)
+    return vmap(track, in_axes=(0, None))(observations, noise)
 
 
 def cholesky_solve(vmap: Vmap, a: Array, b: Array) -> Array:

@@ -1,5 +1,6 @@
 """Rewrites for the values that a function closes over, once they are inputs of its jaxpr."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,7 +27,9 @@ def on_one_element(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
         rank, dims = type_of(eqn.outvars[0]).ndim, tuple(eqn.params["broadcast_dimensions"])
         if dims == tuple(range(rank - len(dims), rank)):
             return args
-    elif name in ("jit", "remat2"):
+    elif name == "jit":
+        return _jitted_on_one_element(jaxprs.callee(eqn))(*args)
+    elif name in compat.CALLS and name not in compat.CUSTOM_RULES:
         return jaxprs.rebind(eqn, args, on_one_element)
     elif rule and rule.is_elementwise:
         if not (bodies := rule.bodies(eqn)):
@@ -34,6 +37,12 @@ def on_one_element(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
         if rule.inline(eqn) is None:
             return jaxprs.run(bodies[0], args)
     raise NotElementwise
+
+
+@functools.lru_cache(64)
+def _jitted_on_one_element(body: ClosedJaxpr) -> Callable[..., Any]:
+    """A function that is called many times is rewritten once."""
+    return jax.jit(lambda *args: jaxprs.run(body, args, on_one_element))
 
 
 def is_tied(jaxpr: ClosedJaxpr) -> bool:
@@ -44,7 +53,7 @@ def is_tied(jaxpr: ClosedJaxpr) -> bool:
 
 def can_untie(jaxpr: ClosedJaxpr) -> bool:
     """A `custom_vjp` keeps the types that it was traced with."""
-    return not any(x.primitive.name == "custom_vjp_call" for x in jaxprs.equations(jaxpr.jaxpr))
+    return not any(map(compat.is_custom_vjp, jaxprs.equations(jaxpr.jaxpr)))
 
 
 def untied(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:

@@ -8,32 +8,37 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jaxkern import compat
 from jaxkern.frontend import jaxprs
 
-Visit = Callable[[JaxprEqn], None]
+Visit = Callable[[JaxprEqn, bool], None]
 
 
 def outputs(
-    jaxpr: ClosedJaxpr, marked: Sequence[bool], visit: Visit = lambda _: None
+    jaxpr: ClosedJaxpr, marked: Sequence[bool], visit: Visit = lambda *_: None
 ) -> list[bool]:
-    """Which outputs depend on the marked inputs. `visit` is given each equation that does."""
+    """Which outputs depend on the marked inputs.
+
+    `visit` is given each equation, and whether it does. Only those that do are looked into.
+    """
     found = {x for x, flag in zip(jaxpr.jaxpr.invars, marked, strict=True) if flag}
 
     def depends(atom: Any) -> bool:
         return isinstance(atom, Var) and atom in found
 
     for eqn in jaxpr.jaxpr.eqns:
-        if any(given := list(map(depends, eqn.invars))):
-            visit(eqn)
+        visit(eqn, any(given := list(map(depends, eqn.invars))))
+        if any(given):
             found.update(
                 x for x, flag in zip(eqn.outvars, results(eqn, given, visit), strict=True) if flag
             )
     return list(map(depends, jaxpr.jaxpr.outvars))
 
 
-def results(eqn: JaxprEqn, given: Sequence[bool], visit: Visit = lambda _: None) -> list[bool]:
+def results(eqn: JaxprEqn, given: Sequence[bool], visit: Visit = lambda *_: None) -> list[bool]:
     """The same for one equation."""
     name, given = eqn.primitive.name, list(given)
     if name in compat.CALLS:
         return outputs(jaxprs.callee(eqn), given, visit)
+    if name in ("optimization_barrier", "device_put"):
+        return given
     bodies = jaxprs.bodies(name, eqn.params)
     if name == "cond":
         branches = [outputs(x, given[1:], visit) for x in bodies]

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxkern.errors import NotARow, Unsupported
-from jaxkern.frontend import axes, elements, halves, rows, steps
+from jaxkern.frontend import accumulators, axes, elements, halves, rows, steps
 from jaxkern.frontend.arrays import Array, Filled, Stored, terms_of
 from jaxkern.frontend.elements import from_parts, lane_dtype, part_count, parts
 from jaxkern.frontend.program import Call, Flags, Program, per_program
@@ -45,18 +45,19 @@ def _graph_of(program: Program, row_length: int | None, summed: Flags, platform:
     with program.settings():
         block = steps.flatten(program.jaxpr)
         steps.check(block)
+        accumulators.share(block)
         halves.mark_rounding(block, program.origin.rounds_every_cast)
         flags = (*program.row_inputs, *program.row_outputs)
         ports = zip((*block.inputs, *block.outputs), flags, strict=True)
         along = axes.erase_row(block, [x for x, is_row in ports if is_row]) if any(flags) else set()
         graph = _smallest(_Expansion(program, block, along, row_length, summed), platform)
     verify(graph)
-    scratch = sum(x.size * x.dtype.itemsize for x in Memory(graph).scratch())
-    if scratch > MAX_SCRATCH_BYTES:
+    storages = Memory(graph).scratch()
+    if sum(x.size * x.dtype.itemsize for x in storages) > MAX_SCRATCH_BYTES:
         raise Unsupported(
-            f"one item needs {scratch >> 20} MiB of scratch, and {MAX_SCRATCH_BYTES >> 20} is the "
-            "most",
-            "make its longest axis a batch axis, or use jax.checkpoint on its loops",
+            f"one item needs more than {MAX_SCRATCH_BYTES >> 20} MiB of scratch, for arrays of up "
+            f"to {max(x.size for x in storages):,} entries",
+            "do the steps that make or reshape those outside it, or map over their axis too",
         )
     return graph
 
@@ -73,7 +74,8 @@ def _smallest(expansion: "_Expansion", platform: str) -> Graph:
             graph = expansion.graph(small, platform)
         except TooLarge:
             continue
-        size = sum(x.op is not Op.CONST for x in flattened(graph.nodes()))
+        # A call of a maths function counts twice: the compiler's time is quadratic in those.
+        size = sum((x.op is not Op.CONST) + x.op.spec.is_maths for x in flattened(graph.nodes()))
         # Loops are slower, so they must save much.
         if size < (least if best is None else least * 2 // 3):
             best, least = graph, size

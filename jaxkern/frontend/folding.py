@@ -18,7 +18,7 @@ from jaxkern.ir.ops import I32, Op
 
 # One fold may be unrolled into this many operations for each entry that an array may.
 _OPERATIONS_PER_ENTRY = 16
-# A running sum's error grows with its length. So a long one adds up blocks, and blocks of those.
+# A running sum's error grows with its length. So a long one is added up in blocks.
 SUM_BLOCK = 64
 
 Step = Callable[[Element | None, Index, Index], Element]
@@ -136,23 +136,24 @@ def sum_of_products(
 def _in_blocks(
     b: Builder, length: int, zeros: list[Node], add: Callable[[Position, list[Node]], list[Node]]
 ) -> list[Node]:
-    def block(first: Position, stride: int) -> list[Node]:
-        """The sums of up to `SUM_BLOCK` pieces of `stride` terms each."""
+    """Sums each block plainly, and keeps what rounding loses when it joins the total."""
 
-        def step(i: Node, totals: list[Node]) -> list[Node]:
-            place = indices.plus(b, first, indices.times(b, i, stride))
-            if stride == 1:
-                return add(place, totals)
-            pieces = block(place, stride // SUM_BLOCK)
-            return [b(Op.ADD, *pair) for pair in zip(totals, pieces, strict=True)]
+    def block(i: Node, carries: list[Node]) -> list[Node]:
+        first, count = b(Op.MUL, i, SUM_BLOCK), b.const(SUM_BLOCK, I32)
+        if length % SUM_BLOCK:
+            count = b(Op.MIN, b(Op.SUB, b.const(length, I32), first), count)
+        pieces = b.for_loop(count, zeros, lambda j, totals: add(b(Op.ADD, first, j), totals))
+        totals, errors = [], []
+        for piece, old, error in zip(pieces, carries, carries[len(zeros) :], strict=False):
+            totals.append(new := b(Op.ADD, old, piece))
+            taken = b(Op.SUB, new, old)
+            lost = b(Op.ADD, b(Op.SUB, old, b(Op.SUB, new, taken)), b(Op.SUB, piece, taken))
+            errors.append(b(Op.ADD, error, lost))
+        return totals + errors
 
-        count = b.const(SUM_BLOCK, I32)
-        if length % (stride * SUM_BLOCK):
-            left, _ = indices.divide(b, indices.minus(b, length + stride - 1, first), stride)
-            count = b(Op.MIN, indices.node(b, left), count)
-        return b.for_loop(count, zeros, step)
-
-    stride = 1
-    while stride * SUM_BLOCK < length:
-        stride *= SUM_BLOCK
-    return block(0, stride)
+    final = b.for_loop(b.const(-(-length // SUM_BLOCK), I32), zeros * 2, block)
+    # Beside an infinite total, the error is NaN.
+    return [
+        b.select(b(Op.EQ, error, error), b(Op.ADD, total, error), total)
+        for total, error in zip(final, final[len(zeros) :], strict=False)
+    ]

@@ -43,13 +43,9 @@ def mark_rounding(
                 if var in made and var not in sources:
                     yield var
 
-    wanted: list[Var] = []
+    wanted = list(_cast_values(steps, every_cast))
     for step in steps:
-        if (
-            reads_bits(step)
-            or (step.rule and step.rule.is_bit_exact)
-            or (_narrows(step) and (every_cast or not _is_in_reduction(step)))
-        ):
+        if reads_bits(step) or (step.rule and step.rule.is_bit_exact):
             wanted += step.inputs + step.outputs
         wanted += [x for x in _carries(step) if is_half(x.dtype)]
     for var in origins(wanted):
@@ -58,6 +54,28 @@ def mark_rounding(
     while mixed := [group for group in compared if len({x.rounds for x in group}) > 1]:
         for var in itertools.chain(*mixed):
             var.rounds = True
+
+
+def _cast_values(steps: Sequence[Step], every_cast: bool) -> Iterator[Var]:
+    """Those around each cast that rounds, and the result of a reduction given a half `dtype=`."""
+    widened, asked = set[Var](), set[Var]()
+    for step in steps:
+        variables = step.inputs + step.outputs
+        is_near = any(is_half(x.dtype) or x in widened for x in variables)
+        if every_cast or not is_near or not _is_in_reduction(step):
+            yield from variables if _narrows(step) else ()
+        elif not asked.isdisjoint(step.inputs) or _narrows_an_array(step, widened):
+            asked.update(step.outputs)
+            yield from variables
+        else:
+            widened.update(x for x in step.outputs if not is_half(x.dtype))
+
+
+def _narrows_an_array(step: Step, widened: set[Var]) -> bool:
+    given = zip(step.inputs, map(jaxprs.type_of, step.eqn.invars), strict=True)
+    return _narrows(step) and any(
+        x.shape and x not in widened and not t.weak_type for x, t in given
+    )
 
 
 def _narrows(step: Step) -> bool:

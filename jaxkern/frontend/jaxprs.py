@@ -67,6 +67,14 @@ def type_of(atom: Any) -> ShapedArray:
     return atom.aval
 
 
+def from_equations(
+    inputs: Sequence[Any], outputs: Sequence[Any], eqns: Sequence[JaxprEqn]
+) -> Jaxpr:
+    info = jax.make_jaxpr(lambda: ())().jaxpr.debug_info.with_unknown_names()
+    effects = frozenset[Any]().union(*(x.effects for x in eqns))
+    return Jaxpr((), inputs, outputs, eqns, effects, info)
+
+
 def prune(
     jaxpr: ClosedJaxpr, used: Sequence[bool], keep_inputs: bool = False
 ) -> tuple[ClosedJaxpr, list[bool]]:

@@ -4,17 +4,19 @@
 for each item. The split is made before any derivative, which JAX then takes of both parts.
 """
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jaxkern import compat
-from jaxkern.frontend import jaxprs, registry
+from jaxkern.errors import Unsupported
+from jaxkern.frontend import dependence, jaxprs, registry, slicing
 from jaxkern.frontend.expand import SMALL_SIZES
 
 # Runs a function of no arguments, as a kernel of one item if it can.
@@ -28,54 +30,8 @@ _LEAST_SHARE, _LEAST_WORK = 0.25, 64
 _MOST_HANDED = 2**24
 
 
-def _variables(atoms: Iterable[Any]) -> list[Var]:
-    return [x for x in atoms if isinstance(x, Var)]
-
-
-def _reached(jaxpr: ClosedJaxpr, start: Iterable[Var]) -> set[Var]:
-    """The variables that are computed from these. An equation is taken whole."""
-    found = set(start)
-    for eqn in jaxpr.jaxpr.eqns:
-        if not found.isdisjoint(_variables(eqn.invars)):
-            found.update(eqn.outvars)
-    return found
-
-
 def _size(variables: Iterable[Any]) -> Any:
     return sum(math.prod(jaxprs.type_of(x).shape) for x in variables)
-
-
-def _needed(
-    jaxpr: ClosedJaxpr, wanted: Sequence[Any], stops: Callable[[JaxprEqn], bool]
-) -> tuple[list[JaxprEqn], list[Var]]:
-    """The equations that give some values, short of those that stop; and what they start from."""
-    needed, eqns = dict.fromkeys(_variables(wanted)), []
-    for eqn in reversed(jaxpr.jaxpr.eqns):
-        if any(x in needed for x in eqn.outvars) and not stops(eqn):
-            eqns.append(eqn)
-            needed.update(dict.fromkeys(_variables(eqn.invars)))
-    made = {x for eqn in eqns for x in eqn.outvars}
-    return eqns[::-1], [x for x in needed if x not in made]
-
-
-def _evaluate(
-    jaxpr: ClosedJaxpr,
-    known: Mapping[Var, Any],
-    wanted: Sequence[Any],
-    apply: jaxprs.Apply = jaxprs.bind,
-) -> list[Any]:
-    """Some of a jaxpr's values, from others."""
-    values = {**dict(zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True)), **known}
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
-
-    def is_known(eqn: JaxprEqn) -> bool:
-        return any(x in known for x in eqn.outvars)
-
-    for eqn in _needed(jaxpr, wanted, is_known)[0]:
-        values.update(zip(eqn.outvars, apply(eqn, list(map(read, eqn.invars))), strict=True))
-    return list(map(read, wanted))
 
 
 def _is_free(eqn: JaxprEqn) -> bool:
@@ -83,16 +39,8 @@ def _is_free(eqn: JaxprEqn) -> bool:
 
 
 def _without_jits(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-    def apply(eqn: JaxprEqn, args: list[Any], call: JaxprEqn | None = None) -> Sequence[Any]:
-        if call:
-            eqn = eqn.replace(source_info=jaxprs.blamed(eqn, call).source_info)
-        if eqn.primitive.name != "jit":
-            return jaxprs.bind(eqn, args)
-        return jaxprs.run(jaxprs.callee(eqn), args, functools.partial(apply, call=eqn))
-
-    if not any(eqn.primitive.name == "jit" for eqn in jaxpr.jaxpr.eqns):
-        return jaxpr
-    return jaxprs.trace(lambda *args: jaxprs.run(jaxpr, args, apply), jaxpr.in_avals)
+    with jax.sharding.use_abstract_mesh(jaxprs.NO_MESH):
+        return slicing.without_jits(jaxpr)
 
 
 class Split:
@@ -100,6 +48,7 @@ class Split:
 
     Attributes:
       is_own: for each output, whether the item's part gives it.
+      is_mapped: for each operand of that part, whether items have their own.
     """
 
     def __init__(self, jaxpr: ClosedJaxpr, mapped: Sequence[bool], alone: Alone | None) -> None:
@@ -107,9 +56,9 @@ class Split:
         jaxpr = _without_jits(jaxpr)
         self._jaxpr = jaxpr = _with_split_loops(jaxpr, mapped, alone) if alone else jaxpr
         inner = jaxpr.jaxpr
-        own = _reached(jaxpr, compress(inner.invars, mapped))
+        own = slicing.reached(jaxpr, compress(inner.invars, mapped))
         large = [x for x in inner.constvars if _is_large([x])]
-        traced = _reached(jaxpr, [*inner.invars, *large])
+        traced = slicing.reached(jaxpr, [*inner.invars, *large])
 
         def is_shared(eqn: JaxprEqn) -> bool:
             if not own.isdisjoint(eqn.outvars) or _is_free(eqn):
@@ -120,25 +69,49 @@ class Split:
 
         self.is_own = [isinstance(x, Var) and x in own for x in inner.outvars]
         self._own = list(compress(inner.outvars, self.is_own))
-        self._eqns, starts = _needed(jaxpr, self._own, is_shared)
+        self._eqns, starts = slicing.needed(jaxpr, self._own, is_shared)
         self._taken = [x for x in starts if x in large or x not in inner.constvars]
+        self.is_mapped = [x in own for x in self._taken]
 
     def shared(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The operands of the item's part, and the outputs that it does not give."""
         inner = self._jaxpr.jaxpr
         others = [x for x, is_own in zip(inner.outvars, self.is_own, strict=True) if not is_own]
-        values = _evaluate(
+        values = slicing.evaluate(
             self._jaxpr, dict(zip(inner.invars, args, strict=True)), self._taken + others
         )
         return values[: len(self._taken)], values[len(self._taken) :]
 
     def own(self) -> ClosedJaxpr:
         return jaxprs.trace(
-            lambda *args: _evaluate(
+            lambda *args: slicing.evaluate(
                 self._jaxpr, dict(zip(self._taken, args, strict=True)), self._own
             ),
             [x.aval for x in self._taken],
         )
+
+
+def check_rules_are_per_item(jaxpr: ClosedJaxpr, is_mapped: Sequence[bool]) -> None:
+    """`jax.vmap` calls a shared value's backward rule once, on the sum of the items' cotangents.
+
+    A kernel calls it for each item, which differs if the rule is not linear, as in clipping.
+    """
+
+    def visit(eqn: JaxprEqn, is_own: bool) -> None:
+        dtypes = (jaxprs.type_of(x).dtype for x in slicing.variables(eqn.invars))
+        if is_own or not any(jnp.issubdtype(x, jnp.inexact) for x in dtypes):
+            return
+        inner = (x for body in jaxprs_in_params(eqn.params) for x in jaxprs.equations(body))
+        if any(map(compat.is_custom_vjp, (eqn, *inner))):
+            error = Unsupported(
+                "it applies a jax.custom_vjp to a shared value in a loop, a branch or a checkpoint",
+                "apply it before that",
+            )
+            error.line = jaxprs.user_line(eqn)
+            raise error
+
+    if any(map(compat.is_custom_vjp, jaxprs.equations(jaxpr.jaxpr))):
+        dependence.outputs(jaxpr, is_mapped, visit)
 
 
 def _is_large(variables: Iterable[Any]) -> bool:
@@ -147,7 +120,7 @@ def _is_large(variables: Iterable[Any]) -> bool:
 
 
 def _with_split_loops(jaxpr: ClosedJaxpr, mapped: Sequence[bool], alone: Alone) -> ClosedJaxpr:
-    own = _reached(jaxpr, compress(jaxpr.jaxpr.invars, mapped))
+    own = slicing.reached(jaxpr, compress(jaxpr.jaxpr.invars, mapped))
     loops = {
         id(eqn): _SplitScan(eqn, [isinstance(x, Var) and x in own for x in eqn.invars])
         for eqn in jaxpr.jaxpr.eqns
@@ -173,7 +146,7 @@ class _SplitScan:
         self._constants, self._carries = first, count = compat.scan_counts(eqn.params)
         inner = self._body.jaxpr
         while True:
-            own = _reached(self._body, compress(inner.invars, mapped))
+            own = slicing.reached(self._body, compress(inner.invars, mapped))
             self._own_outputs = [isinstance(x, Var) and x in own for x in inner.outvars]
             carried = [
                 a or b
@@ -183,12 +156,14 @@ class _SplitScan:
                 break
             mapped[first : first + count] = carried
         self._mapped, self._own_outputs[:count] = mapped, carried
-        changing = _reached(self._body, inner.invars[first:]) - own
+        changing = slicing.reached(self._body, inner.invars[first:]) - own
 
         def is_shared(eqn: JaxprEqn) -> bool:
             return not changing.isdisjoint(eqn.outvars) and not _is_free(eqn)
 
-        _, starts = _needed(self._body, list(compress(inner.outvars, self._own_outputs)), is_shared)
+        _, starts = slicing.needed(
+            self._body, list(compress(inner.outvars, self._own_outputs)), is_shared
+        )
         self._handed = [x for x in starts if x in changing]
         self._shared_work = _size(x for e in filter(is_shared, inner.eqns) for x in e.outvars)
         self._work = _size(x for e in inner.eqns for x in e.outvars)
@@ -223,7 +198,7 @@ class _SplitScan:
 
         def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], Any]:
             known = dict(zip((*carries, *inputs), (*carry, *xs), strict=True))
-            values = _evaluate(self._body, constants | known, [*outputs, *extra])
+            values = slicing.evaluate(self._body, constants | known, [*outputs, *extra])
             return values[: len(carries)], (
                 values[len(carries) : len(outputs)],
                 values[len(outputs) :],

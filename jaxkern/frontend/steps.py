@@ -5,10 +5,10 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jaxkern import compat, errors
@@ -28,6 +28,7 @@ class Var:
     """An array in a program.
 
     Attributes:
+      aval: its type as JAX has it.
       value: its value, if it is a constant.
       row: the axis that is the row, which then has size 1 in `shape`. See `axes.py`.
       rounds: it has a half type, and is rounded to it where it is made. See `halves.py`.
@@ -40,10 +41,19 @@ class Var:
     row: int | None = None
     rounds: bool = False
     is_read: bool = True
+    aval: Any = None
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
 
 @dataclasses.dataclass(eq=False)
@@ -101,17 +111,25 @@ class Block:
 
 def flatten(jaxpr: ClosedJaxpr, consts: Sequence[Var] | None = None) -> Block:
     """The block of a jaxpr. It fails only for one that is too large."""
-    return _Flattener().block(jaxpr, (), consts)
+    return Flattener().block(jaxpr, (), consts)
 
 
 def var_of(aval: Any, value: Any = None) -> Var:
     dtype = getattr(aval, "dtype", aval)
-    return Var(getattr(aval, "shape", ()), KEY if dtype == THREEFRY else dtype, value)
+    return Var(getattr(aval, "shape", ()), KEY if dtype == THREEFRY else dtype, value, aval=aval)
 
 
-class _Flattener:
+class Flattener:
+    MAX_EQUATIONS = MAX_EQUATIONS
+
     def __init__(self) -> None:
         self._equations = 0
+        self._depth = 0
+
+    def opened(self, eqn: JaxprEqn, rule: registry.Rule | None, depth: int) -> ClosedJaxpr | None:
+        """The jaxpr that takes an equation's place. `depth` counts the bodies around it."""
+        is_understood = rule is not None and not rule.strange_parameter(eqn.params)
+        return rule.inline(eqn) if rule and is_understood else _implementation(eqn, rule)
 
     def block(
         self, jaxpr: ClosedJaxpr, callers: tuple[JaxprEqn, ...], consts: Sequence[Var] | None = None
@@ -130,7 +148,7 @@ class _Flattener:
     ) -> list[Var]:
         inner = jaxpr.jaxpr
         self._equations += len(inner.eqns)
-        if self._equations > MAX_EQUATIONS:
+        if self._equations > self.MAX_EQUATIONS:
             raise TooLarge
         if consts is None:
             consts = list(map(var_of, (x.aval for x in inner.constvars), jaxpr.consts))
@@ -141,12 +159,13 @@ class _Flattener:
 
         for eqn in inner.eqns:
             inputs, rule = list(map(read, eqn.invars)), registry.find(eqn)
-            is_understood = rule is not None and not rule.strange_parameter(eqn.params)
-            if body := rule.inline(eqn) if rule and is_understood else _implementation(eqn, rule):
+            if body := self.opened(eqn, rule, self._depth):
                 outputs = self._add(steps, body, inputs, (*callers, eqn))
             else:
                 outputs = [var_of(x.aval) for x in eqn.outvars]
+                self._depth += 1
                 bodies = [self.block(x, callers) for x in rule.bodies(eqn)] if rule else []
+                self._depth -= 1
                 steps.append(Step(eqn, rule, inputs, outputs, bodies, callers))
             known.update(zip(eqn.outvars, outputs, strict=True))
         return list(map(read, inner.outvars))
@@ -188,13 +207,17 @@ def check(block: Block, in_branch: bool = False) -> None:
     for var in (*block.inputs, *block.outputs):
         lane_dtype(var.dtype)
     for step in block.steps:
-        try:
-            _check(step, in_branch)
-        except Unsupported as error:
-            error.line = step.line()
-            raise
-        for body in step.bodies:
-            check(body, in_branch or step.name == "cond")
+        check_step(step, in_branch)
+
+
+def check_step(step: Step, in_branch: bool = False) -> None:
+    try:
+        _check(step, in_branch)
+    except Unsupported as error:
+        error.line = step.line()
+        raise
+    for body in step.bodies:
+        check(body, in_branch or step.name == "cond")
 
 
 def _check(step: Step, in_branch: bool) -> None:
@@ -235,6 +258,4 @@ def why_not(jaxpr: ClosedJaxpr) -> Unsupported | None:
 def why_not_equation(eqn: JaxprEqn) -> Unsupported | None:
     """The same for one equation."""
     inputs = list(dict.fromkeys(x for x in eqn.invars if not isinstance(x, Literal)))
-    info = jax.make_jaxpr(lambda: ())().jaxpr.debug_info.with_unknown_names()
-    jaxpr = jax.extend.core.Jaxpr((), inputs, eqn.outvars, [eqn], eqn.effects, info)
-    return why_not(compat.closed(jaxpr))
+    return why_not(compat.closed(jaxprs.from_equations(inputs, eqn.outvars, [eqn])))

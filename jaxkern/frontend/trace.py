@@ -19,6 +19,7 @@ from jaxkern.frontend import axes, closures, jaxprs, steps
 from jaxkern.frontend.jaxprs import type_of
 from jaxkern.frontend.program import Flags, Origin, Program
 from jaxkern.ir.builder import TooLarge
+from jaxkern.ir.graph import Shape
 
 # How many calls deep a Python scalar is followed, to find the type that it is cast to.
 _FOLLOWED_CALLS = 4
@@ -73,9 +74,11 @@ def item_type(x: Any, shape: Sequence[Any]) -> ShapedArray:
 
 def trace(function: Callable[..., Any], avals: Sequence[ShapedArray]) -> Trace:
     """A program knows of no mesh, so that it serves every shard. It is traced so, if it can be."""
-    jaxpr, tree = jaxprs.trace_in_place(function, avals)
-    is_tied = closures.is_tied(jaxpr)
     is_on_mesh = not jax.sharding.get_abstract_mesh().empty
+    if is_on_mesh and (found := _without_mesh(function, avals)):
+        return found
+    jaxpr, tree = jaxprs.trace_in_place(function, avals)
+    is_tied = is_on_mesh or closures.is_tied(jaxpr)
     if jaxpr.effects:
         error = Unsupported(
             "it has side effects or collectives, such as jax.debug.print or lax.psum",
@@ -83,17 +86,24 @@ def trace(function: Callable[..., Any], avals: Sequence[ShapedArray]) -> Trace:
         )
         effectful = [x for x in jaxprs.equations(jaxpr.jaxpr) if x.effects]
         error.line = errors.user_line(x for eqn in effectful[::-1] for x in jaxprs.frames_of(eqn))
-        return Trace(jaxpr, tree, is_tied or is_on_mesh, error)
+        return Trace(jaxpr, tree, is_tied, error)
     if is_tied and not closures.can_untie(jaxpr):
         error = Unsupported(
             "it has a jax.custom_vjp, and closes over an array that is split over devices",
             "pass that array as an argument",
         )
         return Trace(jaxpr, tree, True, error)
-    if is_on_mesh and not is_tied:
+    return Trace(jaxpr, tree, is_tied, None)
+
+
+def _without_mesh(function: Callable[..., Any], avals: Sequence[ShapedArray]) -> Trace | None:
+    try:
         with jax.sharding.use_abstract_mesh(jaxprs.NO_MESH):
             jaxpr, tree = jaxprs.trace_in_place(function, list(map(jaxprs.bare, avals)))
-    return Trace(jaxpr, tree, is_tied, None)
+    except Exception:
+        # It names the mesh's axes. Any fault of its own is raised again when it is traced there.
+        return None
+    return None if jaxpr.effects or closures.is_tied(jaxpr) else Trace(jaxpr, tree, False, None)
 
 
 def program_of(
@@ -118,6 +128,7 @@ class Traced:
     Attributes:
       closed_over: each is a row, a table, or an array that broadcasts with the operands.
       result_types: as the function gave them.
+      least_shape: the shape that closed-over arrays give the results, whatever the operands'.
     """
 
     program: Program
@@ -125,6 +136,7 @@ class Traced:
     result_types: Sequence[ShapedArray]
     result_tree: Any
     error: Unsupported | None
+    least_shape: Shape
 
 
 def trace_kernel(
@@ -150,18 +162,16 @@ def trace_kernel(
         for x, flag in zip(jaxpr.consts, closed_rows, strict=True)
     )
     values, opened = list(compress(jaxpr.consts, passed)), found.opened(passed)
+    least: Shape = ()
     if broadcasts:
-        try:
-            opened = _on_one_element(found, opened, values)
-        except closures.NotElementwise:
-            raise _bad_result(origin.name, wrong, row_length) from None
+        opened, least = _on_one_element(origin.name, found, opened)
     if row_length is not None:
         opened = _with_scalars(found, opened, len(avals))
     inputs = rows[0] + tuple(compress(closed_rows, passed))
     program = program_of(origin, _cast_outside(found, opened), inputs, rows[1])
     types = opened.out_avals if broadcasts else results
     values = [np.array(x) if isinstance(x, np.ndarray) else x for x in values]
-    return Traced(program, values, types, found.result_tree, found.error)
+    return Traced(program, values, types, found.result_tree, found.error, least)
 
 
 def _is_split(x: Any) -> bool:
@@ -179,12 +189,20 @@ def _closed_over_rows(jaxpr: ClosedJaxpr, inputs: Flags, outputs: Flags) -> Flag
     return tuple(x.ndim == 1 and (x, 0) in rows for x in consts)
 
 
-def _on_one_element(found: Trace, jaxpr: ClosedJaxpr, values: Sequence[Any]) -> ClosedJaxpr:
-    shape = jnp.broadcast_shapes(*(x.shape for x in values))
-    if any(jnp.broadcast_shapes(shape, x.shape) != shape for x in jaxpr.out_avals):
-        raise closures.NotElementwise
+def _on_one_element(name: str, found: Trace, jaxpr: ClosedJaxpr) -> tuple[ClosedJaxpr, Shape]:
+    """The jaxpr for one element of the closed-over arrays, and the shape of its results."""
     scalars = [item_type(x, ()) for x in jaxpr.in_avals]
-    return found.retrace(lambda *args: jaxprs.run(jaxpr, args, closures.on_one_element), scalars)
+    try:
+        shape = jnp.broadcast_shapes(*(x.shape for x in (*jaxpr.in_avals, *jaxpr.out_avals)))
+        return found.retrace(
+            lambda *xs: jaxprs.run(jaxpr, xs, closures.on_one_element), scalars
+        ), shape
+    except (closures.NotElementwise, ValueError):
+        raise TypeError(
+            f"{name}() returned an array of shape {max(x.shape for x in jaxpr.out_avals)}. An "
+            "element-wise kernel returns scalars. Pass the closed-over arrays that should "
+            "broadcast as arguments, or use jaxkern.vmap for items that are arrays."
+        ) from None
 
 
 def _with_scalars(found: Trace, jaxpr: ClosedJaxpr, operands: int) -> ClosedJaxpr:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxkern import operands, primitive
+from jaxkern import operands, reports
 
 _STATIC = ("axis", "keepdims", "donate")
 
@@ -42,7 +42,7 @@ class RowOp:
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """Which back end would run this call, why, and the generated source."""
-        return primitive.explain(self, *args, **kwargs)
+        return reports.explain(self, *args, **kwargs)
 
     def __repr__(self) -> str:
         return f"<row kernel {self._name}>"

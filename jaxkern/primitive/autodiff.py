@@ -3,12 +3,11 @@
 The tangent kernel computes what it needs of the primal again. Its only residuals are the inputs.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from itertools import compress
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
@@ -17,34 +16,17 @@ from jaxkern.frontend import dependence, jaxprs
 from jaxkern.frontend.program import Call, Flags, Program, per_program
 from jaxkern.primitive import sharding, tape
 from jaxkern.primitive.core import bind, kernel_p, pruned
-
-
-def _merged(flags: Flags, chosen: Sequence[Any], others: Sequence[Any]) -> list[Any]:
-    """The inverse of splitting a list by `flags`."""
-    sources = iter(others), iter(chosen)
-    return [next(sources[flag]) for flag in flags]
-
-
-def _only(values: Sequence[Any], flags: Flags) -> tuple[Any, ...]:
-    return tuple(compress(values, flags))
-
-
-def _without(values: Sequence[Any], flags: Flags) -> tuple[Any, ...]:
-    return tuple(x for x, flag in zip(values, flags, strict=True) if not flag)
-
-
-def _inexact(avals: Sequence[Any]) -> Flags:
-    return tuple(jnp.issubdtype(x.dtype, jnp.inexact) for x in avals)
+from jaxkern.primitive.flags import inexact, merged, only, without
 
 
 def _bind_needed(call: Call, operands: Sequence[Any]) -> list[Any]:
     call, needed = pruned(call, [True] * len(call.summed), list(map(jax.typeof, operands)))
-    return bind(call.replace(donate=False), _only(operands, needed))
+    return bind(call.replace(donate=False), only(operands, needed))
 
 
 def _of_moving(program: Program, moving: Flags, primals: Sequence[Any]) -> Callable[..., list[Any]]:
     return lambda *varied: jaxprs.run(
-        program.jaxpr, _merged(moving, varied, _without(primals, moving))
+        program.jaxpr, merged(moving, varied, without(primals, moving))
     )
 
 
@@ -56,7 +38,7 @@ def _primal_program(program: Program, moving: Flags) -> Program:
         return program
 
     def values(*primals: Any) -> list[Any]:
-        return jax.linearize(_of_moving(program, moving, primals), *_only(primals, moving))[0]
+        return jax.linearize(_of_moving(program, moving, primals), *only(primals, moving))[0]
 
     derived = program.derive(values, jaxpr.in_avals)
     used = [True] * len(jaxpr.out_avals)
@@ -69,28 +51,28 @@ def _primal_program(program: Program, moving: Flags) -> Program:
 @per_program
 def _tangent_program(program: Program, moving: Flags) -> Program:
     """From the inputs and the tangents of the moving ones, to those of the inexact outputs."""
-    avals, inexact = program.jaxpr.in_avals, _inexact(program.jaxpr.out_avals)
+    avals, floats = program.jaxpr.in_avals, inexact(program.jaxpr.out_avals)
 
     def tangents(*args: Any) -> tuple[Any, ...]:
         primals, given = args[: len(moving)], args[len(moving) :]
         function = _of_moving(program, moving, primals)
-        return jax.jvp(lambda *xs: _only(function(*xs), inexact), _only(primals, moving), given)[1]
+        return jax.jvp(lambda *xs: only(function(*xs), floats), only(primals, moving), given)[1]
 
     return program.derive(
         tangents,
-        [*avals, *_only(avals, moving)],
-        row_inputs=program.row_inputs + _only(program.row_inputs, moving),
-        row_outputs=_only(program.row_outputs, inexact),
+        [*avals, *only(avals, moving)],
+        row_inputs=program.row_inputs + only(program.row_inputs, moving),
+        row_outputs=only(program.row_outputs, floats),
         suffix=program.suffix + "_jvp",
     )
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
     program = call.program
-    given = zip(tangents, _inexact(program.jaxpr.in_avals), strict=True)
+    given = zip(tangents, inexact(program.jaxpr.in_avals), strict=True)
     moving = tuple(type(t) is not ad.Zero and is_inexact for t, is_inexact in given)
-    inexact = _inexact(program.jaxpr.out_avals)
-    moves = any(moving) and any(inexact)
+    floats = inexact(program.jaxpr.out_avals)
+    moves = any(moving) and any(floats)
     results = bind(
         call.replace(program=_primal_program(program, moving)) if moves else call, primals
     )
@@ -99,34 +81,34 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tupl
         return results, zeros
     derived = call.replace(
         program=_tangent_program(program, moving),
-        summed=_only(call.summed, inexact),
-        operand_leads=call.operand_leads + _only(call.operand_leads, moving),
-        result_leads=_only(call.result_leads, inexact),
+        summed=only(call.summed, floats),
+        operand_leads=call.operand_leads + only(call.operand_leads, moving),
+        result_leads=only(call.result_leads, floats),
     )
-    moved = _bind_needed(derived, [*primals, *_only(tangents, moving)])
-    return results, _merged(inexact, moved, _without(zeros, inexact))
+    moved = _bind_needed(derived, [*primals, *only(tangents, moving)])
+    return results, merged(floats, moved, without(zeros, floats))
 
 
 @per_program
 def _transposed_program(program: Program, linear: Flags, given: Flags, row_length: Any) -> Program:
     """From the other inputs and the given cotangents, to the cotangents of the linear inputs."""
     jaxpr = program.jaxpr
-    known_avals = _without(jaxpr.in_avals, linear)
+    known_avals = without(jaxpr.in_avals, linear)
 
     def transposed(apply: jaxprs.Apply) -> Program:
         def cotangents(*args: Any) -> Any:
             known, incoming = args[: len(known_avals)], args[len(known_avals) :]
 
             def function(*varied: Any) -> tuple[Any, ...]:
-                return _only(jaxprs.run(jaxpr, _merged(linear, varied, known), apply), given)
+                return only(jaxprs.run(jaxpr, merged(linear, varied, known), apply), given)
 
-            return jax.linear_transpose(function, *_only(jaxpr.in_avals, linear))(incoming)
+            return jax.linear_transpose(function, *only(jaxpr.in_avals, linear))(incoming)
 
         derived = program.derive(
             cotangents,
-            [*known_avals, *_only(jaxpr.out_avals, given)],
-            row_inputs=_without(program.row_inputs, linear) + _only(program.row_outputs, given),
-            row_outputs=_only(program.row_inputs, linear),
+            [*known_avals, *only(jaxpr.out_avals, given)],
+            row_inputs=without(program.row_inputs, linear) + only(program.row_outputs, given),
+            row_outputs=only(program.row_inputs, linear),
             suffix=program.suffix.removesuffix("_jvp") + "_vjp",
         )
         return derived.replace(jaxpr=jaxprs.prune(derived.jaxpr, [True] * sum(linear), True)[0])
@@ -134,15 +116,15 @@ def _transposed_program(program: Program, linear: Flags, given: Flags, row_lengt
     try:
         result = transposed(jaxprs.bind)
     except ValueError:
-        dependence.outputs(jaxpr, linear, lambda eqn: _check_reversible(program, eqn))
+        dependence.outputs(jaxpr, linear, functools.partial(_check_reversible, program))
         raise
     return (
         transposed(tape.with_checkpoints) if tape.is_too_long(result.jaxpr, row_length) else result
     )
 
 
-def _check_reversible(program: Program, eqn: JaxprEqn) -> None:
-    if eqn.primitive.name == "while":
+def _check_reversible(program: Program, eqn: JaxprEqn, is_linear: bool) -> None:
+    if is_linear and eqn.primitive.name == "while":
         raise ValueError(
             f"{program.origin.name}() has a lax.while_loop, which reverse mode cannot go through. "
             "Give the loop a fixed length, or give the solver its implicit derivative:\n\n"
@@ -170,18 +152,18 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
             if size != call.shape[d] and (is_row or d not in call.axes)
         )
         for layout, is_row in zip(
-            _only(call.operand_layouts(avals), linear), program.row_outputs, strict=True
+            only(call.operand_layouts(avals), linear), program.row_outputs, strict=True
         )
     )
     derived = call.replace(
         program=program,
         summed=summed,
-        operand_leads=_without(call.operand_leads, linear) + _only(call.result_leads, given),
-        result_leads=_only(call.operand_leads, linear),
+        operand_leads=without(call.operand_leads, linear) + only(call.result_leads, given),
+        result_leads=only(call.operand_leads, linear),
     )
-    results = _bind_needed(derived, _without(operands, linear) + _only(cotangents, given))
-    placed = list(map(sharding.placed_as, results, _only(avals, linear)))
-    return _merged(linear, placed, [None] * len(operands))
+    results = _bind_needed(derived, without(operands, linear) + only(cotangents, given))
+    placed = list(map(sharding.placed_as, results, only(avals, linear)))
+    return merged(linear, placed, [None] * len(operands))
 
 
 ad.primitive_jvps[kernel_p] = _jvp

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
 from jax.interpreters import batching
+from jax.sharding import PartitionSpec
 
 from jaxkern.frontend.program import Axes, Call
 from jaxkern.primitive.core import bind, kernel_p
@@ -47,4 +50,17 @@ def _batch(
     return bind(call, operands), [lead + new for lead in call.result_leads]
 
 
+def _first(axis_data: Any, operands: Sequence[Any], dims: Sequence[int]) -> tuple[Any, None]:
+    (x,), (d,) = operands, dims
+    if (aval := jax.typeof(x)).sharding.spec.partitions[d]:
+        spec = [None if k == d else part for k, part in enumerate(aval.sharding.spec.partitions)]
+        x = jax.sharding.reshard(x, aval.sharding.update(spec=PartitionSpec(*spec)))
+    return lax.index_in_dim(x, 0, d, keepdims=False), None
+
+
+# Takes the mapped axis off a value that is the same in each item of the innermost vmap.
+_of_any_item_p = Primitive("jaxkern_of_any_item")
+of_any_item = _of_any_item_p.bind
+
 batching.fancy_primitive_batchers[kernel_p] = _batch
+batching.fancy_primitive_batchers[_of_any_item_p] = _first

@@ -2,9 +2,10 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxkern.frontend.launch import Launch
@@ -20,12 +21,15 @@ def _devices(axis_context: Any) -> int:
     return getattr(axis_context, "num_devices", 1)
 
 
-def _lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> Any:
+def site_of(platform: str, ctx: mlir.LoweringRuleContext) -> route.Site:
     module = ctx.module_context
-    site = route.Site(
+    return route.Site(
         platform, _devices(module.axis_context), module.lowering_parameters.for_export
     )
-    launch, error = route.choose(call, ctx.avals_in, site)
+
+
+def _lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> Any:
+    launch, error = route.choose(call, ctx.avals_in, site_of(platform, ctx))
     if not launch.plain:
         try:
             return _emit(ctx, args, call, launch)
@@ -46,6 +50,11 @@ def _emit(ctx: mlir.LoweringRuleContext, args: Sequence[Any], call: Call, launch
         return mlir.lower_fun(run, multiple_results=True)(ctx, *args)
 
 
-mlir.register_lowering(kernel_p, functools.partial(_lower, "this platform"))
-for _platform in ("cpu", "cuda"):
-    mlir.register_lowering(kernel_p, functools.partial(_lower, _platform), platform=_platform)
+def register(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """The rule is given the platform's name first."""
+    mlir.register_lowering(primitive, functools.partial(rule, "this platform"))
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(primitive, functools.partial(rule, platform), platform=platform)
+
+
+register(kernel_p, _lower)

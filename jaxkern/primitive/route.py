@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
@@ -99,8 +100,9 @@ def fall_back(origin: Origin, backend: str, error: Unsupported) -> None:
             f'To run it there, {error.fix}. backend("auto") runs it as plain XLA.'
         ) from error.__cause__
     warned = _warned_here if isinstance(error, UnsupportedHere) else origin.warned
-    # A compiler's output, which follows the first line, names temporary files.
-    cause = error.cause.partition("\n")[0]
+    # A compiler's output, which follows the first line, names temporary files. Another size is the
+    # same cause.
+    cause = re.sub(r"\b\d[\d,]*", "", error.cause.partition("\n")[0])
     if backend == "auto" and not isinstance(error, ByDesign) and cause not in warned:
         warned.add(cause)
         stack = (errors.Line(x.f_code.co_filename, n) for x, n in traceback.walk_stack(None))

@@ -44,7 +44,7 @@ def is_too_long(transposed: ClosedJaxpr, row_length: Any) -> bool:
 def with_checkpoints(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
     """Applies an equation, with each long scan in it cut into blocks."""
     length = eqn.params["length"] if eqn.primitive.name == "scan" else 0
-    if not isinstance(length, int) or length < _SHORTEST_SPLIT:
+    if not isinstance(length, int) or (length < _SHORTEST_SPLIT and not (length and _nests(eqn))):
         return jaxprs.rebind(eqn, args, with_checkpoints)
     constants, carries = compat.scan_counts(eqn.params)
 
@@ -54,8 +54,17 @@ def with_checkpoints(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
         return results[:carries], results[carries:]
 
     start, inputs = args[constants : constants + carries], args[constants + carries :]
-    carry, outputs = _in_blocks(step, start, inputs, length, eqn.params["reverse"])
+    if length < _SHORTEST_SPLIT:
+        each = jax.checkpoint(step, prevent_cse=False)
+        carry, outputs = lax.scan(each, start, inputs, length, eqn.params["reverse"])
+    else:
+        carry, outputs = _in_blocks(step, start, inputs, length, eqn.params["reverse"])
     return [*carry, *outputs]
+
+
+def _nests(scan: JaxprEqn) -> bool:
+    """The tapes of short loops multiply too."""
+    return any(x.primitive.name == "scan" for x in jaxprs.equations(scan.params["jaxpr"].jaxpr))
 
 
 def _block_length(length: int) -> int:

@@ -24,4 +24,11 @@ def _linear_solve(eqn: JaxprEqn) -> ClosedJaxpr:
 for _name, _params in compat.CALLS.items():
     register(_name, Rule(inline=jaxprs.callee, params=_params))
 register(compat.WHOLE_FUNCTION, Rule(inline=_whole_function, params=("_prim",)))
+register(
+    "custom_vmap_call",
+    Rule(
+        params=("call", "rule", "in_tree", "out_tree"),
+        refuse=lambda step: "it has a custom_vmap rule, which works on the whole batch",
+    ),
+)
 register("custom_linear_solve", Rule(inline=_linear_solve, params=("const_lengths", "jaxprs")))

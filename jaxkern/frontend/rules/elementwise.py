@@ -25,6 +25,9 @@ from jaxkern.maths import arithmetic
 # From (scope, step, *elements) to an element.
 Formula = Callable[..., Element]
 
+# No real function that takes `accuracy=` has a greater bound.
+_WORST_ULPS = 4
+
 
 def mapped(
     scope: Scope,
@@ -77,8 +80,20 @@ def _expander(formula: Formula, cost: int = 1) -> Callable[..., list[Array]]:
     return expand
 
 
-def elementwise_rule(expand: Callable[..., Any], **fields: Any) -> Rule:
-    return Rule(expand, **{"links": axes.broadcast_axes, "is_elementwise": True, **fields})
+def _refuse_tolerance(step: Step) -> str | None:
+    """Each function has one form, which is therefore both its default and its most accurate."""
+    asked = step.params.get("accuracy")
+    if not isinstance(asked, lax.Tolerance):
+        return None
+    ulps = max(asked.ulps, asked.rtol / np.finfo(lane_dtype(step.output.dtype)).eps)
+    return (
+        f"it asks {step.name} for an error under {_WORST_ULPS} ULP" if ulps < _WORST_ULPS else None
+    )
+
+
+def elementwise_rule(expand: Callable[..., Any], params: Sequence[str] = (), **fields: Any) -> Rule:
+    fields = {"links": axes.broadcast_axes, "refuse": _refuse_tolerance, **fields}
+    return Rule(expand, (*params, "accuracy"), is_elementwise=True, **fields)
 
 
 def _rule(
@@ -218,6 +233,8 @@ _UNCHANGED = {
     "copy": (),
     "name": ("name",),
     "stage": (),
+    "device_put": ("devices", "srcs", "copy_semantics"),
+    "reshard": ("dst_sharding", "concrete_mesh"),
     "random_clone": (),
     "stop_gradient": (),
     "optimization_barrier": (),

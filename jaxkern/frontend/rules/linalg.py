@@ -1,6 +1,8 @@
 """The rules of the decompositions and solves that `jaxkern.maths.linalg` writes as loops."""
 
 import functools
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,9 +10,11 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxkern.frontend import jaxprs
+from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import is_half
 from jaxkern.frontend.registry import Numbers, Rule, register
 from jaxkern.frontend.rules.composites import keywords_of
+from jaxkern.frontend.steps import Step
 from jaxkern.maths import linalg
 
 # Past this, LAPACK's blocked routines are faster than a matrix in each lane.
@@ -25,10 +29,8 @@ def _refusal(eqn: JaxprEqn) -> str | None:
         return f"it uses {name} on a symbolic shape"
     if is_half(first.dtype):
         return f"it uses {name} on {first.dtype}"
-    if name not in _OF_VECTORS and max(first.shape[-2:]) > MAX_ORDER:
-        return (
-            f"it uses {name} on a matrix of shape {first.shape[-2:]}, and {MAX_ORDER} is the most"
-        )
+    if name not in _OF_VECTORS and math.prod(shape := first.shape[-2:]) > MAX_ORDER**2:
+        return f"it uses {name} on a matrix of shape {shape}, larger than {MAX_ORDER} x {MAX_ORDER}"
     return linalg.REFUSALS[name](**eqn.params) if name in linalg.REFUSALS else None
 
 
@@ -49,6 +51,16 @@ def _inlined(eqn: JaxprEqn) -> ClosedJaxpr | None:
     return _traced(name, avals, tuple(x for x in eqn.params.items() if x[0] in understood))
 
 
+def _batch_axes(step: Step) -> Iterator[list[Axis]]:
+    count = step.inputs[0].ndim - (1 if step.name in _OF_VECTORS else 2)
+    return ([(x, d) for x in (*step.inputs, *step.outputs)] for d in range(count))
+
+
 for _name, _form in linalg.FORMS.items():
-    _rule = Rule(params=keywords_of(_form), inline=_inlined, refuse=lambda step: _refusal(step.eqn))
+    _rule = Rule(
+        params=keywords_of(_form),
+        inline=_inlined,
+        refuse=lambda step: _refusal(step.eqn),
+        links=_batch_axes,
+    )
     register(_name, _rule, Numbers.REAL)

@@ -138,4 +138,6 @@ _INLINED: list[tuple[str, Callable[..., Any], tuple[str, ...]]] = [
     ("random_gamma", _gamma, ("log_space",)),
 ]
 for _name, _function, _params in _INLINED:
-    register(_name, Rule(params=_params, inline=functools.partial(_inlined, _function, _params)))
+    _inline = functools.partial(_inlined, _function, _params)
+    _links = axes.broadcast_axes if _function is _gamma else lambda step: ()
+    register(_name, Rule(params=_params, inline=_inline, links=_links))

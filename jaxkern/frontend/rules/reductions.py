@@ -93,7 +93,8 @@ def _arg_reduce(op: Op, scope: Scope, step: Step, x: Array) -> Array:
 
 def _arg_reduce_row(op: Op, scope: Scope, step: Step, x: Array) -> Array:
     """One pass finds the extreme, and the next its place."""
-    b, dtype = scope.b, step.output.dtype
+    b, result = scope.b, step.output
+    dtype = result.dtype if result.dtype.itemsize >= I32.itemsize else I32
     extreme = _reduced(scope, op, step, Var(step.output.shape, x.dtype), x, lambda _, i: x.at(i))
 
     def place(kept: Index, index: Index) -> Node:
@@ -105,7 +106,8 @@ def _arg_reduce_row(op: Op, scope: Scope, step: Step, x: Array) -> Array:
         last = b.const((scope.row_length or 0) - 1, dtype)
         return b.select(b(Op.OR, is_best, is_nan), rows.position(scope, dtype), last)
 
-    return _reduced(scope, Op.MIN, step, step.output, x, place)
+    first = _reduced(scope, Op.MIN, step, Var(result.shape, dtype), x, place)
+    return scope.array(result, lambda i: b.cast(parts(first.at(i))[0], result.dtype), [first])
 
 
 def _reduce_links(step: Step) -> Iterator[list[Axis]]:

@@ -1,0 +1,13 @@
+"""`fuse`: finds the kernels in a jaxpr.
+
+`flow.py` opens the jaxpr into steps, and `threads.py` finds the axes that pass through each.
+`regions.py` groups the steps, `cuts.py` makes one item's program of a group, and `costs.py` says
+whether that beats XLA. `plan.py` puts the winners in place, when `core.py`'s primitive is lowered.
+"""
+
+from jaxkern.fusion import lowering, rules  # noqa: F401  (they register rules)
+from jaxkern.fusion.core import call, fused_p
+from jaxkern.fusion.plan import Plan
+from jaxkern.fusion.report import table
+
+__all__ = ["Plan", "call", "fused_p", "table"]

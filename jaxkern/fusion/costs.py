@@ -1,0 +1,204 @@
+"""How long XLA and a kernel would take over some steps.
+
+The figures are nanoseconds on two cores with AVX2. `tools/measure_costs.py` prints them. Each of
+XLA's is from the JAX version that does best, so a kernel is taken only if it beats them all.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from jaxkern.errors import Unsupported
+from jaxkern.frontend.steps import Step
+from jaxkern.maths import linalg
+
+if TYPE_CHECKING:
+    from jaxkern.fusion.cuts import Cut, Port
+    from jaxkern.fusion.flow import Flow
+
+
+class Price(NamedTuple):
+    """Of one element for XLA and for a kernel, and what XLA adds for each run of the step."""
+
+    xla: float
+    ours: float
+    start: float = 0
+
+
+REDUCTIONS = (
+    *("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or"),
+    *("reduce_xor", "reduce", "argmax", "argmin"),
+)
+SEQUENTIAL = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "sort", "top_k")
+MOVES = (
+    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "concatenate"),
+    *("pad", "rev", "stack", "unstack", "tile", "dynamic_slice", "dynamic_update_slice", "iota"),
+    *("copy", "stop_gradient", "random_wrap", "random_unwrap"),
+)
+
+_CHEAP = Price(0.02, 0.015, 0.3)
+_KINDS = {
+    MOVES: Price(0.02, 0, 0.3),
+    ("div", "sqrt", "rsqrt"): Price(0.1, 0.09, 1),
+    ("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "logistic"): Price(0.3, 0.2, 2),
+    ("erf", "erfc", "erf_inv", "sinh", "cosh", "asinh", "acosh", "atanh"): Price(0.6, 0.4, 2),
+    ("sin", "cos", "tan", "asin", "acos", "atan"): Price(0.6, 0.25, 2),
+    ("pow", "atan2", "rem", "cbrt"): Price(3, 0.6, 2),
+    ("lgamma", "digamma", "bessel_i0e", "bessel_i1e"): Price(2, 1, 5),
+    ("igamma", "igammac", "regularized_incomplete_beta", "polygamma", "zeta"): Price(100, 10, 500),
+    ("threefry2x32",): Price(4, 1, 100),
+    ("random_gamma",): Price(300, 30, 1000),
+    REDUCTIONS: Price(0.15, 0.03, 5),
+    ("dot_general",): Price(0.1, 0.015, 30),
+    ("gather",): Price(0.5, 0.3, 10),
+    ("scatter", "scatter-add", "scatter-mul", "scatter-min", "scatter-max"): Price(1.5, 0.8, 30),
+    ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"): Price(3, 0.4, 100),
+    ("sort",): Price(15, 1.5, 100),
+    ("top_k",): Price(1.5, 0.4, 100),
+    tuple(linalg.FORMS): Price(3, 0.1, 300),
+}
+_PRICES = {name: price for names, price in _KINDS.items() for name in names}
+
+# A byte that goes to or from the cache, and one in an array so large that its pages are new.
+_BYTE, _FAR_BYTE, _FAR = 0.02, 0.2, 32 << 20
+# A byte of an item's own array, which is transposed into lanes.
+_TRANSPOSED_BYTE = 0.06
+_CALL = 3000
+# A kernel's figures are for this many lanes, in all threads.
+_LANES = 16
+_GUESSED_STEPS = 8
+# A kernel must be this much faster, for the error of the figures and the time that it compiles.
+_MARGIN, _LEAST_GAIN = 1.1, 5000
+
+
+class Estimate(NamedTuple):
+    xla: float
+    ours: float
+
+    @property
+    def wins(self) -> bool:
+        return self.xla > _MARGIN * self.ours + _LEAST_GAIN
+
+
+def product_sides(step: Step) -> tuple[int, int, int]:
+    """The entries of a `dot_general`'s two free sides, and of the side that it sums."""
+    summed, batch = step.params["dimension_numbers"]
+    inner, count = (math.prod(step.inputs[0].shape[d] for d in x[0]) for x in (summed, batch))
+    left, right = (x.size // max(inner * count, 1) for x in step.inputs)
+    return left, right, inner
+
+
+def is_costly(step: Step) -> bool:
+    return step.name in (*REDUCTIONS, "dot_general") or _PRICES.get(step.name, _CHEAP).ours > 0.1
+
+
+def _elements(step: Step) -> float:
+    """How often a step's price is paid."""
+    name, first = step.name, step.inputs[0] if step.inputs else step.output
+    if name == "dot_general":
+        return step.output.size * product_sides(step)[2]
+    if name in linalg.FORMS:
+        return max(x.size for x in step.inputs) * min(first.shape[-2:])
+    if name == "sort":
+        return first.size * math.log2(max(first.shape[step.params["dimension"]], 2))
+    if name.startswith("scatter") or name == "dynamic_update_slice":
+        return step.inputs[1 + name.startswith("scatter")].size
+    is_read_whole = name in (*REDUCTIONS, "top_k")
+    width = max(getattr(x.dtype, "itemsize", 4) for x in (first, step.output)) / 4
+    return (first if is_read_whole else step.output).size * max(width, 1)
+
+
+def _runs(step: Step) -> float:
+    """How often a step's bodies run, or for a kernel of elements, its one body."""
+    if step.name in ("scan", "while", "cond"):
+        return step.params.get("length", _GUESSED_STEPS if step.name == "while" else 1)
+    return step.output.size if "call" in step.params else 0
+
+
+def _ours(steps: Iterable[Step]) -> float:
+    return sum(
+        _PRICES.get(x.name, _CHEAP).ours * _elements(x)
+        + _runs(x) * sum(_ours(body.steps) for body in x.bodies)
+        for x in steps
+    )
+
+
+def _bytes(size: float) -> float:
+    return size * (_FAR_BYTE if size >= _FAR else _BYTE)
+
+
+def _xla(steps: Iterable[Step]) -> float:
+    """XLA fuses chains of element-wise steps and moves. What any other step reads is in memory."""
+    total, made = 0.0, set()
+    for step in steps:
+        price, name = _PRICES.get(step.name, _CHEAP), step.name
+        if "call" in step.params:
+            total += (
+                _CALL + _ours([step]) + sum(_bytes(x.nbytes) for x in step.inputs + step.outputs)
+            )
+            continue
+        if name == "dot_general" and min(product_sides(step)) > 8:
+            price = price._replace(xla=price.ours)
+        total += price.start + price.xla * _elements(step)
+        total += _runs(step) * sum(_xla(body.steps) for body in step.bodies)
+        if name in ("scan", "while") and step.output.size:
+            total += _runs(step) * sum(
+                2 * _bytes(x.nbytes) for x in step.bodies[-1].outputs if x.shape
+            )
+        elif price.start >= _PRICES["reduce_sum"].start:
+            total += sum(2 * _bytes(x.nbytes) for x in step.inputs if x in made)
+        made.update(step.outputs)
+    return total
+
+
+def _idle(items: int) -> float:
+    return max(_LANES / items, 1)
+
+
+def check_alone(step: Step, threads: Sequence[int], platform: str) -> None:
+    """Refuses a loop, or a decomposition, that is slower with an item in each lane."""
+    items = math.prod(threads)
+    xla = _xla([step])
+    if not Estimate(xla, _CALL + _ours([step]) * _idle(items)).wins:
+        raise Unsupported("XLA runs it as fast")
+
+
+def estimate(cut: Cut, flow: Flow, readers: dict) -> Estimate:
+    """`readers` has the steps that read each value."""
+    ports = cut.operands + cut.results
+    shared = sum(x.var.nbytes * _BYTE for x in ports)
+    is_row = _is_one_row(cut)
+    ours = _CALL + _ours(cut.item.steps) * cut.items * (1 if is_row else _idle(cut.items)) + shared
+    for port in ports:
+        is_apart = port.layout.after and math.prod(port.layout.domain) > 1 and not is_row
+        ours += port.var.nbytes * (_TRANSPOSED_BYTE * _idle(cut.items) * bool(is_apart))
+        ours += 4 * _bytes(port.var.nbytes) * port.is_transposed
+    # XLA would have fused the moves on either side, and now makes their arrays.
+    moved = [x for x in cut.operands if _is_fused_move(flow.producer.get(x.var))]
+    moved += [x for x in cut.results if any(map(_is_fused_move, readers.get(x.var, ())))]
+    ours += sum(2 * _bytes(x.var.nbytes) for x in moved) + sum(
+        map(_repeats, cut.results, [cut.items] * len(cut.results))
+    )
+    return Estimate(_xla(cut.whole) + shared, ours)
+
+
+def _repeats(result: Port, items: int) -> float:
+    """Each item makes its own copy of a result that they all share."""
+    copies = 1 if result.is_summed else items // math.prod(result.layout.domain)
+    return _bytes(result.var.nbytes * (copies - 1))
+
+
+def _is_fused_move(step: Step | None) -> bool:
+    return step is not None and step.name in MOVES and step.name not in ("reshape", "squeeze")
+
+
+def _is_one_row(cut: Cut) -> bool:
+    """Whether vectors can run along the one axis that its items have."""
+    shapes = {x.layout.before + x.layout.after for x in cut.operands + cut.results} - {()}
+    plain = all(x.name in (*REDUCTIONS, *MOVES) or not x.bodies for x in cut.item.steps)
+    is_ordered = any(x.name in SEQUENTIAL for x in cut.item.steps)
+    return (
+        len(shapes) == 1 and len(*shapes) == 1 and max(shapes)[0] >= 64 and plain and not is_ordered
+    )

@@ -1,0 +1,249 @@
+"""A region as one item's program, and the call that runs it on the whole arrays."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxkern.frontend import jaxprs, registry
+from jaxkern.frontend.axes import Axis
+from jaxkern.frontend.program import Call, Layout, Origin
+from jaxkern.frontend.steps import Block, Step, Var
+from jaxkern.frontend.trace import program_of
+from jaxkern.fusion.flow import SHORT, Flow
+from jaxkern.fusion.regions import Region, Regions
+from jaxkern.fusion.threads import Thread, is_control
+from jaxkern.ir.graph import Shape
+from jaxkern.primitive import keys, sharding
+
+# For each batch axis, where an array has it, if it does.
+Places = tuple[int | None, ...]
+# For each primitive that is told its result's shape, that parameter.
+_SHAPES = {"reshape": "new_sizes", "dynamic_slice": "slice_sizes"} | dict.fromkeys(
+    ["broadcast_in_dim", "iota", "empty", "empty2"], "shape"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Port:
+    """An array that a region reads or makes.
+
+    Attributes:
+      is_summed: a result is the sum over the batch axes that it lacks. Otherwise any item has it.
+    """
+
+    var: Var
+    places: Places
+    is_summed: bool = False
+
+    @property
+    def own(self) -> list[int]:
+        return [d for d, n in enumerate(self.var.shape) if d not in self.places and n != 1]
+
+    @property
+    def layout(self) -> Layout:
+        shape, first = self.var.shape, min((d for d in self.places if d is not None), default=0)
+        domain = [1 if d is None else shape[d] for d in self.places]
+        return Layout.of(
+            tuple(shape[d] for d in self.own), sum(d < first for d in self.own), domain
+        )
+
+    @property
+    def order(self) -> list[int]:
+        """Its axes as the kernel needs them, without those of size 1."""
+        lead = len(self.layout.before)
+        return [*self.own[:lead], *(d for d in self.places if d is not None), *self.own[lead:]]
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.order != sorted(self.order)
+
+    def laid_out(self, x: Any) -> Any:
+        ones = [d for d in range(self.var.ndim) if d not in self.order]
+        return lax.reshape(lax.transpose(x, ones + self.order), self.layout.shape)
+
+    def restored(self, y: Any) -> Any:
+        for axis in (d for d, n in enumerate(self.layout.shape) if n != y.shape[d]):
+            y = lax.slice_in_dim(y, 0, 1, axis=axis)
+        y = lax.reshape(y, [self.var.shape[d] for d in self.order])
+        return lax.reshape(lax.transpose(y, np.argsort(self.order).tolist()), self.var.shape)
+
+
+class Cut:
+    """A region, with the formulas that it reads.
+
+    Attributes:
+      item: its steps on one item, in which each batch axis has size 1.
+      whole: the same steps, as XLA would run them.
+    """
+
+    def __init__(
+        self, flow: Flow, regions: Regions, region: Region, order: dict[Step, int]
+    ) -> None:
+        batch = regions.narrowed(region)
+        self._flow = flow
+        self._values: dict[tuple[Var, Places], Var] = {}
+        self._steps: list[Step] = []
+        self.domain: Shape = tuple(x.size for x in batch)
+        self.whole: dict[Step, None] = {}
+        self.operands: list[Port] = []
+        self.results: list[Port] = []
+        self.steps = sorted(region.steps, key=order.__getitem__)
+        for step in self.steps:
+            found = regions.threads(step)
+            self._add(step, threads := [found[x] for x in batch])
+            is_summed = any(x.is_summed for x in threads)
+            self.results += [
+                Port(var, tuple(x.outputs[i] for x in threads), is_summed)
+                for i, var in enumerate(step.outputs)
+                if var in region.exported
+            ]
+        inputs, outputs = (
+            [self._values[x.var, x.places] for x in ports]
+            for ports in (self.operands, self.results)
+        )
+        self.item = Block(inputs, self._steps, outputs)
+
+    @property
+    def items(self) -> int:
+        return math.prod(self.domain)
+
+    def _add(self, step: Step, threads: Sequence[Thread | None]) -> None:
+        inputs = [
+            self._read(var, tuple(x.inputs[k] if x else None for x in threads))
+            for k, var in enumerate(step.inputs)
+        ]
+        outputs = []
+        for i, var in enumerate(step.outputs):
+            places = tuple(x.outputs[i] if x else None for x in threads)
+            outputs.append(self._values.setdefault((var, places), _shrunk(var, places)))
+        inner = frozenset[Axis]().union(*(x.inner for x in threads if x))
+        bodies = [_shrunk_body(x, inner) for x in step.bodies]
+        self._steps.append(dataclasses.replace(step, inputs=inputs, outputs=outputs, bodies=bodies))
+        self.whole[step] = None
+
+    def _read(self, var: Var, places: Places) -> Var:
+        if (var, places) in self._values:
+            return self._values[var, places]
+        if var in self._flow.formulas:
+            step = self._flow.producer[var]
+            threads = {x.outputs[0]: x for x in self._flow.threads[step]}
+            self._add(step, [None if d is None else threads[d] for d in places])
+        elif var.value is not None and var.size <= SHORT and set(places) <= {None}:
+            return var
+        else:
+            self._values[var, places] = dataclasses.replace(_shrunk(var, places), value=None)
+            self.operands.append(Port(var, places))
+        return self._values[var, places]
+
+    def key(self) -> Hashable:
+        """Equal for the regions of layers that repeat."""
+        numbers = {x: i for i, x in enumerate(self.item.inputs)}
+
+        def named(var: Var) -> Hashable:
+            if var.value is None:
+                return numbers.setdefault(var, len(numbers))
+            is_plain = isinstance(var.value, np.ndarray | np.generic | int | float | complex)
+            return (var.aval, np.asarray(var.value).tobytes()) if is_plain else var
+
+        steps = tuple(
+            (x.eqn.primitive, *x.params.items(), *map(named, x.inputs + x.outputs))
+            for x in self.item.steps
+        )
+        ports = tuple((x.var.aval, x.places, x.is_summed) for x in self.operands + self.results)
+        return self.domain, ports, steps, tuple(map(named, self.item.outputs))
+
+    def call(self, origin: Origin, backend: str) -> Call:
+        def function(*args: Any) -> list[Any]:
+            pairs = zip(args, self.item.inputs, strict=True)
+            results = _run(self.item, [lax.reshape(x, var.shape) for x, var in pairs])
+            return [
+                lax.reshape(y, _own(port)) for y, port in zip(results, self.results, strict=True)
+            ]
+
+        jaxpr = jaxprs.trace(function, [jaxprs.bare(x.var.aval, _own(x)) for x in self.operands])
+        return Call(
+            program_of(origin, jaxpr),
+            self.domain,
+            (),
+            tuple(
+                tuple(k for k, d in enumerate(x.places) if d is None and x.is_summed)
+                for x in self.results
+            ),
+            tuple(len(x.layout.before) for x in self.operands),
+            tuple(len(x.layout.before) for x in self.results),
+            backend,
+        )
+
+    def run(self, call: Call, args: Sequence[Any]) -> list[Any]:
+        """`args` has a value for each of the operands."""
+        results = keys.bind(call, list(map(Port.laid_out, self.operands, args)))
+        pairs = zip(self.results, results, strict=True)
+        return [sharding.placed_as(port.restored(y), port.var.aval) for port, y in pairs]
+
+
+def _own(port: Port) -> Shape:
+    return port.layout.before + port.layout.after
+
+
+def _shrunk(var: Var, axes: Collection[int | None]) -> Var:
+    return dataclasses.replace(
+        var, shape=tuple(1 if d in axes else n for d, n in enumerate(var.shape))
+    )
+
+
+def _shrunk_body(block: Block, axes: Collection[Axis]) -> Block:
+    copies: dict[Var, Var] = {}
+
+    def shrunk(variables: Sequence[Var]) -> list[Var]:
+        for var in (x for x in variables if x not in copies):
+            copies[var] = _shrunk(var, [d for d in range(var.ndim) if (var, d) in axes])
+        return [copies[x] for x in variables]
+
+    steps = [
+        dataclasses.replace(
+            x,
+            inputs=shrunk(x.inputs),
+            outputs=shrunk(x.outputs),
+            bodies=[_shrunk_body(body, axes) for body in x.bodies],
+        )
+        for x in block.steps
+    ]
+    return Block(shrunk(block.inputs), steps, shrunk(block.outputs))
+
+
+def _run(block: Block, args: Sequence[Any]) -> list[Any]:
+    values = dict(zip(block.inputs, args, strict=True))
+    for step in block.steps:
+        results = jaxprs.bind(
+            step.eqn, [values.get(x, x.value) for x in step.inputs], _params(step)
+        )
+        values.update(zip(step.outputs, results, strict=True))
+    return [jnp.asarray(values.get(x, x.value)) for x in block.outputs]
+
+
+def _params(step: Step) -> dict[str, Any]:
+    """Those that fit the step's new shapes."""
+    params: dict[str, Any] = {
+        key: None if key in registry.PLACEMENT else x for key, x in step.params.items()
+    }
+    if step.name in _SHAPES:
+        params[_SHAPES[step.name]] = step.output.shape
+    elif key := {"slice": "limit_indices", "gather": "slice_sizes"}.get(step.name):
+        params[key] = tuple(map(min, params[key], step.inputs[0].shape))
+    elif isinstance(params.get("call"), Call):
+        params["call"] = params["call"].replace(shape=step.output.shape, donate=False)
+    elif is_control(step):
+        bodies = [
+            jaxprs.trace(
+                lambda *args, body=body: _run(body, args),  # type: ignore[misc]
+                [jaxprs.bare(x.aval, x.shape) for x in body.inputs],
+            )
+            for body in step.bodies
+        ]
+        return jaxprs.with_bodies(step.name, params, bodies)
+    return params

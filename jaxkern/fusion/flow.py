@@ -1,0 +1,204 @@
+"""Which steps may go into a kernel, and which values are better computed by each of their readers.
+
+Such a value is a formula: a broadcast, or an array far larger than those that it is made from, as
+the n x m distances between two clouds are. No region owns it, and it is never in memory.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxkern import compat
+from jaxkern.errors import Unsupported
+from jaxkern.frontend import steps
+from jaxkern.frontend.steps import Block, Step, Var
+from jaxkern.fusion import costs
+from jaxkern.fusion.opening import KEPT_WHOLE
+from jaxkern.fusion.threads import Thread, is_control, threads_of
+from jaxkern.primitive.core import kernel_p
+
+# An axis up to this long is unrolled, and one up to the second is too short to fill lanes.
+SHORT, TINY = 64, 16
+# A formula is this many times as large as its sources, and has this many entries.
+EXPANSION, LEAST_FORMULA = 16, 4096
+_MOST_FORMULA_STEPS = 200
+_FREE = ("broadcast_in_dim", "squeeze", "transpose", "stop_gradient", "copy")
+# These say where or when XLA does something.
+_XLAS_OWN = ("device_put", "reshard", "optimization_barrier", "platform_index", steps.CALLBACK)
+# Steps that may work along a long axis. XLA fuses any other into its neighbours, or does it well.
+_ALONG_AXES = (*costs.REDUCTIONS, *costs.SEQUENTIAL, "dot_general", "gather", "scatter-add")
+
+# A value that a step reads, and for each axis of the operand that it is read through, its own axis.
+Source = tuple[Var, tuple[int | None, ...]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """A value that each reader computes.
+
+    Attributes:
+      sources: the values in memory, or in a region, that it is made from.
+      blocked: the axes that some step of it works along.
+      base: the size of the largest source.
+    """
+
+    steps: frozenset[Step]
+    sources: tuple[Source, ...]
+    blocked: frozenset[int]
+    base: int
+    is_free: bool
+    is_costly: bool
+
+
+class Flow:
+    """A block's steps.
+
+    Attributes:
+      threads: those of each step that may go into a kernel.
+      refusals: why each other step stays with XLA.
+    """
+
+    def __init__(self, block: Block, platform: str) -> None:
+        self.block = block
+        self.producer = {x: step for step in block.steps for x in step.outputs}
+        self.threads: dict[Step, list[Thread]] = {}
+        self.refusals: dict[Step, str] = {}
+        self.formulas: dict[Var, Formula] = {}
+        for step in block.steps:
+            try:
+                self.threads[step] = self._threads(step, platform)
+            except Unsupported as error:
+                self.refusals[step] = error.cause
+        in_memory = self._in_memory()
+        for step in (x for x in block.steps if x in self.threads):
+            self.threads[step] = [x for x in self.threads[step] if self._passes(step, x)]
+            if cause := self._not_for_these_operands(step):
+                self.refusals[step] = cause
+                del self.threads[step]
+            elif (found := self._formula(step)) and (found.is_free or step.output not in in_memory):
+                self.formulas[step.output] = found
+
+    def is_formula(self, step: Step) -> bool:
+        return bool(step.outputs) and step.output in self.formulas
+
+    def sources(self, var: Var) -> tuple[Source, ...]:
+        formula = self.formulas.get(var)
+        return formula.sources if formula else ((var, tuple(range(var.ndim))),)
+
+    def is_zeros(self, var: Var) -> bool:
+        formula = self.formulas.get(var)
+        value = formula.sources[0][0].value if formula and formula.is_free else None
+        return value is not None and not np.any(value)
+
+    def _threads(self, step: Step, platform: str) -> list[Thread]:
+        sizes = [x.size for x in (*step.inputs, *step.outputs)]
+        if step.name in _XLAS_OWN or step.name in compat.CALLS:
+            raise Unsupported("it tells XLA where or when to compute")
+        if step.eqn.primitive is kernel_p and not _is_elementwise_kernel(step):
+            raise Unsupported("it is a kernel already")
+        steps.check_step(step)
+        if (
+            not sizes
+            or 0 in sizes
+            or (max(sizes) < TINY and not step.bodies and not _is_free(step))
+        ):
+            raise Unsupported("it is too small")
+        if any(x.name == steps.CALLBACK for body in step.bodies for x in body.every_step()):
+            raise Unsupported("it calls back into Python")
+        threads = threads_of(step)
+        if is_control(step) or step.name in KEPT_WHOLE:
+            costs.check_alone(step, [x.size for x in threads], platform)
+        elif step.name == "dot_general":
+            _check_product(step)
+        elif step.name not in _ALONG_AXES and max(_others(step, threads), default=0) > SHORT:
+            raise Unsupported("it moves entries along a long axis")
+        return threads
+
+    def _in_memory(self) -> set[Var]:
+        """What XLA or a loop reads whole, at once or through broadcasts."""
+        found = set(self.block.outputs)
+        for step in reversed(self.block.steps):
+            is_passed = _is_free(step) and step.output in found
+            if is_passed or step not in self.threads or is_control(step):
+                found.update(step.inputs)
+        return found
+
+    def _passes(self, step: Step, thread: Thread) -> bool:
+        """Lanes along a short axis that a costly formula lacks would all compute the same."""
+        for var, d in zip(step.inputs, thread.inputs, strict=True):
+            if (formula := self.formulas.get(var)) is None:
+                continue
+            if d in formula.blocked or (d is None and formula.is_costly and thread.size <= SHORT):
+                return False
+        return True
+
+    def _not_for_these_operands(self, step: Step) -> str | None:
+        if step.name == "scatter-add" and not self.is_zeros(step.inputs[0]):
+            self.threads[step] = [x for x in self.threads[step] if not x.is_summed]
+        if step.name == "dot_general" and min(costs.product_sides(step)) > 1:
+            formulas = (self.formulas.get(x) for x in step.inputs)
+            is_pairwise = any(x and not x.is_free for x in formulas)
+            is_wide = sorted(costs.product_sides(step))[1] > SHORT
+            is_outer = costs.product_sides(step)[2] <= TINY
+            if is_wide and not (is_pairwise or is_outer):
+                return "it is a large matrix product"
+        return None
+
+    def _formula(self, step: Step) -> Formula | None:
+        if (
+            len(step.outputs) > 1
+            or is_control(step)
+            or step.name in (*costs.SEQUENTIAL, *KEPT_WHOLE)
+        ):
+            return None
+        given = [x for var in step.inputs if (x := self.formulas.get(var))]
+        sizes = (self.formulas[x].base if x in self.formulas else x.size for x in step.inputs)
+        base, result = max(sizes, default=step.output.size), step.output
+        is_expanded = result.size >= max(EXPANSION * base, LEAST_FORMULA)
+        if not (_is_free(step) or is_expanded) or step.name.startswith("scatter"):
+            return None
+        cone = frozenset([step]).union(*(x.steps for x in given))
+        if len(cone) > _MOST_FORMULA_STEPS:
+            return None
+        threads = {x.outputs[0]: x for x in self.threads[step]}
+
+        def sources() -> Iterator[Source]:
+            for k, var in enumerate(step.inputs):
+                inner = [threads[d].inputs[k] if d in threads else None for d in range(result.ndim)]
+                for source, axes in self.sources(var):
+                    yield source, tuple(None if d is None else axes[d] for d in inner)
+
+        return Formula(
+            cone,
+            tuple(dict.fromkeys(sources())),
+            frozenset(range(result.ndim)) - threads.keys(),
+            base,
+            is_free=_is_free(step) and all(x.is_free for x in given),
+            is_costly=costs.is_costly(step) or any(x.is_costly for x in given),
+        )
+
+
+def _is_free(step: Step) -> bool:
+    if step.name == "reshape" and step.params["dimensions"] is None:
+        old, new = ([n for n in x.shape if n != 1] for x in (step.inputs[0], step.output))
+        return old == new
+    return step.name in _FREE
+
+
+def _is_elementwise_kernel(step: Step) -> bool:
+    call = step.params["call"]
+    return not (call.axes or call.has_arrays or any(call.summed) or call.backend == "xla")
+
+
+def _others(step: Step, threads: list[Thread]) -> Iterator[int]:
+    """For each operand and result, how many entries it has besides those along the threads."""
+    for k, var in enumerate((*step.inputs, *step.outputs)):
+        passed = {(x.inputs + x.outputs)[k] for x in threads}
+        yield math.prod(n for d, n in enumerate(var.shape) if d not in passed)
+
+
+def _check_product(step: Step) -> None:
+    if min(costs.product_sides(step)) > TINY:
+        raise Unsupported("it is a large matrix product")

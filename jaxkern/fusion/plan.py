@@ -1,0 +1,197 @@
+"""Which regions of a fused function become kernels, and the function with those in place."""
+
+import collections
+import concurrent.futures
+import dataclasses
+import heapq
+import os
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from jaxkern.errors import Unsupported
+from jaxkern.frontend import jaxprs
+from jaxkern.frontend.launch import Launch
+from jaxkern.frontend.program import Call, Program
+from jaxkern.frontend.steps import Step, Var
+from jaxkern.fusion import costs, opening
+from jaxkern.fusion.core import Wrapper, evaluate
+from jaxkern.fusion.cuts import Cut
+from jaxkern.fusion.flow import LEAST_FORMULA, Flow
+from jaxkern.fusion.regions import Regions
+from jaxkern.fusion.threads import is_control
+from jaxkern.primitive import route
+from jaxkern.primitive.core import kernel_p
+
+
+@dataclasses.dataclass(eq=False)
+class Kernel:
+    """What the regions that are alike share. It has a `launch`, or else a `refusal`."""
+
+    call: Call | None = None
+    operands: Sequence[Any] = ()
+    launch: Launch | None = None
+    refusal: str = ""
+
+
+class Plan:
+    """A fused function at one site.
+
+    Attributes:
+      kernels: that of each region that becomes one.
+      refusals: why each other step stays with XLA.
+      excuse: why all of it does, if it was not looked into.
+    """
+
+    def __init__(self, program: Program, backend: str, site: route.Site) -> None:
+        self._program = program
+        self._backend = backend
+        self._site = site
+        self.wrapper = Wrapper(program.origin, backend)
+        self.kernels: dict[Cut, Kernel] = {}
+        self.refusals: dict[Step, str] = {}
+        self.steps: list[Step] = []
+        self.excuse = ""
+        try:
+            with program.settings():
+                self._find()
+        except Exception as error:
+            self.excuse = str(error if isinstance(error, Unsupported) else route.our_fault(error))
+            self.kernels, self.refusals, self.steps = {}, {}, []
+
+    def _find(self) -> None:
+        if self._site.exported:
+            raise Unsupported("it is being exported")
+        self._block = opening.block_of(self._program.jaxpr, self._site.platform)
+        self.steps = self._block.steps
+        flow = Flow(self._block, self._site.platform)
+        self.refusals = flow.refusals
+        alike: dict[Hashable, Kernel] = {}
+        for cut in self._winners(flow):
+            if (key := cut.key()) not in alike:
+                alike[key] = self._kernel(cut)
+            self.kernels[cut] = alike[key]
+        # Each thread spends most of its time waiting for a compiler.
+        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(self._compile, alike.values()))
+        for cut, kernel in list(self.kernels.items()):
+            if kernel.refusal:
+                self.refusals.update(dict.fromkeys(cut.steps, kernel.refusal))
+                del self.kernels[cut]
+
+    def _winners(self, flow: Flow) -> Iterator[Cut]:
+        regions, order = Regions(flow), {step: i for i, step in enumerate(self.steps)}
+        readers: dict[Var, list[Step]] = collections.defaultdict(list)
+        for step in (x for x in self.steps if x not in flow.threads):
+            for var in step.inputs:
+                readers[var].append(step)
+        for region in regions.all():
+            cut = Cut(flow, regions, region, order)
+            if self._site.platform != "cpu" and not _is_sure_to_win(cut, flow):
+                cause = "on a GPU, only loops and pairwise formulas are taken"
+            elif not costs.estimate(cut, flow, readers).wins:
+                cause = "XLA runs it as fast"
+            else:
+                yield cut
+                continue
+            self.refusals.update(dict.fromkeys(region.steps, cause))
+
+    def _kernel(self, cut: Cut) -> Kernel:
+        avals = [x.var.aval for x in cut.operands]
+        try:
+            call = cut.call(self._program.origin, self._backend)
+            jaxpr, _ = jaxprs.trace_in_place(lambda *args: cut.run(call, args), avals)
+        except Exception as error:
+            return Kernel(refusal=f"it cannot be cut out: {error}")
+        types = [
+            [(x.shape, x.dtype, x.manual_axis_type) for x in each]
+            for each in (jaxpr.out_avals, (x.var.aval for x in cut.results))
+        ]
+        if types[0] != types[1]:
+            return Kernel(refusal="its results vary over other mesh axes than its operands")
+        (eqn,) = (x for x in jaxpr.jaxpr.eqns if x.primitive is kernel_p)
+        return Kernel(call, [eqn.params["call"], *(x.aval for x in eqn.invars)])
+
+    def _compile(self, kernel: Kernel) -> None:
+        if kernel.call:
+            with kernel.call.program.settings():
+                kernel.launch, error = route.choose(
+                    kernel.operands[0], kernel.operands[1:], self._site
+                )
+            kernel.refusal = error.cause if error else ""
+
+    def equation(self, step: Step) -> JaxprEqn:
+        """What XLA is given for a step. A body that may hold regions has a plan of its own."""
+        is_small = is_control(step) and not any(map(_may_be_a_region, _inner_steps(step)))
+        return step.eqn if is_small else self.wrapper.inside(step.eqn)
+
+    def run(self, *args: Any) -> list[Any]:
+        if not self.kernels and all(self.equation(x) is x.eqn for x in self.steps):
+            return evaluate(self._program, args)
+        values = dict(zip(self._block.inputs, args, strict=True))
+        for unit in self._in_order():
+            inputs, outputs = _ports(unit)
+            given = [values.get(x, x.value) for x in inputs]
+            if isinstance(unit, Cut):
+                call = self.kernels[unit].call
+                assert call
+                results = unit.run(call, given)
+            else:
+                with unit.eqn.ctx.manager:
+                    results = jaxprs.bind(self.equation(unit), given)
+            values.update(zip(outputs, results, strict=True))
+        return [values.get(x, x.value) for x in self._block.outputs]
+
+    def _in_order(self) -> Iterator[Step | Cut]:
+        """The kernels and the steps that the results need, as near to the first order as can be."""
+        taken = {step: cut for cut in self.kernels for step in cut.steps}
+        units = [taken.get(x, x) for x in self.steps]
+        makers = {var: i for i, step in enumerate(self.steps) for var in step.outputs}
+        places = {unit: i for i, unit in enumerate(units)}
+
+        def makers_of(variables: Sequence[Var]) -> set[int]:
+            return {places[units[makers[x]]] for x in variables if x in makers}
+
+        needs: dict[int, set[int]] = {}
+        users = collections.defaultdict(list)
+        pending = list(makers_of(self._block.outputs))
+        while pending:
+            if (i := pending.pop()) not in needs:
+                needs[i] = makers_of(_ports(units[i])[0])
+                pending += needs[i]
+                for j in needs[i]:
+                    users[j].append(i)
+        ready = sorted(i for i in needs if not needs[i])
+        while ready:
+            yield units[i := heapq.heappop(ready)]
+            for j in users[i]:
+                needs[j].remove(i)
+                if not needs[j]:
+                    heapq.heappush(ready, j)
+        assert not any(needs.values()), "regions read each other"
+
+
+def _ports(unit: Step | Cut) -> tuple[list[Var], list[Var]]:
+    if isinstance(unit, Step):
+        return unit.inputs, unit.outputs
+    return [x.var for x in unit.operands], [x.var for x in unit.results]
+
+
+def _inner_steps(step: Step) -> Iterator[Step]:
+    return (x for body in step.bodies for x in body.every_step())
+
+
+def _may_be_a_region(step: Step) -> bool:
+    return (
+        is_control(step)
+        or step.name in opening.KEPT_WHOLE
+        or any(x.size >= LEAST_FORMULA // 4 for x in step.outputs)
+    )
+
+
+def _is_sure_to_win(cut: Cut, flow: Flow) -> bool:
+    """Whether it runs a whole loop in one launch, or avoids an array of all pairs."""
+    formulas = (flow.formulas.get(x) for step in cut.steps for x in step.inputs)
+    is_pairwise = any(x and x.is_costly for x in formulas) and any(x.own for x in cut.operands)
+    return is_pairwise or any(x.name in ("scan", "while") for x in cut.steps)

@@ -74,7 +74,14 @@ struct Group {
     }
   }
 
-  // The same from a shared array, where lanes mostly read neighbouring entries, or the same one.
+  // The same from a shared array, with an index that counts up through the lanes that hold items.
+  template <class T, int Number, bool Inline, class Index>
+  JK_INLINE auto load_along(T, Port<Number, 0, Inline>, i64 offset, Index index) const {
+    const Raw<T>* const start = item<Raw<T>, Number, 0>() + offset + index[0];
+    return decoded<T>(part.template load<Vec<Raw<T>, N>>(reinterpret_cast<const char*>(start)));
+  }
+
+  // The same where lanes mostly read neighbouring entries, or all the same one.
   template <class T, int Number, bool Inline, class Index>
   JK_INLINE auto load_near(T, Port<Number, 0, Inline>, i64 offset, Index index) const {
     using V = Vec<Raw<T>, N>;

@@ -11,7 +11,8 @@ namespace {
 // The kernel sums in its own precision for one call, which takes no more groups than this.
 constexpr int64_t kGroupsInCall = 32;
 // Clearing and adding the tasks' sums may take this share of the time, and this much memory.
-constexpr double kShareOfSums = 0.1, kNanosecondsPerSum = 0.5;
+// Most of a sum's time is for its page, which is new.
+constexpr double kShareOfSums = 0.1, kNanosecondsPerSum = 4;
 constexpr int64_t kMostSums = 4 << 20;
 constexpr int64_t kMostSummingTasks = 256;
 constexpr int64_t kChunk = 2048;

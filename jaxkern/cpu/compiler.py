@@ -25,6 +25,9 @@ _FLAGS = (
     # Integers wrap, and the user's a * b + c rounds twice.
     *("-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
 )
+# GCC would put off each addition of a long sum until its end, and spill all the terms. Clang
+# ignores the option. Kernels of items have such sums, and are the ones that include this header.
+_ITEMS_HEADER, _ITEM_FLAGS = "kernel/items.h", ("-fno-tree-ter", "-Wno-ignored-optimization-argument")
 _SHOWN_OUTPUT = 4000
 # Each names its baseline, because a compiler's default may be more than that: zig's is this CPU.
 _SSE2 = ("-march=x86-64",)
@@ -98,6 +101,7 @@ def _run(source: str, target: str, library: Path) -> str | None:
     file = library.with_suffix(".cc")
     file.write_text(source)
     command = [*find(), *flags(target), f"-I{INCLUDE}", str(file), "-o", str(library)]
+    command += _ITEM_FLAGS if _ITEMS_HEADER in source else ()
     if Path(command[0]).name == "zig":
         command = ["-march=x86_64" if word == "-march=x86-64" else word for word in command]
     # Left alone, zig needs a home and keeps a second, unbounded cache there.

@@ -41,18 +41,19 @@ def passed_tables(graph: Graph) -> list[Node]:
     ]
 
 
-def emit_items(graph: Graph, spacings: Sequence[Spacing], run: int, items: int, near: bool) -> str:
+def emit_items(graph: Graph, spacings: Sequence[Spacing], run: int, items: int, positions: int) -> str:
     """`spacings` is for the operands, the passed tables and the results. `run` items fill lanes.
 
-    `near` says that neighbouring lanes are likely to read neighbouring entries of shared arrays.
+    The last `positions` operands count along axes of the domain, so that neighbouring lanes mostly
+    read neighbouring entries of the arrays that they share.
     """
-    return _ItemPrinter(graph, spacings, near).source(run, items)
+    return _ItemPrinter(graph, spacings, positions).source(run, items)
 
 
 class _ItemPrinter(Printer):
     FRAME = "items"
 
-    def __init__(self, graph: Graph, spacings: Sequence[Spacing], near: bool) -> None:
+    def __init__(self, graph: Graph, spacings: Sequence[Spacing], positions: int) -> None:
         super().__init__(
             graph, Memory(graph), lambda x: x.op is Op.INPUT and spacings[x.attr.port].step != 0
         )
@@ -60,7 +61,7 @@ class _ItemPrinter(Printer):
         self._inputs = [*graph.inputs, *(Port(x.dtype, shape=x.shape) for x in tables)]
         self._ports = [*self._inputs, *graph.outputs]
         self._spacings = spacings
-        self._near = near
+        self._positions = range(len(graph.inputs) - positions, len(graph.inputs))
         self._passed = {x: len(graph.inputs) + i for i, x in enumerate(tables)}
         self._outputs = {
             storage: (len(self._inputs) + i, part)
@@ -71,7 +72,7 @@ class _ItemPrinter(Printer):
 
     def source(self, run: int, items: int) -> str:
         nodes = ordered(self.graph.roots, after=self.memory.after)
-        group = tuning.group_bytes(run, items, self.widest)
+        group = tuning.group_bytes(self._most_lanes(nodes, run), items, self.widest)
         together = min(tuning.together(nodes), tuning.vectors_in(group))
         self.line(f"const Items<Mask, {len(self._ports)}> items(*given);")
         self._start_lane_sums()
@@ -102,6 +103,12 @@ class _ItemPrinter(Printer):
             *self.description(self._inputs, together, cost(nodes), rows, rest),
         ]
         return "\n".join(lines)
+
+    def _most_lanes(self, nodes: Sequence[Node], run: int) -> int:
+        apart = [k for k, x in enumerate(self._spacings) if x.step > 1]
+        work = cost(nodes) / max(sum(math.prod(self._ports[k].shape) for k in apart), 1)
+        pitches = (self._spacings[k].step * self._ports[k].dtype.itemsize for k in apart)
+        return int(min([run, *(tuning.most_lanes(pitch, work) for pitch in pitches)]))
 
     def _parts(self, number: int) -> int:
         return 2 if self._ports[number].dtype.kind == "c" else 1
@@ -154,12 +161,14 @@ class _ItemPrinter(Printer):
             )
         return self.offset(index, self._strides(number), part)
 
-    def _split_place(self, number: int, part: int, index: Sequence[Node]) -> str:
-        """The part of a place that lanes share, and the rest, which other loads may have too."""
+    def _near_load(self, port: str, number: int, part: int, index: Sequence[Node]) -> str:
+        """The part of the place that lanes share stands apart, so that loads can share the rest."""
         terms, constant = offset_of(index, self._strides(number), part)
         shared = Offset(tuple(term for term in terms if term[0] not in self.varying), constant)
-        own = (f"{self.name(x)} * {n}" for x, n in terms if x in self.varying)
-        return f"{self.shared_offset(shared)}, {' + '.join(own)}"
+        (x, factor), *others = own = [term for term in terms if term[0] in self.varying]
+        counts = x.op is Op.INPUT and x.attr.port in self._positions and factor == 1 and not others
+        rest = " + ".join(f"{self.name(x)} * {n}" for x, n in own)
+        return f"at{EACH}.load_{'along' if counts else 'near'}({port}, {self.shared_offset(shared)}, {rest})"
 
     def _find_runs(self, nodes: Sequence[Node]) -> None:
         """Neighbouring entries of an item are loaded and stored together, and transposed."""
@@ -197,8 +206,8 @@ class _ItemPrinter(Printer):
             return super().load(node)
         port = self._typed_port(access[0], self.inlines(run[0]))
         where = f"{port}, {self._place(*access)}"
-        if self._near and not self._step(access[0]) and not self.varying.isdisjoint(access[2]):
-            return self.define(node, f"at{EACH}.load_near({port}, {self._split_place(*access)})")
+        if self._positions and not self._step(access[0]) and not self.varying.isdisjoint(access[2]):
+            return self.define(node, self._near_load(port, *access))
         if len(run) == 1:
             return self.define(node, f"at{EACH}.load({where})")
         square = self.fresh(node)

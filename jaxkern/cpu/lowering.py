@@ -131,7 +131,7 @@ def _launch_items(call: Call, graph: Graph, operands: Sequence[Any]) -> Launch:
         Spacing(along[-1], layout.item_strides, is_summed)
         for along, layout, is_summed in zip(strides, layouts, summed, strict=True)
     ]
-    source = emit_items(graph, spacings, shape[-1], call.size, call.program.is_sampled)
+    source = emit_items(graph, spacings, shape[-1], call.size, len(call.program.sampled))
     key = cache.load(source)
 
     def run(*args: jax.Array) -> Sequence[jax.Array]:

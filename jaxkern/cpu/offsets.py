@@ -16,7 +16,7 @@ class Offset(NamedTuple):
 
 
 def offset_of(index: Sequence[Node], strides: Sequence[int], start: int = 0) -> Offset:
-    """An index is in range, and what computed it from a clamped value or a counter never wraps."""
+    """An index is in range. The sums that made it, of clamped values and counters, never wrap."""
     terms: dict[Node, int] = collections.defaultdict(int)
     pending = list(zip(index, strides, strict=True))
     while pending:

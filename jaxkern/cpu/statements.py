@@ -23,6 +23,7 @@ from jaxkern.ir.ops import BOOL, Form, Op
 # for each.
 EACH = "@"
 _MOST_COST = 2**30
+_LONG_BUFFER, _GAP = 64, 40
 
 
 class Printer(abc.ABC):
@@ -154,8 +155,8 @@ class Printer(abc.ABC):
         for each in self.each(name):
             place = f"{self.FRAME}.scratch(), {self._scratch_bytes}"
             self.line(f"auto* const {each} = buffer<{vector_type(dtype)}>({place});")
-            # Keeps every vector aligned.
-            self._scratch_bytes += -(-size * lane_bytes // 8) * 8
+            # Keeps every vector aligned, and long buffers out of each other's sets in the cache.
+            self._scratch_bytes += -(-size * lane_bytes // 8) * 8 + _GAP * (size >= _LONG_BUFFER)
         return name
 
     def _copy(self, copy: Copy) -> None:

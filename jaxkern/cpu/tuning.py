@@ -1,6 +1,7 @@
 """The choices that change how fast a kernel runs or compiles, and never what it computes."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 from jaxkern.cpu.expressions import LIBRARY
@@ -28,6 +29,7 @@ _TWICE = 400
 # There should be this many groups of items, for the threads to share.
 _LEAST_GROUPS = 4
 _NARROWEST_VECTOR, _WIDEST_VECTOR = 16, 64
+_CACHE_WAYS, _CACHE_WAY_BYTES, _HIDES_MISSES = 8, 4096, 24
 # The sums of a shared array of up to this many entries are kept for each lane, in scratch.
 LANE_SUMS = 4096
 
@@ -93,6 +95,15 @@ def group_bytes(run: int, items: int, widest: int) -> int:
     wanted = min(run, -(-items // _LEAST_GROUPS)) * widest
     most = _WIDEST_VECTOR * _TOGETHER[0][1]
     return min(max(1 << (wanted - 1).bit_length(), _NARROWEST_VECTOR), most)
+
+
+def most_lanes(pitch: int, work_for_each_entry: float) -> float:
+    """Items that lie a large power of two apart share few sets of the cache.
+
+    That matters only if the maths does not hide it.
+    """
+    sets = _CACHE_WAY_BYTES // math.gcd(pitch, _CACHE_WAY_BYTES)
+    return max(_CACHE_WAYS, sets * _CACHE_WAYS // 2) if work_for_each_entry < _HIDES_MISSES else math.inf
 
 
 def vectors_in(group: int) -> int:

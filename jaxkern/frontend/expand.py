@@ -66,7 +66,7 @@ def _smallest(expansion: "_Expansion", platform: str) -> Graph:
     best, least = None, MAX_OPERATIONS + 1
     variables = [x for step in expansion.block.every_step() for x in step.outputs]
     largest = max((int(np.prod(x.shape)) for x in variables), default=0)
-    sizes = SMALL_SIZES[-1:] if expansion.samples else SMALL_SIZES
+    sizes = SMALL_SIZES[-1:] if expansion.sampled else SMALL_SIZES
     for small in sizes:
         if small != sizes[0] and largest <= small:
             continue
@@ -103,14 +103,16 @@ class _Expansion:
         self._along_row = along_row
         self._row_length = row_length
         self._summed = summed
-        self.samples = program.is_sampled
+        self.sampled = program.sampled
         self._inputs = ports(block.inputs, program.row_inputs, program.input_shapes)
         self._outputs = ports(block.outputs, program.row_outputs, program.output_shapes)
 
     def graph(self, small: int, platform: str) -> Graph:
         b = Builder()
-        scope = Scope(b, b.true, small, self._row_length, platform, self._run, self.samples)
+        scope = Scope(b, b.true, small, self._row_length, platform, self._run, bool(self.sampled))
         operands = [self._operand(scope, i, x) for i, x in enumerate(self.block.inputs)]
+        for position, size in zip(operands[::-1], self.sampled[::-1], strict=False):
+            b.ranges[position.item()] = 0, size - 1
         values = scope.run(self.block, operands)
         results = [self._result(scope, i, x) for i, x in enumerate(values)]
         graph = Graph(self._inputs, self._outputs, tuple(results))

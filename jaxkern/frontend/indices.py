@@ -1,6 +1,7 @@
 """Positions in an array. One that is known is an int, which makes no node."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,6 +11,16 @@ from jaxkern.ir.ops import I32, Op
 
 Position = int | Node
 Index = tuple[Position, ...]
+
+# The operations whose extremes lie at their arguments' extremes, and how many deep to follow them.
+_RANGES: dict[Op, Callable[[int, int], int]] = {
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.MAX: max,
+    Op.MIN: min,
+}
+_FOLLOWED = 5
 
 
 def known(i: Position) -> Position:
@@ -63,21 +74,37 @@ def unravel(b: Builder, flat: Position, shape: Shape) -> Index:
     return (flat, *reversed(index)) if shape else ()
 
 
+def _range(b: Builder, x: Node, depth: int = _FOLLOWED) -> tuple[int, int]:
+    """Bounds on an integer in every lane, which spare it a clamp that could do nothing."""
+    if x.op is Op.CONST:
+        return int(x.attr), int(x.attr)
+    info = np.iinfo(x.dtype)
+    if x.op not in _RANGES or not depth:
+        return b.ranges.get(x, (info.min, info.max))
+    left, right = (_range(b, arg, depth - 1) for arg in x.args)
+    ends = [_RANGES[x.op](p, q) for p in left for q in right]
+    wraps = min(ends) < info.min or max(ends) > info.max
+    return (info.min, info.max) if wraps else (min(ends), max(ends))
+
+
 def clamped(b: Builder, i: Position, last: int) -> Position:
     """The nearest position from 0 to `last`, for a value of any integer type."""
     if not isinstance(i, Node):
         return min(max(i, 0), last)
     if last == 0:
         return 0
-    return known(b.cast(b(Op.MIN, b(Op.MAX, i, 0), min(last, np.iinfo(i.dtype).max)), I32))
+    low, high = _range(b, i)
+    i = i if low >= 0 else b(Op.MAX, i, 0)
+    return known(b.cast(i if high <= last else b(Op.MIN, i, last), I32))
 
 
 def within(b: Builder, i: Position, last: int) -> Node:
     """Whether a value of any integer type is from 0 to `last`."""
     if not isinstance(i, Node):
         return b.true if 0 <= i <= last else b.false
-    low = b(Op.LE, b.const(0, i.dtype), i)
-    return b(Op.AND, low, b(Op.LE, i, min(last, np.iinfo(i.dtype).max)))
+    low, high = _range(b, i)
+    above = b.true if low >= 0 else b(Op.LE, b.const(0, i.dtype), i)
+    return above if high <= last else b(Op.AND, above, b(Op.LE, i, last))
 
 
 def equal(b: Builder, one: Index, other: Index) -> Node:

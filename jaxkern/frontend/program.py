@@ -47,7 +47,7 @@ class Program:
 
     Attributes:
       x64: whether 64-bit types were on when it was traced.
-      is_sampled: it reads few entries of each long array, so they are best left as formulas.
+      sampled: if it gives one entry of results of this shape, whose position its last inputs are.
     """
 
     origin: Origin
@@ -56,7 +56,7 @@ class Program:
     row_outputs: Flags
     x64: bool
     suffix: str = ""
-    is_sampled: bool = False
+    sampled: Shape = ()
     cache: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:

@@ -37,6 +37,7 @@ class Builder:
     Attributes:
       stopped: the lanes whose results are of no use, as they have come to something that a kernel
         cannot do. Loops and branches pass it on, and such a lane keeps no loop going.
+      ranges: the least and the greatest value of some integers, in every lane.
     """
 
     def __init__(self) -> None:
@@ -46,6 +47,7 @@ class Builder:
         self._open = [0]
         self.true, self.false = self.const(True, BOOL), self.const(False, BOOL)
         self.stopped = self.false
+        self.ranges: dict[Node, tuple[int, int]] = {}
 
     def node(
         self, op: Op, dtype: np.dtype, *args: Node, attr: Any = None, shape: Shape = ()

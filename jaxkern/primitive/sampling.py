@@ -49,7 +49,7 @@ def _one_entry(program: Program, shape: Shape) -> Program:
         [*jaxpr.in_avals, *[ShapedArray((), np.dtype(np.int32))] * len(shape)],
         row_inputs=(False,) * (count + len(shape)),
         row_outputs=(False,) * sum(wanted),
-        is_sampled=True,
+        sampled=shape,
     )
 
 

@@ -22,20 +22,23 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     return "\n".join(reports) or "It calls no kernel."
 
 
-def _reports(eqns: Iterable[JaxprEqn]) -> Iterator[str]:
+def _reports(eqns: Iterable[JaxprEqn], place: str = "") -> Iterator[str]:
+    """`place` names the loop or the branch of a fused function that the equations are in."""
     for eqn in eqns:
         if eqn.primitive is kernel_p:
             yield _of_kernel(eqn)
         elif eqn.primitive is fusion.fused_p:
             program = eqn.params["program"]
             plan = fusion.Plan(program, eqn.params["backend"], _site(eqn))
-            yield fusion.table(program.name, plan)
+            if plan.kernels or not place:
+                yield fusion.table(f"{program.name}(){place}", plan)
             for left in (plan.equation(x) for x in plan.steps if x in plan.refusals):
                 inner = (
                     x for body in jaxprs_in_params(left.params) for x in jaxprs.equations(body)
                 )
-                yield from (f"Inside its {left.primitive.name}, {text}" for text in _reports(inner))
-                yield from _reports([left])
+                line = jaxprs.user_line(left)
+                where = f", inside a {left.primitive.name}{f' ({line})' * bool(line)},"
+                yield from _reports([left, *inner], where)
 
 
 def _site(eqn: JaxprEqn) -> route.Site:

@@ -492,7 +492,7 @@ class Program:
         whole = {role: scope.made.pop(role, []) for role in self.kind.results}
         return whole.pop(INTEGER, []), [scope.summary(), *jax.tree.leaves(whole)]
 
-    def _run(self, wrap, floats):
+    def _run(self, wrap, floats, outer=lambda f: f):
         def run(integers, *floats):
             def function(*floats):
                 return wrap(self.item)(integers, *floats)[1]
@@ -501,10 +501,13 @@ class Program:
                 function = transform(function)
             return function(*floats) if self.transforms else wrap(self.item)(integers, *floats)
 
-        return jax.jit(run)(self.integers, *floats)
+        return jax.jit(outer(run))(self.integers, *floats)
 
     def as_kernel(self):
         return self._run(self.kind.wrap, self.floats)
+
+    def fused(self):
+        return self._run(jax.vmap, self.floats, jk.fuse)
 
     def in_plain_jax(self):
         """The reference, always in float64."""

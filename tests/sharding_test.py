@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import harness
 import jax
@@ -171,6 +172,27 @@ class FourDevicesTest(harness.TestCase):
 
         for wrap, marks in ((jk.elementwise, False), (jk.elementwise, True), (jk.vmap, True)):
             self.check(sharded(wrap, marks), sharded(jax.vmap, True), args, native=True)
+
+    @parameterized.product(
+        where=["explicit", "auto", "around shard_map", "in shard_map"], transform=["forward", "grad"]
+    )
+    def test_fuse(self, where, transform):
+        mesh = self.mesh(AxisType.Auto if where == "auto" else AxisType.Explicit)
+        args = self.placed(mesh, P("a", "b"), P())
+        self.enterContext(mock.patch("jaxkern.fusion.costs.Estimate.wins", True))
+        specs = {"in_specs": (P("a", "b"), P()), "out_specs": P("a", "b")}
+
+        def body(x, w):
+            y = plain_norm(x, w)
+            return jnp.sin(y) * jax.lax.psum(y, "a")
+
+        def made(fuse):
+            if where == "around shard_map":
+                return TRANSFORMS[transform](fuse(jax.shard_map(body, **specs)))
+            in_shards = where == "in shard_map"
+            return TRANSFORMS[transform](jax.shard_map(fuse(body), **specs) if in_shards else fuse(plain_norm))
+
+        self.check(made(jk.fuse), made(lambda f: f), args, native=where != "auto")
 
     def test_a_collective_inside_a_kernel_runs_as_xla(self):
         x, _ = self.placed(self.mesh(AxisType.Explicit), P("a"), P())

@@ -1,7 +1,7 @@
-"""Measures the figures of jaxkern/fusion/costs.py: nanoseconds for one element of each kind of step.
+"""Measures the figures of jaxkern/fusion/costs.py: nanoseconds for an element of each step.
 
 Run it under each supported JAX, with JAXKERN_SIMD=avx2 and XLA_FLAGS=--xla_cpu_max_isa=AVX2, and
-take XLA's least. A step's figure is what it adds to a program that reads and writes the same arrays.
+take XLA's least. A step's figure is what it adds to a program on the same arrays.
 """
 
 import functools

@@ -27,7 +27,10 @@ _FLAGS = (
 )
 # GCC would put off each addition of a long sum until its end, and spill all the terms. Clang
 # ignores the option. Kernels of items have such sums, and are the ones that include this header.
-_ITEMS_HEADER, _ITEM_FLAGS = "kernel/items.h", ("-fno-tree-ter", "-Wno-ignored-optimization-argument")
+_ITEMS_HEADER, _ITEM_FLAGS = (
+    "kernel/items.h",
+    ("-fno-tree-ter", "-Wno-ignored-optimization-argument"),
+)
 _SHOWN_OUTPUT = 4000
 # Each names its baseline, because a compiler's default may be more than that: zig's is this CPU.
 _SSE2 = ("-march=x86-64",)

@@ -41,7 +41,9 @@ def passed_tables(graph: Graph) -> list[Node]:
     ]
 
 
-def emit_items(graph: Graph, spacings: Sequence[Spacing], run: int, items: int, positions: int) -> str:
+def emit_items(
+    graph: Graph, spacings: Sequence[Spacing], run: int, items: int, positions: int
+) -> str:
     """`spacings` is for the operands, the passed tables and the results. `run` items fill lanes.
 
     The last `positions` operands count along axes of the domain, so that neighbouring lanes mostly
@@ -168,7 +170,8 @@ class _ItemPrinter(Printer):
         (x, factor), *others = own = [term for term in terms if term[0] in self.varying]
         counts = x.op is Op.INPUT and x.attr.port in self._positions and factor == 1 and not others
         rest = " + ".join(f"{self.name(x)} * {n}" for x, n in own)
-        return f"at{EACH}.load_{'along' if counts else 'near'}({port}, {self.shared_offset(shared)}, {rest})"
+        method = "load_along" if counts else "load_near"
+        return f"at{EACH}.{method}({port}, {self.shared_offset(shared)}, {rest})"
 
     def _find_runs(self, nodes: Sequence[Node]) -> None:
         """Neighbouring entries of an item are loaded and stored together, and transposed."""

@@ -103,7 +103,11 @@ def most_lanes(pitch: int, work_for_each_entry: float) -> float:
     That matters only if the maths does not hide it.
     """
     sets = _CACHE_WAY_BYTES // math.gcd(pitch, _CACHE_WAY_BYTES)
-    return max(_CACHE_WAYS, sets * _CACHE_WAYS // 2) if work_for_each_entry < _HIDES_MISSES else math.inf
+    return (
+        max(_CACHE_WAYS, sets * _CACHE_WAYS // 2)
+        if work_for_each_entry < _HIDES_MISSES
+        else math.inf
+    )
 
 
 def vectors_in(group: int) -> int:

@@ -102,7 +102,9 @@ class Fold:
         totals: list[Element | None] = [None] * ways
         for k, index in enumerate(np.ndindex(self.shape)):
             totals[k % ways] = self.step(totals[k % ways], result, index)
-        return functools.reduce(functools.partial(elements.add, b), (x or self.start for x in totals))
+        return functools.reduce(
+            functools.partial(elements.add, b), (x or self.start for x in totals)
+        )
 
 
 def sum_of(scope: Scope, shape: Shape, dtype: np.dtype, step: Step, cost: int) -> Fold:

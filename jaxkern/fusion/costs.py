@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxkern.errors import Unsupported
-from jaxkern.frontend.steps import Step
+from jaxkern.frontend.steps import Step, Var
 from jaxkern.maths import linalg
 
 if TYPE_CHECKING:
@@ -38,26 +38,29 @@ MOVES = (
     *("copy", "stop_gradient", "random_wrap", "random_unwrap"),
 )
 
-_CHEAP = Price(0.02, 0.015, 0.3)
+_CHEAP = Price(0.015, 0.015, 0.3)
 _KINDS = {
-    MOVES: Price(0.02, 0, 0.3),
-    ("div", "sqrt", "rsqrt"): Price(0.1, 0.09, 1),
-    ("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "logistic"): Price(0.3, 0.2, 2),
-    ("erf", "erfc", "erf_inv", "sinh", "cosh", "asinh", "acosh", "atanh"): Price(0.6, 0.4, 2),
-    ("sin", "cos", "tan", "asin", "acos", "atan"): Price(0.6, 0.25, 2),
-    ("pow", "atan2", "rem", "cbrt"): Price(3, 0.6, 2),
-    ("lgamma", "digamma", "bessel_i0e", "bessel_i1e"): Price(2, 1, 5),
-    ("igamma", "igammac", "regularized_incomplete_beta", "polygamma", "zeta"): Price(100, 10, 500),
-    ("threefry2x32",): Price(4, 1, 100),
+    MOVES: Price(0.015, 0, 0.3),
+    ("div", "sqrt", "rsqrt"): Price(0.05, 0.05, 1),
+    ("exp", "exp2", "expm1", "tanh", "logistic"): Price(0.75, 0.55, 2),
+    ("log", "log2", "log1p"): Price(0.95, 0.9, 2),
+    ("erf", "erfc", "sinh", "cosh", "asinh", "acosh", "atanh"): Price(0.5, 0.7, 2),
+    ("erf_inv",): Price(2.1, 1.7, 2),
+    ("sin", "cos", "tan", "asin", "acos", "atan"): Price(1.1, 0.6, 2),
+    ("pow", "atan2", "rem", "cbrt"): Price(4.2, 1.8, 2),
+    ("lgamma", "digamma", "bessel_i0e", "bessel_i1e"): Price(4.8, 2, 5),
+    ("igamma", "igammac", "regularized_incomplete_beta", "polygamma", "zeta"): Price(26, 4.5, 500),
+    ("threefry2x32",): Price(10, 2, 100),
     ("random_gamma",): Price(300, 30, 1000),
-    REDUCTIONS: Price(0.15, 0.03, 5),
-    ("dot_general",): Price(0.1, 0.015, 30),
-    ("gather",): Price(0.5, 0.3, 10),
-    ("scatter", "scatter-add", "scatter-mul", "scatter-min", "scatter-max"): Price(1.5, 0.8, 30),
-    ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"): Price(3, 0.4, 100),
-    ("sort",): Price(15, 1.5, 100),
-    ("top_k",): Price(1.5, 0.4, 100),
-    tuple(linalg.FORMS): Price(3, 0.1, 300),
+    REDUCTIONS: Price(0.12, 0.04, 5),
+    ("dot_general",): Price(0.1, 0.02, 30),
+    ("gather",): Price(1, 0.7, 10),
+    ("scatter", "scatter-add", "scatter-mul", "scatter-min", "scatter-max"): Price(1.5, 1, 30),
+    ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"): Price(4, 0.4, 100),
+    ("sort",): Price(4.3, 0.5, 100),
+    ("top_k",): Price(2.3, 1, 100),
+    tuple(linalg.FORMS): Price(0.13, 0.3, 150),
+    ("eigh", "svd"): Price(8, 0.8, 1000),
 }
 _PRICES = {name: price for names, price in _KINDS.items() for name in names}
 
@@ -65,6 +68,7 @@ _PRICES = {name: price for names, price in _KINDS.items() for name in names}
 _BYTE, _FAR_BYTE, _FAR = 0.02, 0.2, 32 << 20
 # A byte of an item's own array, which is transposed into lanes.
 _TRANSPOSED_BYTE = 0.06
+_SMALL_PRODUCT = 1.0
 _CALL = 3000
 # A kernel's figures are for this many lanes, in all threads.
 _LANES = 16
@@ -129,6 +133,15 @@ def _bytes(size: float) -> float:
     return size * (_FAR_BYTE if size >= _FAR else _BYTE)
 
 
+def _product_price(step: Step) -> float:
+    """XLA is at its best on a plain product of matrices, and its worst on a batch of small ones."""
+    sides, price = product_sides(step), _PRICES["dot_general"]
+    is_batched = step.output.size > sides[0] * sides[1]
+    if min(sides) > 8:
+        return price.ours
+    return _SMALL_PRODUCT if is_batched and max(sides) <= 16 and min(sides) > 1 else price.xla
+
+
 def _xla(steps: Iterable[Step]) -> float:
     """XLA fuses chains of element-wise steps and moves. What any other step reads is in memory."""
     total, made = 0.0, set()
@@ -139,8 +152,11 @@ def _xla(steps: Iterable[Step]) -> float:
                 _CALL + _ours([step]) + sum(_bytes(x.nbytes) for x in step.inputs + step.outputs)
             )
             continue
-        if name == "dot_general" and min(product_sides(step)) > 8:
-            price = price._replace(xla=price.ours)
+        if name == "dot_general":
+            price = price._replace(xla=_product_price(step))
+        if name in linalg.FORMS:
+            # LAPACK is called for each matrix.
+            price = price._replace(start=price.start * math.prod(step.inputs[0].shape[:-2]))
         total += price.start + price.xla * _elements(step)
         total += _runs(step) * sum(_xla(body.steps) for body in step.bodies)
         if name in ("scan", "while") and step.output.size:
@@ -157,7 +173,7 @@ def _idle(items: int) -> float:
     return max(_LANES / items, 1)
 
 
-def check_alone(step: Step, threads: Sequence[int], platform: str) -> None:
+def check_alone(step: Step, threads: Sequence[int]) -> None:
     """Refuses a loop, or a decomposition, that is slower with an item in each lane."""
     items = math.prod(threads)
     xla = _xla([step])
@@ -165,7 +181,7 @@ def check_alone(step: Step, threads: Sequence[int], platform: str) -> None:
         raise Unsupported("XLA runs it as fast")
 
 
-def estimate(cut: Cut, flow: Flow, readers: dict) -> Estimate:
+def estimate(cut: Cut, flow: Flow, readers: dict[Var, list[Step]]) -> Estimate:
     """`readers` has the steps that read each value."""
     ports = cut.operands + cut.results
     shared = sum(x.var.nbytes * _BYTE for x in ports)

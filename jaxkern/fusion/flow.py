@@ -60,7 +60,7 @@ class Flow:
       refusals: why each other step stays with XLA.
     """
 
-    def __init__(self, block: Block, platform: str) -> None:
+    def __init__(self, block: Block) -> None:
         self.block = block
         self.producer = {x: step for step in block.steps for x in step.outputs}
         self.threads: dict[Step, list[Thread]] = {}
@@ -68,7 +68,7 @@ class Flow:
         self.formulas: dict[Var, Formula] = {}
         for step in block.steps:
             try:
-                self.threads[step] = self._threads(step, platform)
+                self.threads[step] = self._threads(step)
             except Unsupported as error:
                 self.refusals[step] = error.cause
         in_memory = self._in_memory()
@@ -92,13 +92,15 @@ class Flow:
         value = formula.sources[0][0].value if formula and formula.is_free else None
         return value is not None and not np.any(value)
 
-    def _threads(self, step: Step, platform: str) -> list[Thread]:
+    def _threads(self, step: Step) -> list[Thread]:
         sizes = [x.size for x in (*step.inputs, *step.outputs)]
         if step.name in _XLAS_OWN or step.name in compat.CALLS:
             raise Unsupported("it tells XLA where or when to compute")
         if step.eqn.primitive is kernel_p and not _is_elementwise_kernel(step):
             raise Unsupported("it is a kernel already")
         steps.check_step(step)
+        if step.name == "iota":
+            raise Unsupported("it is too small")
         if (
             not sizes
             or 0 in sizes
@@ -109,7 +111,7 @@ class Flow:
             raise Unsupported("it calls back into Python")
         threads = threads_of(step)
         if is_control(step) or step.name in KEPT_WHOLE:
-            costs.check_alone(step, [x.size for x in threads], platform)
+            costs.check_alone(step, [x.size for x in threads])
         elif step.name == "dot_general":
             _check_product(step)
         elif step.name not in _ALONG_AXES and max(_others(step, threads), default=0) > SHORT:

@@ -12,10 +12,9 @@ from jax.extend.core import JaxprEqn
 
 from jaxkern.errors import Unsupported
 from jaxkern.frontend import jaxprs
-from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Program
 from jaxkern.frontend.steps import Step, Var
-from jaxkern.fusion import costs, opening
+from jaxkern.fusion import costs, opening, remaking
 from jaxkern.fusion.core import Wrapper, evaluate
 from jaxkern.fusion.cuts import Cut
 from jaxkern.fusion.flow import LEAST_FORMULA, Flow
@@ -26,12 +25,16 @@ from jaxkern.primitive.core import kernel_p
 
 
 @dataclasses.dataclass(eq=False)
-class Kernel:
-    """What the regions that are alike share. It has a `launch`, or else a `refusal`."""
+class Candidate:
+    """What the regions that are alike share.
+
+    Attributes:
+      eqn: the primitive as the call binds it, with any keys as words.
+      refusal: why it is no kernel after all.
+    """
 
     call: Call | None = None
-    operands: Sequence[Any] = ()
-    launch: Launch | None = None
+    eqn: JaxprEqn | None = None
     refusal: str = ""
 
 
@@ -49,7 +52,7 @@ class Plan:
         self._backend = backend
         self._site = site
         self.wrapper = Wrapper(program.origin, backend)
-        self.kernels: dict[Cut, Kernel] = {}
+        self.kernels: dict[Cut, Candidate] = {}
         self.refusals: dict[Step, str] = {}
         self.steps: list[Step] = []
         self.excuse = ""
@@ -63,11 +66,15 @@ class Plan:
     def _find(self) -> None:
         if self._site.exported:
             raise Unsupported("it is being exported")
-        self._block = opening.block_of(self._program.jaxpr, self._site.platform)
+        if self._site.platform not in ("cpu", "cuda", "gpu"):
+            raise Unsupported(f"there is no back end for {self._site.platform}")
+        self._block = opening.block_of(
+            remaking.inside_loops(self._program.jaxpr), self._site.platform
+        )
         self.steps = self._block.steps
-        flow = Flow(self._block, self._site.platform)
+        flow = Flow(self._block)
         self.refusals = flow.refusals
-        alike: dict[Hashable, Kernel] = {}
+        alike: dict[Hashable, Candidate] = {}
         for cut in self._winners(flow):
             if (key := cut.key()) not in alike:
                 alike[key] = self._kernel(cut)
@@ -97,28 +104,27 @@ class Plan:
                 continue
             self.refusals.update(dict.fromkeys(region.steps, cause))
 
-    def _kernel(self, cut: Cut) -> Kernel:
+    def _kernel(self, cut: Cut) -> Candidate:
         avals = [x.var.aval for x in cut.operands]
         try:
             call = cut.call(self._program.origin, self._backend)
             jaxpr, _ = jaxprs.trace_in_place(lambda *args: cut.run(call, args), avals)
         except Exception as error:
-            return Kernel(refusal=f"it cannot be cut out: {error}")
+            return Candidate(refusal=f"it cannot be cut out: {error}")
         types = [
             [(x.shape, x.dtype, x.manual_axis_type) for x in each]
             for each in (jaxpr.out_avals, (x.var.aval for x in cut.results))
         ]
         if types[0] != types[1]:
-            return Kernel(refusal="its results vary over other mesh axes than its operands")
+            return Candidate(refusal="its results vary over other mesh axes than its operands")
         (eqn,) = (x for x in jaxpr.jaxpr.eqns if x.primitive is kernel_p)
-        return Kernel(call, [eqn.params["call"], *(x.aval for x in eqn.invars)])
+        return Candidate(call, eqn)
 
-    def _compile(self, kernel: Kernel) -> None:
-        if kernel.call:
-            with kernel.call.program.settings():
-                kernel.launch, error = route.choose(
-                    kernel.operands[0], kernel.operands[1:], self._site
-                )
+    def _compile(self, kernel: Candidate) -> None:
+        if eqn := kernel.eqn:
+            call, operands = eqn.params["call"], [x.aval for x in eqn.invars]
+            with call.program.settings():
+                _, error = route.choose(call, operands, self._site)
             kernel.refusal = error.cause if error else ""
 
     def equation(self, step: Step) -> JaxprEqn:

@@ -1,7 +1,7 @@
 """A plan as a table."""
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 
 from jaxkern.frontend.steps import Step
 from jaxkern.fusion import costs
@@ -13,7 +13,7 @@ _SHOWN = 3
 
 def table(name: str, plan: Plan) -> str:
     if plan.excuse:
-        return f"{name}() stays with XLA, because {plan.excuse}.\n"
+        return f"{name} stays with XLA, because {plan.excuse}.\n"
     repeats = collections.defaultdict(list)
     for cut, kernel in plan.kernels.items():
         repeats[kernel].append(cut)
@@ -22,7 +22,7 @@ def table(name: str, plan: Plan) -> str:
     )
     rows += [_row(cuts) for cuts in repeats.values()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [f"{name}() has {len(plan.kernels)} regions, in {len(repeats)} kernels."]
+    lines = [f"{name} has {_counted(plan.kernels, 'region')}, in {_counted(repeats, 'kernel')}."]
     lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     causes = collections.defaultdict(list)
     for step, cause in plan.refusals.items():
@@ -32,6 +32,10 @@ def table(name: str, plan: Plan) -> str:
         steps.sort(key=lambda step: -max((x.size for x in step.outputs), default=0))
         lines.append(f"  {_some(x.name for x in steps)} ({_lines(steps)}): {cause}")
     return "\n".join([*lines, ""])
+
+
+def _counted(things: Sized, noun: str) -> str:
+    return f"{len(things)} {noun}{'s' * (len(things) != 1)}"
 
 
 def _row(cuts: Sequence[Cut]) -> tuple[str, ...]:

@@ -1,20 +1,19 @@
 """A fused function's derivatives, batches and live parts, each of which is a fused function."""
 
 import contextlib
-import math
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import ad, batching, partial_eval
 
 from jaxkern import compat
 from jaxkern.frontend import dependence, jaxprs, registry, slicing
 from jaxkern.frontend.program import Flags, Program, per_program
+from jaxkern.fusion import remaking
 from jaxkern.fusion.core import evaluate, fused_p, retraced
-from jaxkern.fusion.flow import EXPANSION, LEAST_FORMULA, TINY
 from jaxkern.fusion.opening import is_plain_call
 from jaxkern.primitive.flags import inexact, merged, only, without
 
@@ -42,7 +41,7 @@ def _linearized(program: Program, moving: Flags) -> tuple[Program, Program, Flag
     jaxpr = slicing.without_jits(whole.jaxpr, is_plain_call)
     inner, count = jaxpr.jaxpr, len(floats)
     primals, tangents = inner.invars[: len(avals)], inner.invars[len(avals) :]
-    linear, cheap = slicing.reached(jaxpr, tangents), _made_again(jaxpr)
+    linear, cheap = slicing.reached(jaxpr, tangents), remaking.expanded(jaxpr)
     moved = tuple(isinstance(x, Var) and x in linear for x in inner.outvars[count:])
     outputs = list(compress(inner.outvars[count:], moved))
 
@@ -64,32 +63,6 @@ def _linearized(program: Program, moving: Flags) -> tuple[Program, Program, Flag
         part([*saved, *tangents], outputs),
         tuple(merged(floats, moved, [False] * count)),
     )
-
-
-def _made_again(jaxpr: ClosedJaxpr) -> set[Var]:
-    bases: dict[Var, Any] = {}
-    for eqn in filter(_is_cheap, jaxpr.jaxpr.eqns):
-        base = max((bases.get(x, _size(x)) for x in slicing.variables(eqn.invars)), default=1)
-        sizes = list(map(_size, eqn.outvars))
-        is_free = eqn.primitive.name == "broadcast_in_dim"
-        if is_free or min(sizes, default=0) >= max(EXPANSION * base, LEAST_FORMULA):
-            bases.update(dict.fromkeys(eqn.outvars, base))
-    return set(bases)
-
-
-def _size(var: Var) -> int:
-    return math.prod(n if isinstance(n, int) else 1 for n in jaxprs.type_of(var).shape)
-
-
-def _is_cheap(eqn: JaxprEqn) -> bool:
-    name, rule = eqn.primitive.name, registry.find(eqn)
-    if name == "dot_general":
-        shape = jaxprs.type_of(eqn.invars[0]).shape
-        sizes = [shape[d] for d in eqn.params["dimension_numbers"][0][0]]
-        return all(isinstance(n, int) for n in sizes) and math.prod(sizes) <= TINY
-    if not rule or jaxprs.bodies(name, eqn.params) or name.startswith(("random_", "conv_")):
-        return False
-    return all(_is_cheap(x) for body in jaxprs_in_params(eqn.params) for x in body.eqns)
 
 
 def _jvp(

@@ -1,0 +1,127 @@
+"""Arrays that are far larger than their sources are made where they are used, and not kept.
+
+Two things would keep them: a derivative's residuals, and the operands of a loop.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
+
+from jaxkern import compat
+from jaxkern.frontend import jaxprs, registry, slicing
+from jaxkern.fusion.flow import EXPANSION, LEAST_FORMULA, TINY
+from jaxkern.fusion.opening import is_plain_call
+from jaxkern.ir.ops import MATHS
+
+# A loop makes an array again in each step if it has this many entries, and so is far from the core,
+# and if that takes no more than this many plain operations for each.
+_FAR_ENTRIES, _CHEAPER_THAN_A_READ = 2**21, 12
+
+
+def expanded(jaxpr: ClosedJaxpr) -> set[Var]:
+    """The broadcasts, and the values that are cheap formulas of far smaller ones."""
+    bases: dict[Var, int] = {}
+    for eqn in filter(_is_cheap, jaxpr.jaxpr.eqns):
+        base = max((bases.get(x, _size(x)) for x in slicing.variables(eqn.invars)), default=1)
+        least = min(map(_size, eqn.outvars), default=0)
+        is_free = eqn.primitive.name == "broadcast_in_dim"
+        if is_free or least >= max(EXPANSION * base, LEAST_FORMULA):
+            bases.update(dict.fromkeys(eqn.outvars, base))
+    return set(bases)
+
+
+def _size(var: Any) -> int:
+    return math.prod(n if isinstance(n, int) else 1 for n in jaxprs.type_of(var).shape)
+
+
+def _is_cheap(eqn: JaxprEqn) -> bool:
+    name, rule = eqn.primitive.name, registry.find(eqn)
+    if name == "dot_general":
+        shape = jaxprs.type_of(eqn.invars[0]).shape
+        sizes = [shape[d] for d in eqn.params["dimension_numbers"][0][0]]
+        return all(isinstance(n, int) for n in sizes) and math.prod(sizes) <= TINY
+    if not rule or jaxprs.bodies(name, eqn.params) or name.startswith(("random_", "conv_")):
+        return False
+    return all(_is_cheap(x) for body in jaxprs_in_params(eqn.params) for x in body.eqns)
+
+
+def inside_loops(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """The jaxpr, with each large, cheap formula that a loop takes moved into that loop."""
+    loops = (x for x in jaxprs.equations(jaxpr.jaxpr) if x.primitive.name in ("scan", "while"))
+    if all(_size(x) < _FAR_ENTRIES for eqn in loops for x in eqn.invars):
+        return jaxpr
+    flat = slicing.without_jits(jaxpr, is_plain_call)
+    formulas = expanded(flat)
+    values: dict[Var, Any] = {}
+
+    def is_source(eqn: JaxprEqn) -> bool:
+        return not formulas.issuperset(eqn.outvars)
+
+    def is_moved(x: Any) -> bool:
+        if not isinstance(x, Var) or x not in formulas or _size(x) < _FAR_ENTRIES:
+            return False
+        eqns = slicing.needed(flat, [x], is_source)[0]
+        work = sum(_cost(eqn) * _size(eqn.outvars[0]) for eqn in eqns)
+        return 0 < work <= _CHEAPER_THAN_A_READ * _size(x)
+
+    def apply(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        moved = {i: x for i, x in enumerate(eqn.invars[: _constants(eqn)]) if is_moved(x)}
+
+        def constants() -> list[Any]:
+            starts = slicing.needed(flat, list(moved.values()), is_source)[1]
+            sources = {x: values[x] for x in starts if x in values}
+            made = dict(
+                zip(moved, slicing.evaluate(flat, sources, list(moved.values())), strict=True)
+            )
+            return [made.get(i, x) for i, x in enumerate(args[: _constants(eqn)])]
+
+        results = _looped(eqn, args, constants) if moved else jaxprs.bind(eqn, args)
+        values.update(zip(eqn.outvars, results, strict=True))
+        return results
+
+    def function(*args: Any) -> list[Any]:
+        values.update(zip(flat.jaxpr.invars, args, strict=True))
+        return jaxprs.run(flat, args, apply)
+
+    whole = jaxprs.trace_in_place(function, flat.in_avals)[0]
+    return jaxprs.prune(whole, [True] * len(whole.out_avals), keep_inputs=True)[0]
+
+
+def _cost(eqn: JaxprEqn) -> int:
+    name = eqn.primitive.name
+    if name in MATHS or name in compat.CALLS or name == "dot_general":
+        return _CHEAPER_THAN_A_READ + 1
+    return int(name != "broadcast_in_dim")
+
+
+def _constants(eqn: JaxprEqn) -> int:
+    """How many of the operands are the same in every step of a loop."""
+    if eqn.primitive.name == "scan":
+        return compat.scan_counts(eqn.params)[0]
+    # A batched test is beyond `lax.while_loop`.
+    is_plain = eqn.primitive.name == "while" and not eqn.params["cond_jaxpr"].out_avals[0].shape
+    return eqn.params["cond_nconsts"] + eqn.params["body_nconsts"] if is_plain else 0
+
+
+def _looped(eqn: JaxprEqn, args: list[Any], constants: Callable[[], list[Any]]) -> list[Any]:
+    """The loop, with `constants` called inside it for those operands."""
+    params, rest = eqn.params, args[_constants(eqn) :]
+    if eqn.primitive.name == "while":
+        split = params["cond_nconsts"]
+        return lax.while_loop(
+            lambda carry: jaxprs.run(params["cond_jaxpr"], constants()[:split] + carry)[0],
+            lambda carry: jaxprs.run(params["body_jaxpr"], constants()[split:] + carry),
+            rest,
+        )
+    count = compat.scan_counts(params)[1]
+
+    def step(carry: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = jaxprs.run(params["jaxpr"], constants() + carry + inputs)
+        return results[:count], results[count:]
+
+    options = {key: params[key] for key in ("length", "reverse", "unroll")}
+    carry, outputs = lax.scan(step, rest[:count], rest[count:], **options)
+    return [*carry, *outputs]

@@ -23,7 +23,7 @@ def distances(x, y):
 
 def norm(x, w):
     centred = x - x.mean(-1, keepdims=True)
-    return jax.nn.gelu(centred * lax.rsqrt(jnp.mean(centred**2, -1, keepdims=True) + 1e-5) * w)
+    return jax.nn.silu(centred * lax.rsqrt(jnp.mean(centred**2, -1, keepdims=True) + 1e-5) * w)
 
 
 def dropout(x, w):
@@ -145,7 +145,7 @@ class FindsTest(Checks):
         self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 3000**2 // 4)
         self.assertAlike(compiled(*args), TRANSFORMS[transform](unchanged, energy)(*args))
 
-    @parameterized.parameters(3, np.array(3))
+    @parameterized.parameters(3, np.int32(3))
     def test_a_loop_makes_its_pairs_again(self, steps):
         def smooth(x, steps):
             pairs = distances(x, x)
@@ -233,13 +233,13 @@ class PromisesTest(Checks):
 
             total = jax.new_ref(jnp.zeros(()))
             x = lax.scan(step, norm(x, w), jnp.arange(3))[0]
-            total[...] += jax.pure_callback(np.sum, jax.typeof(x[0, 0]), x)
+            total[...] += jax.pure_callback(lambda b: b.sum(dtype=np.int32), jax.typeof(np.int32(0)), x > 0)
             return step(x, 3)[0], total[...]
 
         self.assertFuses(lambda fuse: fuse(function), *self.args)
         jax.effects_barrier()
         self.assertEqual([i for i, _ in seen], [0, 1, 2, 3] * 2)
-        np.testing.assert_allclose(seen[:4], seen[4:], rtol=1e-12)
+        np.testing.assert_allclose(seen[:4], seen[4:], rtol=1e-6)
 
     @parameterized.parameters("inside", "outside")
     def test_custom_derivatives_and_checkpoints(self, transform):

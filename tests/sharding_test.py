@@ -174,7 +174,8 @@ class FourDevicesTest(harness.TestCase):
             self.check(sharded(wrap, marks), sharded(jax.vmap, True), args, native=True)
 
     @parameterized.product(
-        where=["explicit", "auto", "around shard_map", "in shard_map"], transform=["forward", "grad"]
+        where=["explicit", "auto", "around shard_map", "in shard_map"],
+        transform=["forward", "grad"],
     )
     def test_fuse(self, where, transform):
         mesh = self.mesh(AxisType.Auto if where == "auto" else AxisType.Explicit)
@@ -190,7 +191,9 @@ class FourDevicesTest(harness.TestCase):
             if where == "around shard_map":
                 return TRANSFORMS[transform](fuse(jax.shard_map(body, **specs)))
             in_shards = where == "in shard_map"
-            return TRANSFORMS[transform](jax.shard_map(fuse(body), **specs) if in_shards else fuse(plain_norm))
+            return TRANSFORMS[transform](
+                jax.shard_map(fuse(body), **specs) if in_shards else fuse(plain_norm)
+            )
 
         self.check(made(jk.fuse), made(lambda f: f), args, native=where != "auto")
 

@@ -207,11 +207,15 @@ def _is_good(new: Region, joined: dict[Region, Pairs]) -> bool:
     items = math.prod(x.size for x in _common(new, joined.values()))
     if sum(len(x.steps) for x in sides) > _MOST_STEPS:
         return False
+    # Vectors can run along an item's row only while it has no other axis.
+    rows = [x for x in sides if x.work > SHORT * x.items and not _has_loop(x)]
+    largest = max(x.work for x in sides if x.items > items or x in rows) if rows else 0
+    if any(x.items > items or x.work < largest for x in rows):
+        return False
     for side in (x for x in sides if x.items > items):
         is_matched = any(_COMPARABLE * x.work >= side.work for x in sides if x is not side)
-        has_row = side.work > SHORT * side.items
         is_long = side.items > SHORT * items
-        if items < TINY or (is_long and not is_matched) or (has_row and not _has_loop(side)):
+        if items < TINY or (is_long and not is_matched):
             return False
     return True
 

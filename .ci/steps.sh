@@ -135,7 +135,7 @@ examples() {
   "$VENV/bin/python" examples/recolour.py --samples 1000 --out recoloured.png
   "$VENV/bin/python" examples/gpt2.py --tokens 4 --steps 2
   "$VENV/bin/python" -m benchmarks --filter 'subtract float32 1024$' --out results
-  "$VENV/bin/python" -m benchmarks.programs --filter '3 x 3 inverse' --out results
+  "$VENV/bin/python" -m benchmarks.programs --filter '3 x 3 inverse' --first-calls --out results
 }
 
 cpp() { .ci/cpp "$CI_WORK/cpp"; }

@@ -2,6 +2,7 @@
 
 from jaxkern.config import backend
 from jaxkern.errors import FallbackWarning
+from jaxkern.fused import fuse
 from jaxkern.kernel import elementwise, rowwise
 from jaxkern.ops.arithmetic import (
     add,
@@ -45,7 +46,7 @@ from jaxkern.ops.nn import (
     softmax_cross_entropy,
 )
 from jaxkern.reports import explain
-from jaxkern.twins import fuse, vectorize, vmap
+from jaxkern.twins import vectorize, vmap
 
 sub = subtract
 mul = multiply

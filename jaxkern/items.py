@@ -102,7 +102,7 @@ class Item:
             raise ByDesign(
                 "its items have a symbolic shape", "compile it in the process that runs it"
             )
-        if error := steps.why_not(jaxpr) or gain.large_product(jaxpr):
+        if error := steps.why_not(jaxpr) or gain.large_product(jaxpr, self.count):
             raise error
 
     def _bind(
@@ -119,7 +119,7 @@ class Item:
             passed := tuple(isinstance(x, jax.core.Tracer) for x in found.jaxpr.consts)
         )
         operands = list(compress(found.jaxpr.consts, passed))
-        if not jaxpr.out_avals or steps.why_not(jaxpr) or gain.large_product(jaxpr):
+        if not jaxpr.out_avals or steps.why_not(jaxpr) or gain.large_product(jaxpr, 1):
             results = jaxprs.run(jaxpr, operands)
         else:
             results = self._bind(

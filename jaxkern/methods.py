@@ -1,4 +1,4 @@
-"""What a decorated method's kernel depends on."""
+"""What the user's objects hold: a method's kernel depends on it, and a function may change it."""
 
 import inspect
 import types
@@ -30,7 +30,21 @@ def _parts(x: Any) -> list[Any]:
         return [part for item in x.items() for part in item]
     if isinstance(x, list | tuple):
         return list(x)
+    return list(_attributes(x).values())
+
+
+def _attributes(x: Any) -> dict[str, Any]:
     members = (item for kind in type(x).__mro__ for item in vars(kind).items())
     slots = (name for name, member in members if inspect.ismemberdescriptor(member))
-    held = [getattr(x, name, None) for name in slots] if hasattr(x, "__slots__") else []
-    return [*held, *getattr(x, "__dict__", {}).values()]
+    held = {name: getattr(x, name, None) for name in slots} if hasattr(x, "__slots__") else {}
+    return held | dict(getattr(x, "__dict__", {}))
+
+
+def replace(holder: Any, key: Any, old: Any, new: Any) -> None:
+    """Puts `new` where a pytree node has the leaf `old`, whose key JAX gives."""
+    if isinstance(holder, dict | list):
+        holder[key.key if isinstance(holder, dict) else key.idx] = new
+        return
+    names = [name for name, x in _attributes(holder).items() if x is old]
+    for name in [key.name] if getattr(key, "name", None) in names else names[:1]:
+        object.__setattr__(holder, name, new)

@@ -29,7 +29,8 @@ def _reports(eqns: Iterable[JaxprEqn], place: str = "") -> Iterator[str]:
             yield _of_kernel(eqn)
         elif eqn.primitive is fusion.fused_p:
             program = eqn.params["program"]
-            plan = fusion.Plan(program, eqn.params["backend"], _site(eqn))
+            with eqn.ctx.manager:
+                plan = fusion.Plan(program, eqn.params["backend"], _site(eqn))
             if plan.kernels or not place:
                 yield fusion.table(f"{program.name}(){place}", plan)
             for left in (plan.equation(x) for x in plan.steps if x in plan.refusals):

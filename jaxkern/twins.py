@@ -1,4 +1,4 @@
-"""`vmap`, `vectorize` and `fuse`: each means what plain JAX does, and runs as kernels."""
+"""`vmap` and `vectorize`: JAX's own, but with the whole function as one kernel."""
 
 import functools
 import types
@@ -8,16 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxkern import config, fusion, reports
+from jaxkern import reports
 from jaxkern.frontend.program import Origin
 from jaxkern.items import Item
-from jaxkern.jitted import Jitted
-from jaxkern.operands import is_hashable
-
-# How many sets of arguments that are not arrays a fused function stays compiled for, outside jit.
-_KEPT_VARIANTS = 64
 
 
 class Mapped:
@@ -39,15 +33,10 @@ class Mapped:
         return reports.explain(self, *args, **kwargs)
 
     def __repr__(self) -> str:
-        return f"<mapped kernel {_name(self)}>"
+        return f"<mapped kernel {name_of(self)}>"
 
 
-class Fused(Mapped):
-    def __repr__(self) -> str:
-        return f"<fused function {_name(self)}>"
-
-
-def _name(function: Any) -> str:
+def name_of(function: Any) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return getattr(function, "__name__", type(function).__name__)
@@ -99,9 +88,9 @@ def vmap(
         jax.vmap, in_axes=in_axes, out_axes=out_axes, axis_name=axis_name, axis_size=axis_size
     )
     plain = by_jax(fun)
-    if isinstance(fun, Mapped) and not isinstance(fun, Fused):
+    if type(fun) is Mapped:
         return Mapped(fun, plain)
-    origin = Origin(_name(fun), rounds_every_cast=True)
+    origin = Origin(name_of(fun), rounds_every_cast=True)
     prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes
 
     def result_axes(tree: Any) -> Sequence[int | None]:
@@ -132,7 +121,7 @@ def vectorize(
     signature: str | None = None,
 ) -> Mapped:
     """`jnp.vectorize`, with the function compiled into one kernel as by `vmap`."""
-    item = Item(Origin(_name(pyfunc), rounds_every_cast=True))
+    item = Item(Origin(name_of(pyfunc), rounds_every_cast=True))
 
     @functools.wraps(pyfunc, updated=())
     def on_item(*args: Any, **kwargs: Any) -> Any:
@@ -142,38 +131,3 @@ def vectorize(
         )
 
     return Mapped(pyfunc, jnp.vectorize(on_item, excluded=excluded, signature=signature))
-
-
-def fuse(fun: Callable[..., Any]) -> Fused:
-    """`fun`, with those parts of it as kernels that are faster so. The rest stays with XLA.
-
-    It takes any function that `jax.jit` takes, and never refuses or warns. `explain` says what it
-    found. Outside `jax.jit`, it is jitted, and any argument but an array is static.
-    """
-    if not callable(fun):
-        raise TypeError(f"fuse() takes a function; got a {type(fun).__name__}.")
-    origin = Origin(_name(fun), rounds_every_cast=True)
-
-    def traced(args: Any, kwargs: Any) -> tuple[Any, Sequence[Any]]:
-        return fusion.call(origin, config.current_backend(), lambda: fun(*args, **kwargs))
-
-    @functools.lru_cache(_KEPT_VARIANTS, typed=True)
-    def jitted(tree: Any, *statics: Any) -> Jitted:
-        def on_arrays(arrays: list[Any]) -> tuple[Any, Sequence[Any]]:
-            leaves = (static if x is None else x for x, static in zip(arrays, statics, strict=True))
-            results, closed_over = traced(*jax.tree.unflatten(tree, leaves))
-            return results, [x for x in closed_over if not any(x is y for y in arrays)]
-
-        return Jitted(on_arrays, origin.name)
-
-    def fused(*args: Any, **kwargs: Any) -> Any:
-        if config.current_backend() == "xla":
-            return fun(*args, **kwargs)
-        leaves, tree = jax.tree.flatten((args, kwargs))
-        arrays = [x if isinstance(x, jax.Array | np.ndarray) else None for x in leaves]
-        statics = [x if array is None else None for x, array in zip(leaves, arrays, strict=True)]
-        if any(isinstance(x, jax.core.Tracer) for x in leaves) or not is_hashable((tree, *statics)):
-            return traced(args, kwargs)[0]
-        return jitted(tree, *statics).current(arrays)
-
-    return Fused(fun, fused)

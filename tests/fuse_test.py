@@ -209,6 +209,79 @@ class PromisesTest(Checks):
             self.assertAlike(fused(*self.args, power), norm(*self.args) ** abs(power))
         self.assertEqual(traces, [2, -1])
 
+    def test_numbers_that_are_equal_but_not_alike(self):
+        quotient = jk.fuse(lambda x, by: x / by)
+        self.assertSame([quotient(jnp.ones(()), by) for by in (0.0, -0.0)], [np.inf, -np.inf])
+
+    def test_what_is_no_array_comes_back_as_it_is(self):
+        for wrap in (unchanged, lambda f: lambda x: jax.vjp(f, x, has_aux=True)[::2]):
+            _, rest = wrap(jk.fuse(lambda x: (jnp.sin(x), (0.5, "mode", jnp.sin))))(self.args[0])
+            self.assertEqual(rest, (0.5, "mode", jnp.sin))
+
+    @parameterized.parameters("eager", "jit")
+    def test_a_flax_model_that_changes_itself(self, how):
+        from flax import nnx
+
+        def trained(fuse):
+            rngs = nnx.Rngs(0)
+            model = nnx.Sequential(nnx.BatchNorm(128, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+            def step(model, x):
+                slopes = nnx.grad(lambda model: jnp.sum(jnp.sin(model(x))))(model)
+                model.layers[0].scale[...] -= 0.01 * slopes.layers[0].scale[...]
+
+            step = nnx.jit(fuse(step)) if how == "jit" else fuse(step)
+            for _ in range(2):
+                step(model, self.args[0].astype(np.float32))
+            return jax.tree.leaves(nnx.state(model, (nnx.Param, nnx.BatchStat, nnx.RngCount)))
+
+        self.assertAlike(trained(jk.fuse), trained(unchanged))
+
+    def test_effects_in_a_custom_rule(self):
+        seen = []
+
+        def noted(word, x):
+            jax.debug.callback(lambda: seen.append(word), ordered=True)
+            return x
+
+        tap = jax.custom_vjp(lambda x: x)
+        tap.defvjp(lambda x: (noted("forward", x), None), lambda _, g: (noted("backward", g),))
+        self.assertFuses(
+            functools.partial(TRANSFORMS["outside"], f=lambda x, w: norm(tap(x), w)), *self.args
+        )
+        jax.effects_barrier()
+        self.assertEqual(seen, ["forward", "backward"] * 2)
+
+    def test_memory_is_about_xlas(self):
+        def recurrent(fuse):
+            cell = fuse(lambda x, w: jnp.tanh(x @ jnp.sin(w).T))
+            return jax.grad(
+                lambda w: lax.scan(lambda x, _: (cell(x, w), None), w[:8], length=200)[0].sum()
+            )
+
+        def counting(fuse):
+            def step(carry, _):
+                return (lax.lgamma(jnp.sin(carry[0]) + 2) + carry[1], carry[1] + 0.1), carry[1]
+
+            return fuse(lambda x: lax.scan(step, (x, 0.0), length=1000))
+
+        def shifted(fuse):
+            return fuse(lambda x: jnp.sin(x[1:] - x[:-1]) * jnp.cos(x[1:] + x[:-1]))
+
+        def peak(function, x):
+            memory = jax.jit(function).lower(x).compile().memory_analysis()
+            return (
+                memory.temp_size_in_bytes
+                + memory.argument_size_in_bytes
+                + memory.output_size_in_bytes
+            )
+
+        for make, size in ((recurrent, 256), (counting, 128), (shifted, 2048)):
+            x = self.normal((size, size), F64) / size
+            self.assertLess(peak(make(jk.fuse), x), 1.1 * peak(make(unchanged), x) + 2**20)
+        x = self.normal((64, 64), F64) / 8
+        self.assertAlike(*(jax.jit(recurrent(fuse))(x) for fuse in (jk.fuse, unchanged)))
+
     def test_a_closed_over_tracer(self):
         x, w = self.args
 
@@ -233,7 +306,9 @@ class PromisesTest(Checks):
 
             total = jax.new_ref(jnp.zeros(()))
             x = lax.scan(step, norm(x, w), jnp.arange(3))[0]
-            total[...] += jax.pure_callback(lambda b: b.sum(dtype=np.int32), jax.typeof(np.int32(0)), x > 0)
+            total[...] += jax.pure_callback(
+                lambda b: b.sum(dtype=np.int32), jax.typeof(np.int32(0)), x > 0
+            )
             return step(x, 3)[0], total[...]
 
         self.assertFuses(lambda fuse: fuse(function), *self.args)

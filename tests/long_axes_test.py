@@ -142,6 +142,21 @@ class PairwiseTest(Checks):
         got = jax.jit(jk.vmap(lambda scale: jnp.sum(scale * terms)))(scales)
         self.assertUlp(got, scales.astype(F64) * math.fsum(terms), 1.5)
 
+    @parameterized.parameters([(100, 100, 100)], [(16384, 64)], [(30, 129, 3, 5)], [(300, 1)])
+    def test_a_sum_over_several_axes(self, shape):
+        terms = self.rng.choice(np.float32([0.1, 0.3]), shape)
+        got = jax.jit(jk.vmap(lambda scale: jnp.sum(scale * terms)))(np.ones(40, np.float32))
+        # Such terms round the same way: up to a quarter ULP for each of a block's 64 additions.
+        self.assertUlp(got, [math.fsum(terms.ravel())] * 40, 16)
+
+    def test_running_totals_of_a_long_row(self):
+        rows, counts = np.ones((2, 2**18 + 70), np.float32), np.arange(1, 2**18 + 71)
+        sums, logarithms = jk.rowwise(lambda r: (lax.cumsum(r / 10), lax.cumlogsumexp(r * 1000)))(
+            rows
+        )
+        self.assertUlp(sums[1], counts * F64(np.float32(0.1)), 32)
+        self.assertUlp(logarithms[1], 1000 + np.log(counts), 32)
+
     @parameterized.parameters("float32", "int32", "uint8")
     def test_the_order_of_the_largest(self, dtype):
         values = np.array([np.nan, -np.nan, -np.inf, -1, -0.0, 0, 1, np.inf], np.float32)

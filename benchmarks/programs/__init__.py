@@ -43,6 +43,11 @@ def keops(case: Case) -> Run | None:
     return _on_numpy("with_keops", case)
 
 
+def torch(case: Case) -> Run | None:
+    function = getattr(_module("with_torch"), case.program, None)
+    return function and function(case.items, case.steps)
+
+
 def _on_numpy(module: str, case: Case) -> Run | None:
     function = getattr(_module(module), case.program, None)
     return function and functools.partial(function, *case.operands(), **case.statics)

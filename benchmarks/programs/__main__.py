@@ -24,9 +24,12 @@ def _options() -> argparse.Namespace:
         "--skip",
         nargs="*",
         default=[],
-        choices=(OURS, _NUMBA, _DRJIT, _KEOPS),
+        choices=(OURS, _NUMBA, _DRJIT, _KEOPS, measure.TORCH),
         metavar="PEER",
         help="any of %(choices)s. XLA always runs, as results are checked against it",
+    )
+    parser.add_argument(
+        "--first-calls", action="store_true", help="also time compiling, which is slow"
     )
     parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="the folder")
@@ -39,6 +42,9 @@ def _hold_to_avx2() -> None:
         JAXKERN_SIMD="avx2",
         XLA_FLAGS=f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2".strip(),
         OPENBLAS_CORETYPE="Haswell",  # XLA's linear algebra is SciPy's LAPACK.
+        ATEN_CPU_CAPABILITY="avx2",
+        MKL_ENABLE_INSTRUCTIONS="AVX2",
+        ONEDNN_MAX_CPU_ISA="AVX2",
         NUMBA_CPU_NAME="haswell",
         NUMBA_CPU_FEATURES="+avx2,+fma",
     )
@@ -54,6 +60,8 @@ def _contenders(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
         found[_DRJIT] = {"factory": "programs.drjit_avx2" if options.avx2 else "programs.drjit"}
     if importlib.util.find_spec("pykeops"):
         found[_KEOPS] = {"factory": "programs.keops"}
+    if importlib.util.find_spec("torch"):
+        found[measure.TORCH] = {"factory": "programs.torch"}
     return {name: how for name, how in found.items() if name not in options.skip}
 
 
@@ -75,9 +83,9 @@ def main() -> None:
         }
         for done, case in enumerate(chosen):
             print(f"\r{done}/{len(chosen)} {case.name:60}", end="", file=sys.stderr)
-            results.append(measure.measure(case, workers))
+            results.append(measure.measure(case, workers, options.first_calls))
         print(file=sys.stderr)
-    parts = [report.speeds(results), report.first_calls(results)]
+    parts = [report.speeds(results), *[report.first_calls(results)] * options.first_calls]
     checks = [check for check in cases.SCALING if check[0] in chosen]
     if checks and OURS not in options.skip:
         parts.append(report.scaling([measure.growth(*check) for check in checks]))

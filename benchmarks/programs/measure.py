@@ -15,6 +15,7 @@ from benchmarks.programs.cases import Case
 from benchmarks.worker import Prepared, Worker
 
 COLD, WARM = f"{OURS}, cold cache", f"{OURS}, warm cache"
+TORCH = "torch.compile"
 
 _ROUNDS = 7
 _TURN_SECONDS = 0.05
@@ -39,13 +40,15 @@ class Growth:
     peak_bytes: tuple[int, int]
 
 
-def measure(case: Case, workers: Mapping[str, Worker]) -> Result:
+def measure(case: Case, workers: Mapping[str, Worker], times_first_calls: bool) -> Result:
     answers = {name: worker.ask("prepare", case) for name, worker in workers.items()}
     prepared = {name: answer for name, answer in answers.items() if answer}
     _check(case, prepared)
     seconds = _take_turns([workers[name] for name in prepared])
-    first_calls = {XLA: _first_call("xla", case)}
-    if OURS in workers:
+    for worker in workers.values():
+        worker.ask("prepare", None)
+    first_calls = {XLA: _first_call("xla", case)} if times_first_calls else {}
+    if OURS in workers and times_first_calls:
         with (
             tempfile.TemporaryDirectory() as cache,
             mock.patch.dict(os.environ, JAXKERN_CACHE_DIR=cache),
@@ -80,7 +83,7 @@ def _take_turns(workers: list[Worker]) -> list[float]:
 
 
 def _check(case: Case, prepared: Mapping[str, Prepared]) -> None:
-    for name in prepared.keys() - {XLA}:
+    for name in prepared.keys() - {XLA, TORCH}:
         pairs = list(zip(prepared[name].samples, prepared[XLA].samples, strict=True))
         for got, want in pairs[: case.compared]:
             errors = abs(got - want if case.signed else abs(got) - abs(want))

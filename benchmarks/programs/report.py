@@ -1,8 +1,10 @@
 """The tables, in Markdown."""
 
+import statistics
 from collections.abc import Sequence
 
 from benchmarks.measure import OURS, XLA
+from benchmarks.programs.cases import NO_LOSS
 from benchmarks.programs.measure import COLD, WARM, Growth, Result
 from benchmarks.report import table
 
@@ -23,23 +25,32 @@ def speeds(results: Sequence[Result]) -> str:
     xlas = [name for name in names if name.startswith(XLA) and name != base]
     peers = [name for name in names if name not in (base, *xlas)]
 
+    def gain(result: Result) -> float:
+        return min(result.seconds[name] for name in xlas) / result.seconds[base]
+
     def row(result: Result) -> list[str]:
-        ratios = {name: time / result.seconds[base] for name, time in result.seconds.items()}
-        shown = {name: f"{ratio:.2f}" for name, ratio in ratios.items()}
+        shown = {
+            name: f"{time / result.seconds[base]:.2f}" for name, time in result.seconds.items()
+        }
         target = result.case.target
-        met = _verdict(min(ratios[name] for name in xlas) >= target) if base == OURS else ""
         return [
             result.case.name,
             f"{result.seconds[base] * 1e3:,.3f}",
             *(shown[name] for name in xlas),
             f"{target:g}",
-            met,
-            *(shown.get(name, "") for name in peers),
+            _verdict(gain(result) >= target) if base == OURS else "",
+            ", ".join(f"{name} {shown[name]}" for name in peers if name in shown),
         ]
 
-    header = ["program, items x steps", f"{base}, ms", *xlas, "target", "met", *peers]
-    legend = f"A figure under a contender is its time over {base}'s."
-    return f"{legend} The target is for the faster XLA.\n\n{table(header, map(row, results))}"
+    header = ["program, items x steps", f"{base}, ms", *xlas, "target", "met", "peers"]
+    legend = f"A contender's figure is its time over {base}'s. The target is for the faster XLA."
+    fused = [
+        x for x in results if x.case.twin == "fuse" and x.case.target > NO_LOSS and base == OURS
+    ]
+    if fused:
+        mean = statistics.geometric_mean(map(gain, fused))
+        legend += f" The {len(fused)} fused programs with a gain to find have a mean of {mean:.2f}."
+    return f"{legend}\n\n{table(header, map(row, results))}"
 
 
 def first_calls(results: Sequence[Result]) -> str:

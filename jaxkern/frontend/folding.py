@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxkern.frontend import elements, indices
+from jaxkern.frontend import elements
 from jaxkern.frontend.arrays import Array
 from jaxkern.frontend.elements import Element, Pair, from_parts, lane_dtype, parts, partwise
-from jaxkern.frontend.indices import Index, Position
-from jaxkern.frontend.scope import MAX_ENTRIES, Scope, too_long
+from jaxkern.frontend.indices import Index
+from jaxkern.frontend.scope import MAX_ENTRIES, Body, Scope, too_long
 from jaxkern.ir.builder import Builder
 from jaxkern.ir.graph import Node, Shape
 from jaxkern.ir.ops import I32, Op
@@ -84,17 +84,9 @@ class Fold:
             pairs = zip(split(nodes), results, strict=True)
             return [x for total, result in pairs for x in parts(self.step(total, result, index))]
 
-        axis = int(np.argmax(self.shape))
-        if not self.is_sum or self.shape[axis] <= 2 * SUM_BLOCK:
-            return split(scope.for_each(self.shape, start, body, cost))
-
-        def across(i: Position, nodes: list[Node]) -> list[Node]:
-            others = (*self.shape[:axis], *self.shape[axis + 1 :])
-            return scope.for_each(
-                others, nodes, lambda j, x: body(indices.inserted(j, axis, i), x), cost
-            )
-
-        return split(_in_blocks(scope.b, self.shape[axis], start, across))
+        if self.is_sum and count > 2 * SUM_BLOCK:
+            return split(_in_blocks(scope, self.shape, start, body, cost))
+        return split(scope.for_each(self.shape, start, body, cost))
 
     def _unrolled(self, b: Builder, result: Index) -> Element:
         """A long sum is several, so that each addition need not wait for the last."""
@@ -139,16 +131,26 @@ def sum_of_products(
     return fold.array(scope, like, [x, y], lambda z: elements.convert(b, finish(z), like.dtype))
 
 
-def _in_blocks(
-    b: Builder, length: int, zeros: list[Node], add: Callable[[Position, list[Node]], list[Node]]
-) -> list[Node]:
-    """Sums each block plainly, and keeps what rounding loses when it joins the total."""
+def _in_blocks(scope: Scope, shape: Shape, zeros: list[Node], add: Body, cost: int) -> list[Node]:
+    """Sums each block plainly, and keeps what rounding loses when it joins the total.
 
-    def block(i: Node, carries: list[Node]) -> list[Node]:
-        first, count = b(Op.MUL, i, SUM_BLOCK), b.const(SUM_BLOCK, I32)
-        if length % SUM_BLOCK:
+    A block has the last axes whole, as far as they fit, and a piece of the axis before them.
+    """
+    b = scope.b
+    axis = max(d for d in range(len(shape)) if math.prod(shape[d:]) > SUM_BLOCK)
+    length, inner = shape[axis], shape[axis + 1 :]
+    size = SUM_BLOCK // math.prod(inner)
+
+    def block(outer: Index, i: Node, carries: list[Node]) -> list[Node]:
+        first, count = b(Op.MUL, i, size), b.const(size, I32)
+        if length % size:
             count = b(Op.MIN, b(Op.SUB, b.const(length, I32), first), count)
-        pieces = b.for_loop(count, zeros, lambda j, totals: add(b(Op.ADD, first, j), totals))
+
+        def terms(j: Node, totals: list[Node]) -> list[Node]:
+            place = (*outer, b(Op.ADD, first, j))
+            return scope.for_each(inner, totals, lambda k, totals: add(place + k, totals), cost)
+
+        pieces = b.for_loop(count, zeros, terms)
         totals, errors = [], []
         for piece, old, error in zip(pieces, carries, carries[len(zeros) :], strict=False):
             totals.append(new := b(Op.ADD, old, piece))
@@ -157,7 +159,12 @@ def _in_blocks(
             errors.append(b(Op.ADD, error, lost))
         return totals + errors
 
-    final = b.for_loop(b.const(-(-length // SUM_BLOCK), I32), zeros * 2, block)
+    def line(outer: Index, carries: list[Node]) -> list[Node]:
+        return b.for_loop(
+            b.const(-(-length // size), I32), carries, functools.partial(block, outer)
+        )
+
+    final = scope.for_each(shape[:axis], zeros * 2, line, cost * math.prod(shape[axis:]))
     # Beside an infinite total, the error is NaN.
     return [
         b.select(b(Op.EQ, error, error), b(Op.ADD, total, error), total)

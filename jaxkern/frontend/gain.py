@@ -13,6 +13,8 @@ from jaxkern.frontend import jaxprs
 _LARGE_MATRIX, _LARGE_SIDE = 128 * 128, 32
 # A long, narrow matrix is still taken, as XLA would hold an entry for each item and each row.
 _MOST_FEATURES, _FEWEST_POINTS = 128, 2048
+# So is any matrix, if those entries would take a gigabyte.
+_TOO_MANY_PAIRS = 2**28
 # XLA wins from this many features into a convolution, and out of it.
 _MANY_FEATURES = 16
 # Items too few to fill a vector, with arrays so long that XLA's own vectors and threads do better.
@@ -40,10 +42,12 @@ def _large_matrices(eqn: JaxprEqn) -> Iterator[tuple[int, int]]:
             yield outer, inner
 
 
-def large_product(jaxpr: ClosedJaxpr) -> Unsupported | None:
+def large_product(jaxpr: ClosedJaxpr, items: int | None) -> Unsupported | None:
     for eqn in jaxprs.equations(jaxpr.jaxpr):
         if eqn.primitive.name in ("dot_general", "conv_general_dilated"):
             for outer, inner in _large_matrices(eqn):
+                if (items or 1) * max(outer, inner) >= _TOO_MANY_PAIRS:
+                    continue
                 cause = f"XLA is faster at its product with a {outer} x {inner} matrix"
                 error = Unsupported(cause, _FIX)
                 error.line = jaxprs.user_line(eqn)

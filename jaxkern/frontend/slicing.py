@@ -23,12 +23,18 @@ def reached(jaxpr: ClosedJaxpr, start: Iterable[Var]) -> set[Var]:
 
 
 def needed(
-    jaxpr: ClosedJaxpr, wanted: Sequence[Any], stops: Callable[[JaxprEqn], bool]
+    jaxpr: ClosedJaxpr,
+    wanted: Sequence[Any],
+    stops: Callable[[JaxprEqn], bool],
+    kept: Sequence[JaxprEqn] = (),
 ) -> tuple[list[JaxprEqn], list[Var]]:
-    """The equations that give some values, short of those that stop; and what they start from."""
-    found, eqns = dict.fromkeys(variables(wanted)), []
+    """The equations that give some values, short of those that stop; and what they start from.
+
+    The `kept` ones are among them, whether or not their results are needed.
+    """
+    found, eqns, always = dict.fromkeys(variables(wanted)), [], set(map(id, kept))
     for eqn in reversed(jaxpr.jaxpr.eqns):
-        if any(x in found for x in eqn.outvars) and not stops(eqn):
+        if id(eqn) in always or (any(x in found for x in eqn.outvars) and not stops(eqn)):
             eqns.append(eqn)
             found.update(dict.fromkeys(variables(eqn.invars)))
     made = {x for eqn in eqns for x in eqn.outvars}
@@ -39,7 +45,7 @@ def evaluate(
     jaxpr: ClosedJaxpr,
     known: Mapping[Var, Any],
     wanted: Sequence[Any],
-    apply: jaxprs.Apply = jaxprs.bind,
+    kept: Sequence[JaxprEqn] = (),
 ) -> list[Any]:
     """Some of a jaxpr's values, from others."""
     values = {**dict(zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True)), **known}
@@ -50,8 +56,8 @@ def evaluate(
     def is_known(eqn: JaxprEqn) -> bool:
         return any(x in known for x in eqn.outvars)
 
-    for eqn in needed(jaxpr, wanted, is_known)[0]:
-        values.update(zip(eqn.outvars, apply(eqn, list(map(read, eqn.invars))), strict=True))
+    for eqn in needed(jaxpr, wanted, is_known, kept)[0]:
+        values.update(zip(eqn.outvars, jaxprs.bind(eqn, list(map(read, eqn.invars))), strict=True))
     return list(map(read, wanted))
 
 

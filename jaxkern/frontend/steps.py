@@ -53,7 +53,7 @@ class Var:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return self.size * getattr(self.dtype, "itemsize", 0)
 
 
 @dataclasses.dataclass(eq=False)

@@ -76,6 +76,14 @@ class Wrapper:
         return eqns[0].replace(invars=[*inputs], outvars=outputs, primitive=fused_p, params=params)
 
 
+def bind(program: Program, backend: str, args: Sequence[Any]) -> list[Any]:
+    """A derivative may have effects that the function had not, from a rule of the user's."""
+    if not program.jaxpr.effects:
+        return fused_p.bind(*args, program=program, backend=backend)
+    jaxpr = Wrapper(program.origin, backend).around(program.jaxpr.jaxpr)
+    return jax.core.eval_jaxpr(jaxpr, program.jaxpr.consts, *args)
+
+
 def retraced(program: Program, function: Callable[..., Any], avals: Sequence[Any]) -> Program:
     """Unlike a kernel's program, this one keeps the types that a mesh gives."""
     with program.settings():

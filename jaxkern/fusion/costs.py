@@ -78,8 +78,11 @@ _MARGIN, _LEAST_GAIN = 1.1, 5000
 
 
 class Estimate(NamedTuple):
+    """Two times, and the bytes of the arrays that only a kernel would need in memory."""
+
     xla: float
     ours: float
+    extra_bytes: int = 0
 
     @property
     def wins(self) -> bool:
@@ -190,20 +193,30 @@ def estimate(cut: Cut, flow: Flow, readers: dict[Var, list[Step]]) -> Estimate:
     for port in ports:
         is_apart = port.layout.after and math.prod(port.layout.domain) > 1 and not is_row
         ours += port.var.nbytes * (_TRANSPOSED_BYTE * _idle(cut.items) * bool(is_apart))
-        ours += 4 * _bytes(port.var.nbytes) * port.is_transposed
+        ours += 2 * _bytes(port.var.nbytes) * port.is_transposed
     # XLA would have fused the moves on either side, and now makes their arrays.
     moved = [x for x in cut.operands if _is_fused_move(flow.producer.get(x.var))]
     moved += [x for x in cut.results if any(map(_is_fused_move, readers.get(x.var, ())))]
-    ours += sum(2 * _bytes(x.var.nbytes) for x in moved) + sum(
-        map(_repeats, cut.results, [cut.items] * len(cut.results))
+    copies = [x.var.nbytes for x in (*moved, *(x for x in ports if x.is_transposed))]
+    copies += [_repeats(x, cut.items) for x in cut.results]
+    wanted = (
+        max(_share_read(x.var, readers.get(x.var, ())) for x in cut.results) if cut.results else 0
     )
-    return Estimate(_xla(cut.whole) + shared, ours)
+    ours += sum(2 * _bytes(size) for size in copies)
+    return Estimate(wanted * (_xla(cut.whole) + shared), ours, sum(copies))
 
 
-def _repeats(result: Port, items: int) -> float:
+def _repeats(result: Port, items: int) -> int:
     """Each item makes its own copy of a result that they all share."""
     copies = 1 if result.is_summed else items // math.prod(result.layout.domain)
-    return _bytes(result.var.nbytes * (copies - 1))
+    return result.var.nbytes * (copies - 1)
+
+
+def _share_read(var: Var, readers: Sequence[Step]) -> float:
+    """XLA computes only the entries that a slice takes."""
+    if not readers or any(x.name not in ("slice", "dynamic_slice") for x in readers):
+        return 1
+    return min(sum(x.output.size for x in readers) / var.size, 1)
 
 
 def _is_fused_move(step: Step | None) -> bool:

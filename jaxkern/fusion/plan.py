@@ -23,6 +23,9 @@ from jaxkern.fusion.threads import is_control
 from jaxkern.primitive import route
 from jaxkern.primitive.core import kernel_p
 
+# A kernel may need copies of up to this share of the function's operands and results, or this size.
+_MORE_MEMORY, _LITTLE_MEMORY = 0.1, 24 << 20
+
 
 @dataclasses.dataclass(eq=False)
 class Candidate:
@@ -93,12 +96,15 @@ class Plan:
         for step in (x for x in self.steps if x not in flow.threads):
             for var in step.inputs:
                 readers[var].append(step)
+        held = sum(x.nbytes for x in (*self._block.inputs, *self._block.outputs) if x.shape)
         for region in regions.all():
             cut = Cut(flow, regions, region, order)
             if self._site.platform != "cpu" and not _is_sure_to_win(cut, flow):
                 cause = "on a GPU, only loops and pairwise formulas are taken"
-            elif not costs.estimate(cut, flow, readers).wins:
+            elif not (estimate := costs.estimate(cut, flow, readers)).wins:
                 cause = "XLA runs it as fast"
+            elif estimate.extra_bytes > max(_MORE_MEMORY * held, _LITTLE_MEMORY):
+                cause = "a kernel would need copies of large arrays"
             else:
                 yield cut
                 continue

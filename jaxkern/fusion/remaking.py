@@ -43,7 +43,12 @@ def _is_cheap(eqn: JaxprEqn) -> bool:
         shape = jaxprs.type_of(eqn.invars[0]).shape
         sizes = [shape[d] for d in eqn.params["dimension_numbers"][0][0]]
         return all(isinstance(n, int) for n in sizes) and math.prod(sizes) <= TINY
-    if not rule or jaxprs.bodies(name, eqn.params) or name.startswith(("random_", "conv_")):
+    if (
+        not rule
+        or eqn.effects
+        or jaxprs.bodies(name, eqn.params)
+        or name.startswith(("random_", "conv_"))
+    ):
         return False
     return all(_is_cheap(x) for body in jaxprs_in_params(eqn.params) for x in body.eqns)
 

@@ -1,30 +1,88 @@
 """A fused function's derivatives, batches and live parts, each of which is a fused function."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var, set_current_trace
 from jax.interpreters import ad, batching, partial_eval
 
 from jaxkern import compat
 from jaxkern.frontend import dependence, jaxprs, registry, slicing
 from jaxkern.frontend.program import Flags, Program, per_program
 from jaxkern.fusion import remaking
-from jaxkern.fusion.core import evaluate, fused_p, retraced
+from jaxkern.fusion.core import bind, evaluate, fused_p, retraced
 from jaxkern.fusion.opening import is_plain_call
 from jaxkern.primitive.flags import inexact, merged, only, without
 
 
-@per_program
-def _linearized(program: Program, moving: Flags) -> tuple[Program, Program, Flags]:
-    """A program that also gives residuals; the linear one that takes them; and its results' flags.
+@dataclasses.dataclass(frozen=True)
+class _Parts:
+    """A program in two parts, the first of which needs only some of its inputs.
 
-    A residual that is far larger than what it is made from, such as the distances between two
-    clouds, is made again by the linear program.
+    Attributes:
+      early: gives the results that it can, and then what the other part takes from it.
+      late: takes those values, and then the other inputs.
+      is_late: for each result, which part gives it.
     """
+
+    early: Program
+    late: Program
+    is_late: Flags
+
+    def first(self, backend: str, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The early results, and the values for the late part."""
+        values, jaxpr = bind(self.early, backend, args), self.early.jaxpr.jaxpr
+        count = self.is_late.count(False)
+        # A value that is an operand is taken from there, and not copied.
+        given = dict(zip(jaxpr.invars, args, strict=True))
+        pairs = zip(jaxpr.outvars[count:], values[count:], strict=True)
+        return values[:count], [given.get(x, y) if isinstance(x, Var) else y for x, y in pairs]
+
+
+@per_program
+def _parts(program: Program, late_inputs: Flags) -> _Parts:
+    """A value that is far larger than its sources is not handed over, but made again."""
+    with program.settings():
+        jaxpr = slicing.without_jits(program.jaxpr, is_plain_call)
+    inner = jaxpr.jaxpr
+    late, cheap = slicing.reached(jaxpr, only(inner.invars, late_inputs)), remaking.expanded(jaxpr)
+    is_late = tuple(isinstance(x, Var) and x in late for x in inner.outvars)
+
+    def is_early(eqn: JaxprEqn) -> bool:
+        is_made_again = bool(eqn.outvars) and cheap.issuperset(eqn.outvars)
+        return late.isdisjoint(slicing.variables(eqn.invars)) and not is_made_again
+
+    effects = [
+        [x for x in inner.eqns if x.effects and is_early(x) == flag] for flag in (True, False)
+    ]
+    outputs = only(inner.outvars, is_late)
+    starts = slicing.needed(jaxpr, outputs, is_early, effects[1])[1]
+    handed = [x for x in starts if x not in late and x not in inner.constvars]
+
+    def part(inputs: Sequence[Var], wanted: Sequence[Any], kept: Sequence[JaxprEqn]) -> Program:
+        def function(*args: Any) -> list[Any]:
+            return slicing.evaluate(jaxpr, dict(zip(inputs, args, strict=True)), wanted, kept)
+
+        return retraced(program, function, [x.aval for x in inputs])
+
+    return _Parts(
+        part(
+            without(inner.invars, late_inputs),
+            [*without(inner.outvars, is_late), *handed],
+            effects[0],
+        ),
+        part([*handed, *only(inner.invars, late_inputs)], outputs, effects[1]),
+        is_late,
+    )
+
+
+@per_program
+def _linearized(program: Program, moving: Flags) -> Program:
+    """From the inputs and the moving ones' tangents, to the results and the inexact ones'."""
     avals, floats = program.jaxpr.in_avals, inexact(program.jaxpr.out_avals)
 
     def both(*args: Any) -> list[Any]:
@@ -37,32 +95,7 @@ def _linearized(program: Program, moving: Flags) -> tuple[Program, Program, Flag
         results, linear, others = jax.linearize(function, *only(primals, moving), has_aux=True)
         return [*merged(floats, results, others), *linear(*tangents)]
 
-    whole = retraced(program, both, [*avals, *(x.to_tangent_aval() for x in only(avals, moving))])
-    jaxpr = slicing.without_jits(whole.jaxpr, is_plain_call)
-    inner, count = jaxpr.jaxpr, len(floats)
-    primals, tangents = inner.invars[: len(avals)], inner.invars[len(avals) :]
-    linear, cheap = slicing.reached(jaxpr, tangents), remaking.expanded(jaxpr)
-    moved = tuple(isinstance(x, Var) and x in linear for x in inner.outvars[count:])
-    outputs = list(compress(inner.outvars[count:], moved))
-
-    def is_saved(eqn: JaxprEqn) -> bool:
-        return linear.isdisjoint(eqn.outvars) and not cheap.issuperset(eqn.outvars)
-
-    starts = slicing.needed(jaxpr, outputs, is_saved)[1]
-    saved = [x for x in starts if x not in linear and x not in inner.constvars]
-
-    def part(inputs: Sequence[Var], wanted: Sequence[Any]) -> Program:
-        def function(*args: Any) -> list[Any]:
-            return slicing.evaluate(jaxpr, dict(zip(inputs, args, strict=True)), wanted)
-
-        return retraced(program, function, [x.aval for x in inputs])
-
-    forward = part(primals, [*inner.outvars[:count], *saved])
-    return (
-        forward,
-        part([*saved, *tangents], outputs),
-        tuple(merged(floats, moved, [False] * count)),
-    )
+    return retraced(program, both, [*avals, *(x.to_tangent_aval() for x in only(avals, moving))])
 
 
 def _jvp(
@@ -70,18 +103,27 @@ def _jvp(
 ) -> tuple[list[Any], list[Any]]:
     pairs = zip(tangents, inexact(program.jaxpr.in_avals), strict=True)
     moving = tuple(type(t) is not ad.Zero and is_inexact for t, is_inexact in pairs)
-    forward, linear, moved = _linearized(program, moving)
-    values = fused_p.bind(*primals, program=forward, backend=backend)
-    results, saved = values[: len(moved)], values[len(moved) :]
-    # A residual that is an operand is taken from there, and not copied by the forward program.
-    given = dict(zip(forward.jaxpr.jaxpr.invars, primals, strict=True))
-    atoms = forward.jaxpr.jaxpr.outvars[len(moved) :]
-    saved = [
-        given.get(x, y) if isinstance(x, Var) else y for x, y in zip(atoms, saved, strict=True)
-    ]
-    changes = fused_p.bind(*saved, *only(tangents, moving), program=linear, backend=backend)
+    floats, given = inexact(program.jaxpr.out_avals), only(tangents, moving)
+    parts = _parts(_linearized(program, moving), (False,) * len(moving) + (True,) * len(given))
+    results, residuals = parts.first(backend, primals)
+    results, changes = results[: len(floats)], bind(parts.late, backend, [*residuals, *given])
+    moved = tuple(merged(floats, parts.is_late[len(floats) :], [False] * len(floats)))
     zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in without(results, moved)]
     return results, merged(moved, changes, zeros)
+
+
+def _partial_eval(trace: Any, *tracers: Any, program: Program, backend: str) -> list[Any]:
+    """This lets a scan keep a residual that is the same in every step only once."""
+    unknown = tuple(not x.is_known() for x in tracers)
+    parts = _parts(program, unknown) if any(unknown) and not all(unknown) else None
+    if parts is None or not parts.early.jaxpr.eqns:
+        return trace.default_process_primitive(
+            fused_p, tracers, {"program": program, "backend": backend}
+        )
+    with set_current_trace(trace):
+        results, handed = parts.first(backend, without(tracers, unknown))
+    args, params = [*handed, *only(tracers, unknown)], {"program": parts.late, "backend": backend}
+    return merged(parts.is_late, trace.default_process_primitive(fused_p, args, params), results)
 
 
 @per_program
@@ -104,7 +146,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, program: Program, back
     if not any(given):
         return [None] * len(operands)
     args = *without(operands, linear), *only(cotangents, given)
-    results = fused_p.bind(*args, program=_transposed(program, linear, given), backend=backend)
+    results = bind(_transposed(program, linear, given), backend, args)
     return merged(linear, results, [None] * len(operands))
 
 
@@ -170,6 +212,7 @@ def _dce(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
 ad.primitive_jvps[fused_p] = _jvp
 ad.primitive_transposes[fused_p] = _transpose
 batching.fancy_primitive_batchers[fused_p] = _batch
+partial_eval.custom_partial_eval_rules[fused_p] = _partial_eval
 partial_eval.dce_rules[fused_p] = compat.dce_rule(_dce)
 # Inside a kernel it is only a call.
 registry.register(

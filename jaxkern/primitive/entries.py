@@ -16,7 +16,7 @@ from jaxkern.ir.graph import Shape
 from jaxkern.primitive.forms import Launcher, through
 
 # Each entry costs an operand, and a copy by XLA.
-_MOST_ENTRIES = 64
+_MOST_ENTRIES, _MOST_FEATURES = 64, 160
 # Fewer items than this leave lanes or threads idle, which matters along an axis of this length.
 _FEW_ITEMS, _LONG_AXIS = 32, 2048
 # From this length, vectors along an item's own row beat transposing the rows into lanes.
@@ -156,7 +156,7 @@ def long_axis_as_row(launch: Launcher, call: Call, operands: Sequence[Any]) -> L
     """For few items with a long axis, and for items that are rows as they lie."""
     longest = max((n for shape in call.program.input_shapes for n in shape), default=0)
     ports = _longest_axis(call.program) if longest >= _LONG_ROW else None
-    if not ports or not all(0 < port.count <= _MOST_ENTRIES for port in ports):
+    if not ports or not all(0 < port.count <= _MOST_FEATURES for port in ports):
         return None
     rows = [x for x, port in zip(_layouts(call, operands), ports, strict=True) if port.entry]
     lie_as_rows = all(port.count == 1 for port in ports) and not any(x.before for x in rows)

@@ -12,5 +12,6 @@ from jaxkern.frontend.rules import (  # noqa: F401
     random,
     reductions,
     sorting,
+    totals,
     windows,
 )

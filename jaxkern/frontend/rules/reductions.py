@@ -1,23 +1,21 @@
-"""Reductions, products of arrays, and running totals."""
+"""Reductions, and products of arrays."""
 
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxkern import compat
 from jaxkern.frontend import elements, indices, rows
-from jaxkern.frontend.arrays import Array, Stored
+from jaxkern.frontend.arrays import Array
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import Element, Pair, from_parts, lane_dtype, parts, partwise
-from jaxkern.frontend.folding import SUM_BLOCK, Fold, combine, sum_of_products
-from jaxkern.frontend.indices import Index, Position
+from jaxkern.frontend.folding import Fold, combine, sum_of_products
+from jaxkern.frontend.indices import Index
 from jaxkern.frontend.registry import AlongRow, Numbers, Rule, register
-from jaxkern.frontend.rules.composites import block_of
 from jaxkern.frontend.rules.elementwise import cost_of, on_elements, passes_on
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Step, Var
@@ -25,7 +23,7 @@ from jaxkern.ir.graph import Node
 from jaxkern.ir.ops import BOOL, I32, Op, identity
 
 
-def _identity(scope: Scope, op: Op, dtype: np.dtype) -> Element:
+def identity_of(scope: Scope, op: Op, dtype: np.dtype) -> Element:
     lane = lane_dtype(dtype)
     value = identity(elements.on_bool(op) if lane == BOOL else op, lane)
     return elements.constant(scope.b, value, dtype)
@@ -62,7 +60,7 @@ def _reduced(
             return total
         return partwise(functools.partial(rows.reduce, b, op), total)
 
-    shape, start = tuple(x.shape[d] for d in axes), _identity(scope, op, result.dtype)
+    shape, start = tuple(x.shape[d] for d in axes), identity_of(scope, op, result.dtype)
     is_sum = op is Op.ADD and parts(start)[0].dtype.kind == "f"
     return Fold(shape, start, next_total, x.cost + 1, is_sum).array(scope, result, [x], finish)
 
@@ -86,7 +84,7 @@ def _arg_reduce(op: Op, scope: Scope, step: Step, x: Array) -> Array:
         stays = elements.binary(b, Op.LE, *((value, old) if op is Op.MAX else (old, value)))
         return elements.choose(b, b(Op.OR, stays, elements.binary(b, Op.NE, old, old)), best, new)
 
-    start = Pair(parts(_identity(scope, op, x.dtype))[0], b.const(0, dtype))
+    start = Pair(parts(identity_of(scope, op, x.dtype))[0], b.const(0, dtype))
     fold = Fold((x.shape[axis],), start, better, x.cost + 5, is_sum=False)
     return fold.array(scope, step.output, [x], lambda best: parts(best)[1])
 
@@ -184,92 +182,26 @@ def refuse_algorithm(step: Step) -> str | None:
     return f"it uses {step.name} with the algorithm {precision}"
 
 
-def _logaddexp(x: Any, y: Any) -> Any:
-    return jnp.logaddexp(x, y)
-
-
-def _cumulative(op: Op | None, scope: Scope, step: Step, x: Array) -> Array:
-    """Running totals by `op`; for None, by `logaddexp`."""
-    b, axis, result = scope.b, step.params["axis"], step.output
-    length, lane = x.shape[axis], lane_dtype(x.dtype)
-
-    def merge(total: Element, element: Element) -> Element:
-        if op is None:
-            return on_elements(scope, block_of(_logaddexp, (lane, lane)), [total, element])[0]
-        return combine(b, op, total, element)
-
-    def place(others: Index, i: Position) -> Index:
-        i = indices.minus(b, length - 1, i) if step.params["reverse"] else i
-        return indices.inserted(others, axis, i)
-
-    others = (*x.shape[:axis], *x.shape[axis + 1 :])
-    if scope.unrolls(x.shape):
-        totals: dict[Index, Element] = {}
-        for index in np.ndindex(others):
-            total = None
-            for here in (place(index, i) for i in range(length)):
-                total = totals[here] = merge(total, x.at(here)) if total else x.at(here)
-        return scope.array(result, totals.__getitem__)
-
-    start = _identity(scope, op or Op.MAX, x.dtype)
-    in_blocks = op is Op.ADD and lane.kind == "f" and length > 2 * SUM_BLOCK
-    if op is Op.ADD and lane.kind == "f":
-        start = partwise(lambda _: b.const(-0.0, lane), start)
-    width = len(parts(start))
-
-    def block(index: Index, first: Position, count: int, nodes: list[Node]) -> list[Node]:
-        """The terms of a block meet each other before they meet the earlier ones."""
-        earlier = from_parts(nodes[:width])
-
-        def advance(counter: Index, nodes: list[Node]) -> list[Node]:
-            here = place(index, indices.plus(b, first, *counter))
-            recent = merge(from_parts(nodes[:width]), x.at(here))
-            total = merge(earlier, recent) if in_blocks else recent
-            return [*parts(recent), *scope.put(Op.STORE, nodes[width:], here, b.true, total)]
-
-        nodes = scope.for_each((count,), [*parts(start), *nodes[width:]], advance, x.cost + 4)
-        return [*parts(merge(earlier, from_parts(nodes[:width]))), *nodes[width:]]
-
-    def line(index: Index, buffers: list[Node]) -> list[Node]:
-        def whole_block(i: Node, nodes: list[Node]) -> list[Node]:
-            return block(index, indices.times(b, i, SUM_BLOCK), SUM_BLOCK, nodes)
-
-        blocks, left = divmod(length, SUM_BLOCK) if in_blocks else (0, length)
-        nodes = b.for_loop(b.const(blocks, I32), [*parts(start), *buffers], whole_block)
-        return block(index, length - left, left, nodes)[width:]
-
-    buffers = scope.for_each(others, scope.buffers(Op.EMPTY, result), line, length * (x.cost + 8))
-    return Stored(b, x.dtype, buffers)
-
-
 def lines_links(step: Step, axis: int) -> Iterator[list[Axis]]:
     """Links a step that works along one axis of all its operands and results."""
     variables = (*step.inputs, *step.outputs)
     return ([(x, d) for x in variables] for d in _others(step.output, [axis]))
 
 
-def _register(name: str, op: Op | None, expand: Callable[..., Array], **fields: Any) -> None:
+def register_total(name: str, op: Op | None, expand: Callable[..., Array], **fields: Any) -> None:
     if op in (Op.MAX, Op.MIN):
         fields["sources"] = passes_on
     numbers = Numbers.ANY if op in (Op.ADD, Op.MUL) else Numbers.REAL
     register(name, Rule(functools.partial(expand, op), **fields), numbers)
 
 
-_TOTALS = {"sum": Op.ADD, "prod": Op.MUL, "max": Op.MAX, "min": Op.MIN}
+TOTALS = {"sum": Op.ADD, "prod": Op.MUL, "max": Op.MAX, "min": Op.MIN}
 _OVER_AXES: dict[str, Any] = {"links": _reduce_links, "along_row": AlongRow.REDUCES}
 
-for _name, _op in {**_TOTALS, "and": Op.AND, "or": Op.OR, "xor": Op.XOR}.items():
-    _register(f"reduce_{_name}", _op, _reduce, params=("axes",), **_OVER_AXES)
+for _name, _op in {**TOTALS, "and": Op.AND, "or": Op.OR, "xor": Op.XOR}.items():
+    register_total(f"reduce_{_name}", _op, _reduce, params=("axes",), **_OVER_AXES)
 for _op in (Op.MAX, Op.MIN):
-    _register(f"arg{_op!r}", _op, _arg_reduce, params=("axes", "index_dtype"), **_OVER_AXES)
-for _name, _running in {**_TOTALS, "logsumexp": None}.items():
-    _register(
-        f"cum{_name}",
-        _running,
-        _cumulative,
-        params=("axis", "reverse"),
-        links=lambda step: lines_links(step, step.params["axis"]),
-    )
+    register_total(f"arg{_op!r}", _op, _arg_reduce, params=("axes", "index_dtype"), **_OVER_AXES)
 register(
     "reduce",
     Rule(

@@ -161,7 +161,7 @@ class FallbackTest(harness.TestCase):
             return linen.max_pool(x[None, :, None], (2,), padding="SAME")[0, :, 0]
 
         def second(x):
-            return jnp.convolve(x, x[:3], "same")
+            return jax.scipy.signal.fftconvolve(x, x[:3], "same")
 
         def third(x):
             return 2 * jax.scipy.signal.fftconvolve(x, x[:3], "same")

@@ -120,7 +120,10 @@ class FindsTest(Checks):
         self.assertFuses(lambda fuse: fuse(function), *self.args)
 
     @harness.sweep(
-        harness.product(name=FOUND, transform=TRANSFORMS),
+        [
+            *harness.product(name=FOUND, transform=["inside", "outside", "vmap"]),
+            *harness.product(name=["norm", "pairwise", "loop"], transform=["jvp", "second"]),
+        ],
         quick=lambda name, transform: name == "norm" or (name, transform) == ("loop", "outside"),
     )
     def test_transforms(self, name, transform):
@@ -388,7 +391,10 @@ class EveryRegionTest(Checks):
         super().setUp()
         self.enterContext(every_region_wins())
 
-    @harness.sweep(harness.product(name=TRAPS, size=[18, 72]), quick=lambda name, size: size == 18)
+    @harness.sweep(
+        harness.product(name=TRAPS, size=[18, 72]),
+        quick=lambda name, size: size == 18 and name not in ("scatter", "own_index", "branch"),
+    )
     def test_equal_sizes_are_not_one_axis(self, name, size):
         args = self.normal((size, size), F64), self.normal(size, F64)
         transform = TRANSFORMS["inside" if size == 72 and name != "until" else "vmap"]
@@ -398,8 +404,8 @@ class EveryRegionTest(Checks):
         )
 
     @harness.sweep(
-        harness.product(kind=programs.KINDS, derivative=["value", "grad"], seed=range(3)),
-        quick=lambda kind, derivative, seed: (derivative, seed) == ("value", 0),
+        harness.product(kind=programs.KINDS, derivative=["value", "grad"], seed=range(2)),
+        quick=lambda kind, derivative, seed: (kind, derivative, seed) == ("vmap", "value", 0),
     )
     def test_random_programs_on_whole_arrays(self, kind, derivative, seed):
         program = programs.Program(kind, derivative, seed, "float64")

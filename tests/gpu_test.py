@@ -24,7 +24,7 @@ from jaxkern.gpu import block, tiling
 from jaxkern.gpu.fmod import fmod
 from jaxkern.gpu.interpreter import Interpreter
 from jaxkern.ir.ops import MATHS
-from jaxkern.primitive import explain, route
+from jaxkern.primitive import route
 
 TRITON_CALL = "__gpu$xla.gpu.triton"
 PALLAS = "native" if jax.default_backend() == "gpu" else "interpret"
@@ -39,7 +39,7 @@ def with_gradients(function, argnums=None):
 
 
 def summaries(function, *args):
-    return [line for line in explain(function, *args).splitlines() if " runs it as " in line]
+    return [line for line in jk.explain(function, *args).splitlines() if " runs it as " in line]
 
 
 class LoweringTest(harness.TestCase):

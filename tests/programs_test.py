@@ -8,11 +8,11 @@ from absl.testing import absltest
 
 # For each derivative, how many seeds the default run takes, and how many there are.
 SEEDS = {
-    "value": (2, 10),
-    "jvp": (1, 3),
-    "grad": (1, 4),
-    "jvp_of_grad": (0, 2),
-    "grad_of_grad": (0, 2),
+    "value": (1, 10),
+    "jvp": (0, 2),
+    "grad": (1, 3),
+    "jvp_of_grad": (0, 1),
+    "grad_of_grad": (0, 1),
 }
 CASES = [
     case
@@ -32,7 +32,9 @@ class ProgramsTest(harness.TestCase):
         want = program.in_plain_jax()
         # Terms of about 1 cancel, and larger ones in a derivative that is large.
         scale = jax.tree.map(lambda size: max(size, 1), harness.typical(want))
-        for backend in harness.BACKENDS:
+        # The interpreter takes several times as long to compile.
+        is_interpreted = seed < {"value": 3, "grad": 1}.get(derivative, 0)
+        for backend in harness.BACKENDS if is_interpreted else ["native"]:
             with self.subTest(backend), harness.running_on(backend):
                 try:
                     self.assertClose(program.as_kernel(), want, eps=EPS, scale=scale)

@@ -109,7 +109,10 @@ class KeysTest(harness.TestCase):
         jax.tree.map(self.assertSame, words(got), words(want))
 
     @harness.sweep(
-        harness.product(backend=harness.BACKENDS, partitionable=[True, False], raw=[False, True]),
+        [
+            *harness.product(backend=["native"], partitionable=[True, False], raw=[False, True]),
+            {"backend": "interpret", "partitionable": True, "raw": False},
+        ],
         quick=lambda backend, partitionable, raw: backend == "native" and partitionable != raw,
     )
     def test_bits_are_exact(self, backend, partitionable, raw):

@@ -74,6 +74,16 @@ def gamma_sampler() -> Callable[..., Any]:
     return getattr(core, "_gamma_impl_local", None) or core._gamma_impl
 
 
+def poisson_sampler() -> Callable[..., Any]:
+    """The same for `random_poisson`, which is a primitive from JAX 0.12."""
+    return importlib.import_module("jax._src.random.core")._poisson_impl_local
+
+
+def gamma_slope() -> Callable[..., Any]:
+    """The same for `random_gamma_grad`."""
+    return importlib.import_module("jax._src.lax.special").random_gamma_grad
+
+
 def closed(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
     """The two are one class from JAX 0.11."""
     return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())

@@ -373,6 +373,10 @@ TRAPS = {
     "both_sums": lambda x, w: (y := jnp.sin(x)) / (y * y).sum(0) + y.max(1) * y.sum(),
     "self_product": lambda x, w: (y := jnp.sin(w))[:, None] * y + (y @ y) * x,
     "own_index": lambda x, w: jnp.sin(x)[jnp.argmax(x, 0), jnp.argmin(x, 1)] * w,
+    "draws": lambda x, w: [
+        jax.random.gamma(jax.random.key(0), 1 + x * x) * w,
+        jax.vmap(jax.random.gamma)(jax.random.split(jax.random.key(0), len(x)), 1 + x * x),
+    ],
     "positions": lambda x, w: jnp.tril(jnp.sin(x)) + jnp.diag(w) * jnp.arange(len(w)),
     "scatter": lambda x, w: (jnp.zeros_like(x).at[x.argmax(1)].add(x), x.at[x.argmin(0)].add(w)),
     "counter": lambda x, w: lax.scan(lambda c, r: ((c[0] + 1, c[1] * 0.5 + r), c[0]), (0.0, w), x),
@@ -393,11 +397,15 @@ class EveryRegionTest(Checks):
 
     @harness.sweep(
         harness.product(name=TRAPS, size=[18, 72]),
-        quick=lambda name, size: size == 18 and name not in ("scatter", "own_index", "branch"),
+        quick=lambda name, size: (
+            size == 18 and name not in ("scatter", "own_index", "branch", "draws")
+        ),
     )
     def test_equal_sizes_are_not_one_axis(self, name, size):
         args = self.normal((size, size), F64), self.normal(size, F64)
-        transform = TRANSFORMS["inside" if size == 72 and name != "until" else "vmap"]
+        transform = TRANSFORMS[
+            "inside" if size == 72 and name not in ("until", "draws") else "vmap"
+        ]
         self.assertFuses(functools.partial(transform, f=TRAPS[name]), *args)
         self.assertNotRegex(
             jk.explain(transform(jk.fuse, TRAPS[name]), *jax.device_put(args)), "bug|cut out"

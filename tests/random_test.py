@@ -206,6 +206,18 @@ class CallbacksTest(harness.TestCase):
         with self.assertRaisesRegex(Exception, "negative"):
             root(np.arange(KEYS, dtype=float)[::-1] - 1).block_until_ready()
 
+    def test_an_item_that_has_stopped_keeps_no_loop_going(self):
+        def grow(x):
+            return lax.while_loop(lambda x: x < 20, lambda x: 2 * x, x)
+
+        for function in (
+            lambda x: lax.cond(x < 9, grow, lambda x: x, self.checked_root(x)),
+            lambda x: lax.fori_loop(0, 5, lambda _, x: grow(x) / 7, self.checked_root(x)),
+            lambda x: lax.fori_loop(0, 5, lambda _, y: self.checked_root(grow(y) * x), abs(x)),
+        ):
+            with self.assertRaisesRegex(Exception, "negative"):
+                jax.jit(jk.vmap(function))(np.array([1.0, -1, 3])).block_until_ready()
+
     def test_a_callback_that_returns_gives_its_value(self):
         def halve_large(x):
             def by_numpy():

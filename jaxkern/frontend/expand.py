@@ -108,7 +108,7 @@ class _Expansion:
         self._outputs = ports(block.outputs, program.row_outputs, program.output_shapes)
 
     def graph(self, small: int, platform: str) -> Graph:
-        b = Builder()
+        b = Builder(may_stop=any(x.name == steps.CALLBACK for x in self.block.every_step()))
         scope = Scope(b, b.true, small, self._row_length, platform, self._run, bool(self.sampled))
         operands = [self._operand(scope, i, x) for i, x in enumerate(self.block.inputs)]
         for position, size in zip(operands[::-1], self.sampled[::-1], strict=False):

@@ -51,7 +51,7 @@ _KINDS = {
     ("lgamma", "digamma", "bessel_i0e", "bessel_i1e"): Price(4.8, 2, 5),
     ("igamma", "igammac", "regularized_incomplete_beta", "polygamma", "zeta"): Price(26, 4.5, 500),
     ("threefry2x32",): Price(10, 2, 100),
-    ("random_gamma",): Price(300, 30, 1000),
+    ("random_gamma", "random_poisson"): Price(300, 30, 1000),
     REDUCTIONS: Price(0.12, 0.04, 5),
     ("dot_general",): Price(0.1, 0.02, 30),
     ("gather",): Price(1, 0.7, 10),

@@ -99,6 +99,8 @@ class Flow:
         if step.eqn.primitive is kernel_p and not _is_elementwise_kernel(step):
             raise Unsupported("it is a kernel already")
         steps.check_step(step)
+        if step.rule and not step.rule.expand and step.name not in KEPT_WHOLE:
+            raise Unsupported("XLA has a form of its own for it")
         if step.name == "iota":
             raise Unsupported("it is too small")
         if (

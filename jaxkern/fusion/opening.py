@@ -17,7 +17,7 @@ from jaxkern.maths import linalg
 from jaxkern.primitive.core import kernel_p
 
 # XLA has faster code for these than for the loops that they stand for.
-KEPT_WHOLE = frozenset({*linalg.FORMS, "random_gamma"})
+KEPT_WHOLE = frozenset({*linalg.FORMS, "random_gamma", "random_poisson"})
 
 
 def block_of(jaxpr: ClosedJaxpr, platform: str) -> steps.Block:
@@ -62,7 +62,7 @@ class _Opener(steps.Flattener):
             return None
         if name == "iota_2x32_shape" or (name == "iota" and len(eqn.params["shape"]) > 1):
             return _from_vectors(eqn)
-        if eqn.primitive is kernel_p and not _is_simple(eqn):
+        if name == "random_gamma_grad" or (eqn.primitive is kernel_p and not _is_simple(eqn)):
             return None
         return super().opened(eqn, rule, depth)
 

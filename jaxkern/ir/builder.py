@@ -40,7 +40,8 @@ class Builder:
       ranges: the least and the greatest value of some integers, in every lane.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, may_stop: bool = False) -> None:
+        self._may_stop = may_stop
         self._nodes: dict[Hashable, Node] = {}
         self._made: dict[Node, int] = {}
         self._levels = itertools.count(1)
@@ -176,17 +177,19 @@ class Builder:
         head, *carries = (
             Node(Op.PARAM, x.dtype, (), i, x.shape, level) for i, x in enumerate((first, *start))
         )
+        earlier = self.stopped
+        if self._may_stop:
+            self.stopped = Node(Op.PARAM, BOOL, (), len(carries) + 1, (), level)
+        before = self.stopped
         self._open.append(level)
-        earlier, self.stopped = self.stopped, self.false
         try:
-            results, stops = list(step(head, carries)), self.stopped
+            results, stops = list(step(head, list(carries))), self.stopped
         finally:
             self._open.pop()
             self.stopped = earlier
         test = self(Op.AND, results.pop(0), self(Op.NOT, stops)) if op is Op.WHILE else None
-        if stops is not self.false:
-            carries.append(Node(Op.PARAM, BOOL, (), len(carries) + 1, (), level))
-            start, results = [*start, earlier], [*results, self(Op.OR, carries[-1], stops)]
+        if self._may_stop:
+            start, carries, results = [*start, earlier], [*carries, before], [*results, stops]
         # A carry that never changes is its start, which may be a constant.
         changes = [new is not old for new, old in zip(results, carries, strict=True)]
         roots = [test, *results] if test else results
@@ -195,7 +198,7 @@ class Builder:
         region = Region(head, tuple(carries), tuple(results), test, tuple(nodes))
         final = self._results(op, [first, *start, *outer], region)
         final = [new if c else old for new, old, c in zip(final, start, changes, strict=True)]
-        if stops is not self.false:
+        if self._may_stop:
             self.stopped = final.pop()
         return final
 

@@ -280,13 +280,12 @@ def _scan_links(step: Step) -> Iterator[list[Axis]]:
 def _branch(scope: Scope, block: Block, taken: Node, args: Sequence[Array]) -> list[Array]:
     """The results of one branch, which is skipped if it is costly and no lane takes it."""
     b, taken = scope.b, scope.b(Op.AND, scope.active, taken)
-    mark, earlier, b.stopped = b.mark(), b.stopped, b.false
+    mark, earlier = b.mark(), b.stopped
     values = scope.run(block, args, taken)
-    stops, b.stopped = b.stopped, b(Op.OR, earlier, b.stopped)
     if taken.op is Op.CONST or not all(map(scope.is_unrolled, values)):
         return values
     like = [scope.filled(x, 0) for x in values]
-    results = [*packed(scope, values, like), stops]
+    results = [*packed(scope, values, like), b.stopped]
     inner = b.branch(mark, results)
     uses_scratch = any(x.is_scratch for node in flattened(inner) for x in (node, *node.args))
     # In a row kernel, what is worked out once for the row must not join a sweep.

@@ -100,6 +100,21 @@ def _gamma(keys: Any, a: Any, *, log_space: bool) -> Any:
     return compat.gamma_sampler()(keys, a, log_space=log_space)
 
 
+def _poisson(keys: Any, rates: Any, *, dtype: Any) -> Any:
+    return compat.poisson_sampler()(keys, rates, dtype=dtype)
+
+
+def _gamma_slope(eqn: JaxprEqn) -> ClosedJaxpr:
+    with jaxprs.standard_settings(jaxprs.has_64_bits([jaxprs.type_of(eqn.outvars[0]).dtype])):
+        function = functools.partial(_on_each, compat.gamma_slope())
+        return jaxprs.trace(function, [x.aval for x in eqn.invars])
+
+
+def _key_axes(step: Step) -> Iterator[list[Axis]]:
+    """Along any other axis, the draws share a key, and depend on their positions."""
+    return axes.same_axes(*step.inputs, *step.outputs)
+
+
 def _inlined(
     function: Callable[..., Any], names: tuple[str, ...], eqn: JaxprEqn
 ) -> ClosedJaxpr | None:
@@ -125,6 +140,7 @@ def equal_keys(eqn: JaxprEqn) -> ClosedJaxpr | None:
 
 
 register("random_wrap", Rule(_wrap, ("impl",), links=_words_links, along_row=AlongRow.PULLS))
+register("random_gamma_grad", Rule(inline=_gamma_slope))
 register("random_unwrap", Rule(_unwrap, links=_words_links, along_row=AlongRow.PULLS))
 register(
     "iota_2x32_shape",
@@ -136,8 +152,9 @@ _INLINED: list[tuple[str, Callable[..., Any], tuple[str, ...]]] = [
     ("random_fold_in", _fold_in, ()),
     ("random_bits", _bits, ("bit_width", "shape", "num_streams")),
     ("random_gamma", _gamma, ("log_space",)),
+    ("random_poisson", _poisson, ("dtype",)),
 ]
 for _name, _function, _params in _INLINED:
     _inline = functools.partial(_inlined, _function, _params)
-    _links = axes.broadcast_axes if _function is _gamma else lambda step: ()
+    _links = _key_axes if _function in (_gamma, _poisson) else lambda step: ()
     register(_name, Rule(params=_params, inline=_inline, links=_links))

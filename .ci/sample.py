@@ -7,6 +7,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--sample", default="1/1", metavar="K/N")
 
 
+@pytest.hookimpl(trylast=True)  # After the markers have chosen.
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     first, step = map(int, config.getoption("sample").split("/"))
     items[:] = items[first - 1 :: step]

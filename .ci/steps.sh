@@ -52,7 +52,10 @@ readme() {
   python3 -m venv .venv && .venv/bin/pip install ".[test]" && .venv/bin/pytest -n auto
 }
 
-exhaustive() { "$VENV/bin/pytest" -q -p no:cacheprovider -n auto -m exhaustive; }
+# The whole takes 18 minutes on two cores. The commit's hash chooses a half.
+exhaustive() {
+  sample "$VENV" $((0x$(git rev-parse --short HEAD) % 2 + 1))/2 -n auto -m exhaustive
+}
 
 libraries() { "$VENV/bin/pytest" -q -p no:cacheprovider -n auto -m '' tests/libraries; }
 

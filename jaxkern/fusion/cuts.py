@@ -24,7 +24,7 @@ from jaxkern.primitive import keys, sharding
 Places = tuple[int | None, ...]
 # For each primitive that is told its result's shape, that parameter.
 _SHAPES = {"reshape": "new_sizes", "dynamic_slice": "slice_sizes"} | dict.fromkeys(
-    ["broadcast_in_dim", "iota", "empty", "empty2"], "shape"
+    ["broadcast_in_dim", "iota", "empty"], "shape"
 )
 
 

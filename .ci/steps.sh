@@ -141,6 +141,14 @@ examples() {
   "$VENV/bin/python" -m benchmarks.programs --filter '3 x 3 inverse' --first-calls --out results
 }
 
+# In a copy, because it builds in place.
+gpu_check() {
+  mkdir -p "$CI_WORK/rehearsal"
+  tar -xzf "$CI_WORK"/dist/*.tar.gz -C "$CI_WORK/rehearsal" --strip-components 1
+  cp -r benchmarks tests tools "$CI_WORK/rehearsal"
+  PYTHON=$VENV/bin/python "$CI_WORK/rehearsal/tools/gpu_check" --cpu
+}
+
 cpp() { .ci/cpp "$CI_WORK/cpp"; }
 
 bazel() {

@@ -19,6 +19,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--filter", default="", help="a regular expression for case names")
     parser.add_argument("--quick", action="store_true", help="the headline cases, no torch.compile")
     parser.add_argument("--gpu", action="store_true", help="the GPU cases, beside XLA")
+    parser.add_argument("--shrink", type=int, default=1, help="divides the GPU cases' sizes")
     parser.add_argument("--skip", nargs="*", default=[], metavar="PEER", help="peers to leave out")
     parser.add_argument("--newest-jax", metavar="PYTHON", help="a Python with the newest JAX")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="the folder")
@@ -48,7 +49,8 @@ def _contenders(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
 
 def main() -> None:
     options = _options()
-    every = cases.GPU if options.gpu else [*cases.CPU, *(c for pair in cases.SCALING for c in pair)]
+    every = [*cases.CPU, *(c for pair in cases.SCALING for c in pair)]
+    every = cases.on_gpu(options.shrink) if options.gpu else every
     chosen = [c for c in every if re.search(options.filter, c.name) and c.quick >= options.quick]
     if not chosen:
         sys.exit(f"No case matches {options.filter!r}. A name reads like {every[0].name!r}.")

@@ -160,9 +160,14 @@ SCALING = [
     tuple(_rows("layer_norm", (rows, 1024), backward=True) for rows in (10240, 102400)),
 ]
 
-GPU = [
-    *(case for op in ("subtract", "pow", "swiglu") for case in _both_ways(_flat(op, 2**28))),
-    *_both_ways(Case("multiply", ((2**18, 1024), (1024,)))),
-    *_both_ways(Case("bias_gelu", ((2**18, 1024), (1024,)), "bfloat16")),
-    *(case for op in ("softmax", "layer_norm") for case in _both_ways(_rows(op, (2**18, 1024)))),
-]
+
+def on_gpu(shrink: int) -> list[Case]:
+    """`shrink` divides the sizes, for a rehearsal."""
+    rows = 2**18 // shrink
+    forward = [
+        *(_flat(op, 1024 * rows) for op in ("subtract", "pow", "swiglu")),
+        Case("multiply", ((rows, 1024), (1024,))),
+        Case("bias_gelu", ((rows, 1024), (1024,)), "bfloat16"),
+        *(_rows(op, (rows, 1024)) for op in ("softmax", "layer_norm")),
+    ]
+    return [case for each in forward for case in _both_ways(each)]

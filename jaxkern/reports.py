@@ -45,7 +45,8 @@ def _reports(eqns: Iterable[JaxprEqn], place: str = "") -> Iterator[str]:
 def _site(eqn: JaxprEqn) -> route.Site:
     mesh = sharding.mesh_of([x.aval for x in eqn.invars])
     devices = math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
-    return route.Site(jax.default_backend(), devices)
+    gpus = [x for x in jax.local_devices() if x.platform == "gpu"]
+    return route.Site(jax.default_backend(), devices, gpus=gpus)
 
 
 def _of_kernel(eqn: JaxprEqn) -> str:

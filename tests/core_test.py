@@ -15,7 +15,7 @@ from jaxkern.cpu.expressions import EXPRESSIONS
 from jaxkern.cpu.statements import STATEMENTS
 from jaxkern.frontend import registry, steps
 from jaxkern.frontend.expand import graph_of
-from jaxkern.gpu import machine
+from jaxkern.gpu import triton
 from jaxkern.gpu.lanes import EVALUATED
 from jaxkern.ir.attributes import Part
 from jaxkern.ir.builder import Builder
@@ -33,8 +33,8 @@ class TablesTest(parameterized.TestCase):
         self.assertCountEqual([*EXPRESSIONS, *STATEMENTS], Op)
 
     def test_the_gpu_back_end_has_each_operation_for_each_type(self):
-        for op in set(Op) - EVALUATED.keys() - machine.CONVERSIONS.keys():
-            tables = [machine.PLAIN] + [machine.ON_FLOATS] * (op.spec.kinds == "f")
+        for op in set(Op) - EVALUATED.keys() - triton.CONVERSIONS.keys():
+            tables = [triton.PLAIN] + [triton.ON_FLOATS] * (op.spec.kinds == "f")
             self.assertTrue(any(op in table for table in tables), op)
 
     @parameterized.parameters("float32", "int32")

@@ -1,7 +1,7 @@
 """Compiles kernels for an H100 without one, and reads their PTX for what the interpreter hides.
 
 It needs a CUDA toolkit and JAX's CUDA plugin, either installed or in the folder named by
-JAXKERN_TEST_CUDA_PLUGIN. One subprocess compiles every case, because XLA reads its flags only once.
+JAXKERN_TEST_CUDA_PLUGIN. A subprocess compiles the cases, because XLA reads its flags only once.
 """
 
 import collections
@@ -15,9 +15,12 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import warnings
 from unittest import mock
 
 import h100
+import harness
+import item_table
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +29,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jaxkern as jk
-from jaxkern.gpu.machine import Machine
+from jaxkern.gpu.interpreter import Interpreter
 from jaxkern.gpu.triton import Triton
 from jaxkern.ir.ops import MATHS
 from jaxkern.maths.fma import fma
@@ -71,6 +74,10 @@ def loop_and_branch(x):
     return lax.while_loop(lambda y: y > 1, halve, x)
 
 
+def look_up(table):
+    return jk.vmap(lambda i: table[i * i % table.size] ** 2)(jnp.arange(2**17))
+
+
 def _cases():
     big, row = array(2**14, 1024), array(1024)
     cases = {
@@ -98,6 +105,8 @@ def _cases():
         "complex": (jk.divide, *[array(1000, dtype="complex64")] * 2),
         "bool": (jk.logical_xor, *[array(2**20, dtype="bool")] * 2),
         "row max": (jk.rowwise(lambda x: x.max()), big),
+        "before Ampere": (jk.add, row, row),
+        "table gradient": (pullback(look_up), array(5000), array(2**17)),
     }
     for dtype in ("bool", "int8", "uint16", "int32", "uint64", "bfloat16", "float32", "float64"):
         cases[f"operations {dtype}"] = (every_operation, *[array(100, dtype=dtype)] * 2)
@@ -117,20 +126,29 @@ def _cases():
 
 
 CASES = _cases()
+ITEMS = {
+    name: (item.mapped(jk.vmap), *item.operands(np.random.default_rng(0)))
+    for name, item in item_table.PROGRAMS.items()
+}
+GROUPS = {"kernels": CASES, "items": ITEMS}
+_OPTIONS = {
+    "donated": {"donate_argnums": 0},
+    "before Ampere": {"backend": "auto", "name": "Tesla T4", "capability": (7, 5)},
+}
 
 
-def _compile_every_case(folder):
+def _compile_every_case(group, folder):
     """Runs in the subprocess."""
     reports = {}
-    for name, (function, *operands) in CASES.items():
-        donated = (0,) if name == "donated" else ()
-        allocation = Machine.allocation if "unpadded" in name else Triton.allocation
+    for name, (function, *operands) in GROUPS[group].items():
+        allocation = Interpreter.allocation if "unpadded" in name else Triton.allocation
         try:
             with (
-                jax.enable_x64("2**31" not in name),
+                jax.enable_x64("2**31" not in name and name != "table gradient"),
                 mock.patch.object(Triton, "allocation", allocation),
+                warnings.catch_warnings(record=True) as caught,
             ):
-                executable = h100.build(function, *operands, donate_argnums=donated)
+                executable = h100.build(function, *operands, **_OPTIONS.get(name, {}))
         except Exception:
             reports[name] = {"error": traceback.format_exc()}
             continue
@@ -140,6 +158,7 @@ def _compile_every_case(folder):
             path.unlink()
         reports[name] = {
             "ptx": "".join(text for text in texts if ".entry jaxkern_" in text),
+            "warnings": [str(x.message) for x in caught],
             "cubin": b"\x7fELF" in executable.runtime_executable().serialize(),
             "temporary bytes": executable.memory_analysis().temp_size_in_bytes,
             "copies": executable.as_text().count(" copy("),
@@ -148,20 +167,16 @@ def _compile_every_case(folder):
 
 
 @functools.cache
-def _reports(toolkit, path):
+def _reports(group, path):
     with tempfile.TemporaryDirectory() as folder:
-        flags = (
-            f"--xla_gpu_cuda_data_dir={toolkit} --xla_dump_to={folder} --xla_dump_emitter_re=ptx"
-        )
-        settings = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "0", "PYTHONPATH": path}
         done = subprocess.run(
-            [sys.executable, __file__, "--compile-into", folder],
-            env={**os.environ, **settings, "XLA_FLAGS": flags},
+            [sys.executable, __file__, "--compile", group, folder],
+            env={**os.environ, **h100.dumping_ptx(folder), "PYTHONPATH": path},
             capture_output=True,
             text=True,
         )
         if done.returncode:
-            return {name: {"error": done.stderr} for name in CASES}
+            return {name: {"error": done.stderr} for name in GROUPS[group]}
         return json.loads(pathlib.Path(folder, "reports.json").read_text())
 
 
@@ -173,7 +188,7 @@ class CubinTest(parameterized.TestCase):
         find = importlib.machinery.PathFinder.find_spec
         if not any(find(f"jax_cuda{version}_plugin", path) for version in (12, 13)):
             self.skipTest("there is no CUDA plugin for JAX: set JAXKERN_TEST_CUDA_PLUGIN")
-        report = _reports(h100.toolkit(), os.pathsep.join(path))[name]
+        report = _reports("kernels" if name in CASES else "items", os.pathsep.join(path))[name]
         if "error" in report:
             self.fail(report["error"])
         return report
@@ -183,11 +198,30 @@ class CubinTest(parameterized.TestCase):
         self.assertNotEmpty(found)
         return collections.Counter(x for x in found if re.search(pattern, x))
 
-    @parameterized.parameters(*CASES)
+    @parameterized.parameters(x for x in CASES if x not in ("before Ampere", "table gradient"))
     def test_compiles_to_a_cubin_without_atomics(self, name):
+        self.assertCompiles(name)
+
+    def assertCompiles(self, name):
         self.assertTrue(self.report(name)["cubin"])
         self.assertIn(".target sm_90", self.report(name)["ptx"])
         self.assertEmpty(self.instructions(name, r"^(atom|red)\."))
+
+    @harness.exhaustive
+    def test_every_kind_of_item_compiles(self):
+        for name in ITEMS:
+            with self.subTest(name):
+                self.assertCompiles(name)
+
+    def test_a_large_table_has_its_gradient_added_atomically_in_float64(self):
+        (atomic,) = self.instructions("table gradient", r"^(atom|red)\.")
+        self.assertEndsWith(atomic, "add.f64")
+        self.assertLess(self.report("table gradient")["temporary bytes"], 2**20)
+
+    def test_an_older_gpu_runs_plain_xla(self):
+        report = self.report("before Ampere")
+        self.assertEqual((report["cubin"], report["ptx"]), (True, ""))
+        self.assertRegex(*report["warnings"], "compute capability 7.5.*use an Ampere")
 
     @parameterized.parameters(
         "subtract",
@@ -269,7 +303,7 @@ class CubinTest(parameterized.TestCase):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--compile-into"]:
-        _compile_every_case(pathlib.Path(sys.argv[2]))
+    if sys.argv[1:2] == ["--compile"]:
+        _compile_every_case(sys.argv[2], pathlib.Path(sys.argv[3]))
     else:
         absltest.main()

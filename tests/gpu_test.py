@@ -3,6 +3,7 @@
 import fractions
 import functools
 import math
+import pathlib
 import subprocess
 import sys
 import warnings
@@ -16,17 +17,16 @@ import jax.numpy as jnp
 import numpy as np
 import op_table
 from absl.testing import absltest, parameterized
+from h100 import TRITON_CALL
 from jax import lax
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 import jaxkern as jk
-from jaxkern.gpu import block, tiling
-from jaxkern.gpu.fmod import fmod
+from jaxkern.gpu import block, tiling, triton
 from jaxkern.gpu.interpreter import Interpreter
-from jaxkern.ir.ops import MATHS
+from jaxkern.ir.ops import MATHS, Op
 from jaxkern.primitive import route
 
-TRITON_CALL = "__gpu$xla.gpu.triton"
 PALLAS = "native" if jax.default_backend() == "gpu" else "interpret"
 
 
@@ -90,7 +90,6 @@ class LoweringTest(harness.TestCase):
 
     def test_without_triton_kernels_run_as_plain_xla(self):
         self.enterContext(mock.patch.dict(sys.modules, {"jax.experimental.pallas.triton": None}))
-        sys.modules.pop("jaxkern.gpu.triton", None)
         self.enterContext(mock.patch.object(route, "_warned_here", set()))
         kernel = jk.elementwise(lambda x: x + 1)
         with self.assertRaisesRegex(NotImplementedError, "no Triton back end"):
@@ -98,6 +97,32 @@ class LoweringTest(harness.TestCase):
         with self.assertWarnsRegex(jk.FallbackWarning, "no Triton back end"):
             self.assertNotIn(TRITON_CALL, h100.lower(kernel, array(8), backend="auto"))
         h100.lower(jk.elementwise(lambda x: x + 2), array(8), backend="auto")
+
+    @parameterized.parameters("Tesla T4", "Tesla V100-SXM2-16GB", "Quadro RTX 8000", None)
+    @harness.cpu_only
+    def test_a_device_that_pallas_refuses_runs_plain_xla(self, name):
+        if jax.__version_info__ < (0, 11):
+            self.skipTest("Pallas does not look at the device's name")
+        self.enterContext(mock.patch.object(route, "_warned_here", set()))
+        kernel = jk.elementwise(lambda x: x + 1)
+        with self.assertRaisesRegex(NotImplementedError, "Ampere"):
+            h100.lower(kernel, array(8), name=name)
+        with self.assertWarnsRegex(jk.FallbackWarning, "Ampere"):
+            self.assertNotIn(TRITON_CALL, h100.lower(kernel, array(8), backend="auto", name=name))
+
+    def test_an_operation_that_only_the_interpreter_runs_falls_back(self):
+        self.enterContext(mock.patch.dict(triton.ON_FLOATS, {Op.SQRT: lambda m, x: lax.lgamma(x)}))
+        kernel = jk.elementwise(jnp.sqrt)
+        with self.assertRaisesRegex(NotImplementedError, "cannot run under.*lgamma"):
+            h100.lower(kernel, array(8))
+        with self.assertWarnsRegex(jk.FallbackWarning, "lgamma"):
+            self.assertNotIn(TRITON_CALL, h100.lower(kernel, array(8), backend="auto"))
+
+    def test_one_file_knows_triton(self):
+        files = pathlib.Path(jk.__file__).parent.rglob("*.py")
+        uses = {x.name: x.read_text().count("Triton") for x in files if x.name != "triton.py"}
+        # Each imports the class and names it once.
+        self.assertEqual({k: n for k, n in uses.items() if n}, {"lowering.py": 2, "interpreter.py": 2})
 
     def test_importing_jaxkern_does_not_import_pallas(self):
         code = "import sys, jaxkern; sys.exit('jax.experimental.pallas' in sys.modules)"
@@ -247,7 +272,7 @@ class MeaningTest(harness.TestCase):
         self.addCleanup(jax.config.update, "jax_enable_x64", jax.enable_x64.get_global())
         jax.config.update("jax_enable_x64", True)
         with np.errstate(all="ignore"):
-            self.assertSame(jax.jit(functools.partial(fmod, ExactFma()))(x, y), np.fmod(x, y))
+            self.assertSame(jax.jit(functools.partial(triton.fmod, ExactFma()))(x, y), np.fmod(x, y))
 
     @parameterized.product(dtype=["float32", "float64"], backend=harness.BACKENDS)
     def test_arithmetic_is_done_as_written(self, dtype, backend):

@@ -32,6 +32,8 @@ def _options() -> argparse.Namespace:
         "--first-calls", action="store_true", help="also time compiling, which is slow"
     )
     parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
+    parser.add_argument("--gpu", action="store_true", help="the GPU cases, beside XLA")
+    parser.add_argument("--shrink", type=int, default=1, help="divides the GPU cases' sizes")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="the folder")
     return parser.parse_args()
 
@@ -54,6 +56,8 @@ def _contenders(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
     found = {OURS: {"factory": "programs.jaxkern"}, XLA: {"factory": "programs.xla"}}
     if options.newest_jax:
         found[f"{XLA}, newest"] = {"factory": "programs.xla", "python": options.newest_jax}
+    if options.gpu:
+        return found
     if importlib.util.find_spec("numba"):
         found[_NUMBA] = {"factory": "programs.numba"}
     if importlib.util.find_spec("drjit"):
@@ -67,11 +71,16 @@ def _contenders(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
 
 def main() -> None:
     options = _options()
-    chosen = [case for case in cases.CASES if re.search(options.filter, case.name)]
+    every = cases.on_gpu(options.shrink) if options.gpu else cases.CASES
+    chosen = [case for case in every if re.search(options.filter, case.name)]
     if not chosen:
-        example = cases.CASES[0].name
-        sys.exit(f"No program matches {options.filter!r}. A name reads like {example!r}.")
-    os.environ["JAX_PLATFORMS"] = "cpu"
+        sys.exit(f"No program matches {options.filter!r}. A name reads like {every[0].name!r}.")
+    left_out = [f"{x.name} needs {x.missing_library}.\n" for x in chosen if x.missing_library]
+    chosen = [case for case in chosen if not case.missing_library]
+    if not chosen:
+        sys.exit("".join(left_out))
+    if not options.gpu:
+        os.environ["JAX_PLATFORMS"] = "cpu"
     if options.avx2:
         _hold_to_avx2()
 
@@ -82,10 +91,11 @@ def main() -> None:
             for name, how in _contenders(options).items()
         }
         for done, case in enumerate(chosen):
-            print(f"\r{done}/{len(chosen)} {case.name:60}", end="", file=sys.stderr)
             results.append(measure.measure(case, workers, options.first_calls))
-        print(file=sys.stderr)
-    parts = [report.speeds(results), *[report.first_calls(results)] * options.first_calls]
+            times = ", ".join(f"{k} {1e3 * x:.3g} ms" for k, x in results[-1].seconds.items())
+            print(f"{done + 1}/{len(chosen)} {case.name}: {times}", file=sys.stderr)
+    parts = [report.speeds(results), *left_out]
+    parts += [report.first_calls(results)] * options.first_calls
     checks = [check for check in cases.SCALING if check[0] in chosen]
     if checks and OURS not in options.skip:
         parts.append(report.scaling([measure.growth(*check) for check in checks]))

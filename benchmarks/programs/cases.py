@@ -1,6 +1,7 @@
 """What is measured: a program, its size, and the speed-up over XLA that it should reach."""
 
 import dataclasses
+import importlib.util
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,16 @@ from benchmarks.programs import inputs
 
 # The target where there is nothing to gain.
 NO_LOSS = 0.95
+# The programs that import each optional library.
+_LIBRARIES = {
+    "diffrax": ("tsit5", "tsit5_gradient", "kvaerno5"),
+    "blackjax": ("nuts",),
+    "optimistix": ("levenberg_marquardt",),
+    "gymnax": ("rollout",),
+    "numpyro": ("count_density", "count_nuts"),
+    "flax": ("encoder", "encoder_with_dropout", "perceptron", "convolutional"),
+    "huggingface_hub": ("gpt2",),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +57,11 @@ class Case:
     @property
     def name(self) -> str:
         return f"{self.title}, {self.items:,}" + (f" x {self.steps:,}" if self.steps else "")
+
+    @property
+    def missing_library(self) -> str | None:
+        needed = (name for name, programs in _LIBRARIES.items() if self.program in programs)
+        return next((name for name in needed if not importlib.util.find_spec(name)), None)
 
     def operands(self) -> list[np.ndarray]:
         made = getattr(inputs, self.program)(np.random.default_rng(0), self.items, self.steps)
@@ -136,6 +152,20 @@ CASES = [
     _fused("GARCH scan", "garch", 1, 10_000, NO_LOSS),
     _fused("small arrays", "tiny", 100, 0, NO_LOSS),
 ]
+
+
+def on_gpu(shrink: int) -> list[Case]:
+    """`shrink` divides the number of items, for a rehearsal."""
+    items, points = max(2**17 // shrink, 64), max(2**15 // shrink, 128)
+    return [
+        _lorenz(items, 1000, target=10),
+        Case("Kalman filter", "kalman", items, 200, target=10),
+        Case("Gaussian kernel product", "gaussian", points, points, target=10),
+        Case("diffrax Tsit5", "tsit5", items, target=10),
+        Case("Gaussian, all gradients", "gaussian_gradient", points, points, target=1),
+        _looped("Lorenz, gradient", "lorenz_gradient", items, 200, 1),
+    ]
+
 
 # A case, what grows tenfold, and the larger case.
 SCALING = [

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.programs import Run, unchanged, with_jax, with_long_axes
+from benchmarks.programs import Run, unchanged, with_jax, with_libraries, with_long_axes
 from benchmarks.programs.cases import Case
 
 
@@ -28,12 +28,8 @@ def with_jaxkern(case: Case) -> Callable[[], Run]:
 
 
 def _program(name: str) -> Callable[..., Any]:
-    for module in (with_jax, with_long_axes):
-        if hasattr(module, name):
-            return getattr(module, name)
-    from benchmarks.programs import with_libraries  # Only its own programs need its imports.
-
-    return getattr(with_libraries, name)
+    modules = with_jax, with_long_axes, with_libraries
+    return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 
 def function_of(case: Case, name: str, twin: Callable[..., Any]) -> unchanged.Program:

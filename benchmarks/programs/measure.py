@@ -25,9 +25,15 @@ _TOLERANCE = 1e-3
 
 @dataclasses.dataclass(frozen=True)
 class Result:
+    """`turns` has each contender's time in each round."""
+
     case: Case
-    seconds: dict[str, float]
+    turns: dict[str, list[float]]
     first_call_seconds: dict[str, float]
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        return {name: statistics.median(times) for name, times in self.turns.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +50,7 @@ def measure(case: Case, workers: Mapping[str, Worker], times_first_calls: bool) 
     answers = {name: worker.ask("prepare", case) for name, worker in workers.items()}
     prepared = {name: answer for name, answer in answers.items() if answer}
     _check(case, prepared)
-    seconds = _take_turns([workers[name] for name in prepared])
+    turns = _take_turns([workers[name] for name in prepared])
     for worker in workers.values():
         worker.ask("prepare", None)
     first_calls = {XLA: _first_call("xla", case)} if times_first_calls else {}
@@ -54,13 +60,13 @@ def measure(case: Case, workers: Mapping[str, Worker], times_first_calls: bool) 
             mock.patch.dict(os.environ, JAXKERN_CACHE_DIR=cache),
         ):
             first_calls |= {name: _first_call("jaxkern", case) for name in (COLD, WARM)}
-    return Result(case, dict(zip(prepared, seconds, strict=True)), first_calls)
+    return Result(case, dict(zip(prepared, turns, strict=True)), first_calls)
 
 
 def growth(case: Case, grown: str, larger: Case) -> Growth:
     with _started("jaxkern") as less, _started("jaxkern") as more:
         peaks = less.ask("prepare", case).peak_bytes, more.ask("prepare", larger).peak_bytes
-        before, after = _take_turns([less, more])
+        before, after = map(statistics.median, _take_turns([less, more]))
     return Growth(case, grown, (before, after), peaks)
 
 
@@ -74,12 +80,12 @@ def _first_call(contender: str, case: Case) -> float:
         return worker.ask("prepare", case).samples[0].item()
 
 
-def _take_turns(workers: list[Worker]) -> list[float]:
+def _take_turns(workers: list[Worker]) -> list[list[float]]:
     rounds = [
         [statistics.median(worker.ask("time", _TURN_SECONDS)) for worker in workers]
         for _ in range(_ROUNDS)
     ]
-    return [statistics.median(turns) for turns in zip(*rounds, strict=True)]
+    return [list(turns) for turns in zip(*rounds, strict=True)]
 
 
 def _check(case: Case, prepared: Mapping[str, Prepared]) -> None:

@@ -33,17 +33,23 @@ def speeds(results: Sequence[Result]) -> str:
             name: f"{time / result.seconds[base]:.2f}" for name, time in result.seconds.items()
         }
         target = result.case.target
+        rounds = zip(result.turns[base], *(result.turns[name] for name in xlas), strict=True)
+        gains = [min(others, default=own) / own for own, *others in rounds]
         return [
             result.case.name,
             f"{result.seconds[base] * 1e3:,.3f}",
             *(shown[name] for name in xlas),
+            f"{min(gains):.3g} to {max(gains):.3g}",
             f"{target:g}",
             _verdict(gain(result) >= target) if base == OURS else "",
             ", ".join(f"{name} {shown[name]}" for name in peers if name in shown),
         ]
 
-    header = ["program, items x steps", f"{base}, ms", *xlas, "target", "met", "peers"]
-    legend = f"A contender's figure is its time over {base}'s. The target is for the faster XLA."
+    header = ["program, items x steps", f"{base}, ms", *xlas, "range", "target", "met", "peers"]
+    legend = (
+        f"A contender's figure is its time over {base}'s. The range, over the rounds, and the "
+        "target are for the faster XLA."
+    )
     fused = [
         x for x in results if x.case.twin == "fuse" and x.case.target > NO_LOSS and base == OURS
     ]

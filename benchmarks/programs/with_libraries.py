@@ -1,14 +1,13 @@
-"""Programs that draw random numbers, or whose item is a call of another library, unchanged."""
+"""Programs that draw random numbers, or whose item is a call of another library, unchanged.
+
+Each imports its own library, so that the others run without it.
+"""
 
 import functools
 from typing import Any
 
-import blackjax
-import diffrax
-import gymnax
 import jax
 import jax.numpy as jnp
-import optimistix
 from jax import Array, lax
 
 from benchmarks.programs.with_jax import Pair, Vmap
@@ -18,7 +17,9 @@ def _keys(like: Array) -> Array:
     return jax.random.split(jax.random.key(0), len(like))
 
 
-def solve_predators(start: Array, rates: Array) -> diffrax.Solution:
+def solve_predators(start: Array, rates: Array) -> Any:
+    import diffrax
+
     def slope(t: Any, y: Array, rates: Array) -> Array:
         prey, predators = y
         meetings = prey * predators
@@ -48,6 +49,8 @@ def tsit5_gradient(vmap: Vmap, starts: Array, rates: Array) -> Array:
 
 
 def kvaerno5(vmap: Vmap, starts: Array, stiffness: Array) -> Array:
+    import diffrax
+
     def van_der_pol(t: Any, y: Array, mu: Array) -> Array:
         return jnp.array([y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]])
 
@@ -70,6 +73,8 @@ def _schools_density(effects: Array, errors: Array, x: Array) -> Array:
 
 def nuts_draws(vmap: Vmap, starts: Array, effects: Array, errors: Array, steps: int) -> Pair:
     """Each chain's draws, and how many steps each of them took."""
+    import blackjax
+
     density = functools.partial(_schools_density, effects, errors)
     sampler = blackjax.nuts(density, 0.3, jnp.ones(10).at[0].set(10))
 
@@ -89,6 +94,8 @@ def nuts(vmap: Vmap, starts: Array, effects: Array, errors: Array, *, steps: int
 
 
 def levenberg_marquardt(vmap: Vmap, times: Array, measured: Array) -> Array:
+    import optimistix
+
     def residuals(p: Array, measured: Array) -> Array:
         return p[0] * jnp.exp(-p[1] * times) + p[2] - measured
 
@@ -134,6 +141,8 @@ def poisson(vmap: Vmap, rates: Array) -> Array:
 
 def rollout(vmap: Vmap, biases: Array, first: Array, second: Array, *, steps: int) -> Array:
     """The reward of a small policy on the cart and pole, with a bias of its own for each item."""
+    import gymnax
+
     world, settings = gymnax.make("CartPole-v1")
 
     def episode(key: Array, bias: Array) -> Array:

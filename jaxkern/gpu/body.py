@@ -60,7 +60,7 @@ class Body:
         for each in self._tiling.task.passes:
             for node in each.reductions:
                 terms = self._row_terms(lanes, node)
-                lanes.known[node] = Fold(node.attr, node.dtype).finish(terms, self._row)
+                lanes.known[node] = self._fold(node).finish(terms, self._row)
         self._store(lanes, outputs)
 
     def _summing(self, lanes: Lanes, stepped: int) -> None:
@@ -75,10 +75,10 @@ class Body:
             return [self._output_terms(inner, x) for x in summed]
 
         shapes = [self._shape(lanes.block, x) for x in summed]
-        totals = self._accumulate(lanes, list(map(_fold, summed)), shapes, step)
+        totals = self._accumulate(lanes, list(map(self._fold, summed)), shapes, step)
         for output, total in zip(summed, totals, strict=True):
             self._write(
-                lanes.block, output, _fold(output).finish(total, self._tiling.folded(output))
+                lanes.block, output, self._fold(output).finish(total, self._tiling.folded(output))
             )
 
     def _along_rows(self, lanes: Lanes) -> None:
@@ -92,7 +92,7 @@ class Body:
         self._store(lanes, [x for x in self._outputs if x.per_row])
 
     def _sweep(self, lanes: Lanes, reductions: Sequence[Node]) -> None:
-        folds = [Fold(x.attr, x.dtype) for x in reductions]
+        folds = list(map(self._fold, reductions))
         totals = self._accumulate(
             lanes,
             folds,
@@ -121,10 +121,10 @@ class Body:
         )
 
     def _row_terms(self, lanes: Lanes, node: Node) -> Array:
-        return self._terms(lanes, Fold(node.attr, node.dtype), node.args[0], self._row)
+        return self._terms(lanes, self._fold(node), node.args[0], self._row)
 
     def _output_terms(self, lanes: Lanes, output: Output) -> Array:
-        return self._terms(lanes, _fold(output), output.node, self._tiling.folded(output))
+        return self._terms(lanes, self._fold(output), output.node, self._tiling.folded(output))
 
     def _terms(self, lanes: Lanes, fold: Fold, node: Node, groups: Sequence[int]) -> Array:
         """A value counts once for each real lane, whether or not it varies along the groups."""
@@ -140,7 +140,7 @@ class Body:
         lanes.values(x.node for x in outputs if x.layout)
         outputs = [x for x in outputs if not x.layout]
         values = [
-            _fold(x).finish(self._output_terms(lanes, x), self._tiling.folded(x))
+            self._fold(x).finish(self._output_terms(lanes, x), self._tiling.folded(x))
             if x.folded
             else lanes.values([x.node])[0]
             for x in outputs
@@ -159,6 +159,6 @@ class Body:
         value = spread(self._machine.convert(value, ref.dtype), offsets.shape)
         self._machine.store(ref, offsets, mask, value)
 
-
-def _fold(output: Output) -> Fold:
-    return Fold(output.fold, output.node.dtype)
+    def _fold(self, x: Node | Output) -> Fold:
+        op, node = (x.fold, x.node) if isinstance(x, Output) else (x.attr, x)
+        return Fold(self._machine, op, node.dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,11 +13,12 @@ from jax import Array, lax
 
 from jaxkern.frontend.program import Layout
 from jaxkern.gpu.block import Block
+from jaxkern.gpu.folds import Fold
 from jaxkern.gpu.machine import Machine
-from jaxkern.gpu.values import aligned, full, spread
+from jaxkern.gpu.values import aligned, spread, where
 from jaxkern.ir.graph import Node, Shape
 from jaxkern.ir.memory import Copy, Storage
-from jaxkern.ir.ops import Op
+from jaxkern.ir.ops import BOOL, Op
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +62,23 @@ class Buffer:
     def store(self, index: Sequence[Array], value: Array, mask: Array | None = None) -> None:
         masks = [x for x in (mask, self.real) if x is not None]
         offsets, value, *masks = aligned(self._offsets(index), value, *masks)
-        both = lax.bitwise_and(*masks) if len(masks) == 2 else masks[0] if masks else None
-        self.machine.store(self.ref, offsets, both, self.machine.convert(value, self.ref.dtype))
+        self.machine.store(
+            self.ref, offsets, _all(masks), self.machine.convert(value, self.ref.dtype)
+        )
+
+    def add(self, index: Sequence[Array], value: Array, mask: Array | None, block: Block) -> None:
+        """Each real lane adds its value to an array that other items share."""
+        lanes, offsets = block.tiling.block, self._offsets(index)
+        masks = (mask, block.real(range(len(lanes))))
+        mask = _all([spread(x, lanes) for x in masks if x is not None])
+        value = spread(value, lanes)
+        # Lanes with one offset, as in a loop over another cloud's points, need one addition.
+        if alike := [d for d, n in enumerate(lanes) if offsets.shape[d] != n]:
+            value = Fold(self.machine, Op.ADD, value.dtype).finish(where(mask, value, 0), alike)
+            if mask is not None:
+                vote = Fold(self.machine, Op.OR, BOOL)
+                mask = vote.finish(vote.terms(mask), alike)
+        self.machine.add(self.ref, offsets, mask, self.machine.convert(value, self.ref.dtype))
 
     def _offsets(self, index: Sequence[Array]) -> Array:
         offsets, dtype = self.starts, self.starts.dtype
@@ -69,6 +86,10 @@ class Buffer:
             term = lax.mul(lax.convert_element_type(i, dtype), dtype.type(stride))
             offsets = lax.add(*aligned(offsets, term))
         return offsets
+
+
+def _all(masks: Sequence[Array]) -> Array | None:
+    return functools.reduce(lax.bitwise_and, masks) if masks else None
 
 
 class Buffers:
@@ -90,6 +111,19 @@ class Buffers:
             return Buffer.of_items(machine, self._refs[node], block, layout)
         return self._stored(self._task.memory.home[node])
 
+    def write(self, node: Node, index: Sequence[Array], value: Array, mask: Array | None) -> None:
+        buffer, output = self.of(node), self._outputs.get(self._task.memory.home[node])
+        if output and output.is_shared:
+            buffer.add(index, value, mask, self._block)
+        elif output:
+            buffer.store(index, value, mask)
+        else:
+            if node.op is Op.ACCUMULATE:
+                value = lax.add(*aligned(buffer.load(index, node.dtype), value))
+            self._machine.barrier()
+            buffer.store(index, value, mask)
+            self._machine.barrier()
+
     def _stored(self, storage: Storage) -> Buffer:
         if (output := self._outputs.get(storage)) and output.layout:
             return Buffer.of_items(self._machine, self._refs[output], self._block, output.layout)
@@ -97,7 +131,7 @@ class Buffers:
 
     def copy(self, copy: Copy) -> None:
         to, source = copy.to, copy.source
-        if source is Op.EMPTY:
+        if source is Op.EMPTY or to in self._outputs:
             return
         lanes, ones = (math.prod(self._block.tiling.block),), (1,) * len(self._block.tiling.block)
 
@@ -106,7 +140,7 @@ class Buffers:
 
         def step(i: Array, _: None) -> None:
             index = [lax.broadcast(i, ones)]
-            value = full(ones, to.dtype.type(0))
+            value = self._machine.constant(ones, to.dtype.type(0))
             if isinstance(source, Storage):
                 value = flat(source).load(index, to.dtype)
             flat(to).store(index, value)

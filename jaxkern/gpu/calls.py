@@ -17,14 +17,14 @@ from jaxkern.gpu.machine import Machine
 from jaxkern.gpu.task import Output
 from jaxkern.gpu.tiling import Tiling
 from jaxkern.ir.graph import Node
-from jaxkern.ir.ops import Op
+from jaxkern.ir.ops import F64, Op
 
 
 def run(machine: Machine, call: Call, tilings: Sequence[Tiling], *operands: Array) -> list[Array]:
     arrays: dict[Any, Array] = {}
     for node in {x: None for t in tilings for x in t.task.sources if x.op is Op.INPUT}:
         operand, part = operands[node.attr.port], node.attr.part
-        # Triton has no complex type, and XLA cannot view one as pairs.
+        # The graph reads the parts, and XLA cannot view a complex array as pairs.
         arrays[node] = (lax.real, lax.imag)[part](operand) if operand.dtype.kind == "c" else operand
     name = "jaxkern_" + re.sub(r"\W", "_", call.program.name, flags=re.ASCII)
     for tiling in tilings:
@@ -44,25 +44,27 @@ def _launch(
 ) -> dict[Any, Array]:
     task = tiling.task
     aliases = _aliases(list(task.sources), task.outputs, donated)
+    operands = [_flat(machine, arrays[x]) for x in task.sources]
+    operands += [table.attr.values.reshape(-1) for table in task.tables()]
+    results = [_buffer(machine, tiling, x) for x in task.outputs]
+    results += [_struct(machine, tiling.scratch_size(x), x.dtype) for x in task.memory.scratch()]
+    # Blocks run in any order, so none of them can clear a sum that they share.
+    shared = [i for i, x in enumerate(task.outputs) if x.is_shared]
+    zeros = [lax.full(results[i].shape, 0, results[i].dtype) for i in shared]
 
     def kernel(*refs: Any) -> None:
-        Body(machine, tiling, bool(aliases), *refs).run()
+        Body(machine, tiling, bool(aliases), *refs[: len(operands)], *refs[-len(results) :]).run()
 
     buffers = pl.pallas_call(
         kernel,
-        out_shape=[
-            *(_buffer(machine, tiling, x) for x in task.outputs),
-            *(_struct(machine, tiling.scratch_size(x), x.dtype) for x in task.memory.scratch()),
-        ],
+        out_shape=results,
         grid=(tiling.programs,),
-        input_output_aliases=aliases,
+        input_output_aliases=aliases | dict(enumerate(shared, len(operands))),
         name=name,
         **machine.options(tiling.warps),
-    )(
-        *(_flat(machine, arrays[x]) for x in task.sources),
-        *(table.attr.values.reshape(-1) for table in task.tables()),
-    )
-    return {x.key: _finished(tiling, x, y) for x, y in zip(task.outputs, buffers, strict=False)}
+    )(*operands, *zeros)
+    outputs = zip(task.outputs, buffers, strict=False)
+    return {x.key: _finished(machine, tiling, x, y) for x, y in outputs}
 
 
 def _aliases(
@@ -88,6 +90,8 @@ def _flat(machine: Machine, x: Array) -> Array:
 def _buffer(machine: Machine, tiling: Tiling, output: Output) -> jax.ShapeDtypeStruct:
     partials = tiling.partials(output)
     dtype = output.dtype if partials == 1 else output.node.dtype
+    # A long run of additions would lose float32's digits, and show its order.
+    dtype = F64 if output.is_shared else dtype
     return _struct(machine, partials * math.prod(_shape(output)), dtype)
 
 
@@ -100,11 +104,11 @@ def _struct(machine: Machine, size: int, dtype: np.dtype) -> jax.ShapeDtypeStruc
     return jax.ShapeDtypeStruct((size,), dtype, manual_axis_type=jax.sharding.ManualAxisType())
 
 
-def _finished(tiling: Tiling, output: Output, buffer: Array) -> Array:
+def _finished(machine: Machine, tiling: Tiling, output: Output, buffer: Array) -> Array:
     partials, size = tiling.partials(output), math.prod(_shape(output))
     if buffer.size != partials * size:
         buffer = lax.slice(buffer, (0,), (partials * size,))
     if partials > 1:
-        fold = Fold(output.fold, buffer.dtype)
+        fold = Fold(machine, output.fold, buffer.dtype)
         buffer = fold.finish(fold.terms(lax.reshape(buffer, (partials, size))), [0])
     return lax.reshape(lax.convert_element_type(buffer, output.dtype), _shape(output))

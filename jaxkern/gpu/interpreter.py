@@ -1,18 +1,28 @@
 """The Pallas interpreter as a machine. XLA evaluates the kernel, and must not rewrite it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from jax import Array, lax
 
 from jaxkern.gpu.doubles import MENDED
-from jaxkern.gpu.machine import Machine
+from jaxkern.gpu.triton import Triton
 from jaxkern.gpu.values import where
+from jaxkern.ir.graph import Shape
 
 
-class Interpreter(Machine):
+class Interpreter(Triton):
+    """Replaces only what needs a GPU, so that the tests run the rest."""
+
+    def check_devices(self, devices: Sequence[Any]) -> None:
+        pass
+
     def options(self, warps: int) -> dict[str, Any]:
         return {"interpret": True}
+
+    def allocation(self, size: int, dtype: np.dtype) -> int:
+        return size
 
     def load(self, ref: Any, offsets: Array, mask: Array | None) -> Array:
         return where(mask, ref[where(mask, offsets, 0)], 0)
@@ -21,11 +31,18 @@ class Interpreter(Machine):
         # A masked lane's offset may be a real lane's too. A scatter drops one past the end.
         ref[where(mask, offsets, ref.size)] = value
 
+    def add(self, ref: Any, offsets: Array, mask: Array | None, value: Array) -> None:
+        ref[...] = ref[...].at[where(mask, offsets, ref.size)].add(value, mode="drop")
+
     def barrier(self) -> None:
         pass
 
-    def opaque(self, x: Array) -> Array:
-        return lax.optimization_barrier(x)
+    def constant(self, shape: Shape, value: np.generic) -> Array:
+        x = super().constant(shape, value)
+        return lax.optimization_barrier(x) if x.dtype.kind == "f" else x
+
+    def convert(self, x: Array, dtype: np.dtype) -> Array:
+        return x if x.dtype == dtype else lax.optimization_barrier(super().convert(x, dtype))
 
     def exact(self, op: str, *args: Array) -> Array:
         if op == "fma":
@@ -34,13 +51,14 @@ class Interpreter(Machine):
             return lax.round(args[0], lax.RoundingMethod.TO_NEAREST_EVEN)
         if op == "div":
             # XLA would multiply by the reciprocal of a broadcast divisor.
-            args = (args[0], self.opaque(args[1]))
+            args = (args[0], lax.optimization_barrier(args[1]))
         return _sealed(getattr(lax, op)(*args))
 
     def maths(self, op: str, *args: Array) -> Array:
         """XLA's float32 functions are off by several ULP, so they run in float64."""
         function = MENDED.get(op) or getattr(lax, "rem" if op == "fmod" else op)
-        result = function(*(self.convert(x, np.dtype(np.float64)) for x in map(self.opaque, args)))
+        wide = (self.convert(lax.optimization_barrier(x), np.dtype(np.float64)) for x in args)
+        result = function(*wide)
         return self.convert(_sealed(result), args[0].dtype)
 
 

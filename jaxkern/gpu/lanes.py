@@ -14,7 +14,7 @@ from jaxkern.gpu.block import Block
 from jaxkern.gpu.buffers import Buffers
 from jaxkern.gpu.folds import Fold, anywhere
 from jaxkern.gpu.machine import Machine
-from jaxkern.gpu.values import aligned, full, spread
+from jaxkern.gpu.values import aligned, spread
 from jaxkern.ir.graph import Node, Shape, flattened, ordered
 from jaxkern.ir.ops import Op
 
@@ -69,8 +69,7 @@ class Lanes:
         return self.known[node]
 
     def _constant(self, value: Any) -> Array:
-        constant = full(self._ones, value)
-        return self.machine.opaque(constant) if value.dtype.kind == "f" else constant
+        return self.machine.constant(self._ones, value)
 
     def _length(self, node: Node) -> Array:
         length = math.prod(self.block.tiling.task.row.values())
@@ -85,20 +84,18 @@ class Lanes:
         return self._buffers.of(node.args[0]).load(index, node.dtype)
 
     def _write(self, node: Node, _: None, mask: Array, value: Array, *index: Array) -> None:
-        buffer = self._buffers.of(node)
-        is_scratch = self.block.tiling.task.memory.home[node] in self.refs
-        if node.op is Op.ACCUMULATE:
-            value = lax.add(*aligned(buffer.load(index, node.dtype), value))
-        # Triton may give a lane to another thread for each access.
-        if is_scratch:
-            self.machine.barrier()
-        buffer.store(index, value, None if node.args[1].op is Op.CONST else mask)
-        if is_scratch:
-            self.machine.barrier()
+        self._buffers.write(node, index, value, None if node.args[1].op is Op.CONST else mask)
+
+    def _real(self, x: Array) -> Array | None:
+        block = self.block.tiling.block
+        return self.block.real(g for g, n in enumerate(x.shape) if n == block[g])
 
     def _any(self, mask: Array) -> Array:
-        block = self.block.tiling.block
-        return anywhere(mask, self.block.real(g for g, n in enumerate(mask.shape) if n == block[g]))
+        return anywhere(self.machine, mask, self._real(mask))
+
+    def _most(self, counts: Array) -> Array:
+        fold = Fold(self.machine, Op.MAX, counts.dtype)
+        return fold.scalar(fold.terms(counts, self._real(counts)))
 
     def _loop(self, node: Node, *args: Any) -> list[Array | None]:
         region, memory = node.attr, self.block.tiling.task.memory
@@ -121,7 +118,7 @@ class Lanes:
         if node.op is Op.WHILE:
             return lax.while_loop(lambda carry: self._any(carry[0]), step, settled(args))[1:]
         first = node.args[0]
-        count = first.attr if first.op is Op.CONST else Fold(Op.MAX, first.dtype).scalar(args[0])
+        count = first.attr if first.op is Op.CONST else self._most(args[0])
         return lax.fori_loop(
             first.dtype.type(0),
             count,
@@ -138,7 +135,7 @@ class Lanes:
         return lax.cond(
             self._any(args[0]),
             lambda: [spread(x, shape) for x in self.inside().values(results)],
-            lambda: [full(shape, x.dtype.type(0)) for x in results],
+            lambda: [self.machine.constant(shape, x.dtype.type(0)) for x in results],
         )
 
     def _shapes(

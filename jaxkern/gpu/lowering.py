@@ -1,37 +1,45 @@
 """A call as Pallas kernels. Pallas is slow to import, so it waits for the first of them."""
 
 import functools
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from jaxkern.errors import NotARow, Unsupported, UnsupportedHere
+from jaxkern.errors import NotARow, Unsupported
 from jaxkern.frontend.expand import graph_of
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call
 from jaxkern.gpu import insulation, task, tiling
 from jaxkern.gpu.interpreter import Interpreter
 from jaxkern.gpu.machine import Machine
+from jaxkern.gpu.triton import Triton
 
 # CUDA's limit on the first dimension of a grid.
 _MOST_PROGRAMS = 2**31 - 1
-# Each item has its own, in the device's memory.
+# Each lane of the grid has its own, in the device's memory.
 _MOST_SCRATCH = 4 << 30
+
+
+def _machine(interpret: bool) -> Machine:
+    return Interpreter() if interpret else Triton()
+
+
+def check_devices(devices: Sequence[Any], interpret: bool) -> None:
+    """Raises `UnsupportedHere` if no kernel can be compiled for these GPUs."""
+    _machine(interpret).check_devices(devices)
 
 
 def launch(call: Call, operands: Sequence[Any], interpret: bool) -> Launch:
     from jaxkern.gpu import calls
 
-    machine = Interpreter() if interpret else _triton()
+    machine = _machine(interpret)
     graph = graph_of(call, jax.default_backend() if interpret else "cuda")
     whole = task.whole(call, graph, call.operand_layouts(operands))
     if call.axes and whole.memory.scratch():
         raise NotARow("it needs scratch as well as a row")
     tilings = tiling.plan(whole)
-    scratch = sum(tilings[0].scratch_size(x) * x.dtype.itemsize for x in whole.memory.scratch())
-    if scratch > _MOST_SCRATCH:
+    if (scratch := tilings[0].scratch_bytes) > _MOST_SCRATCH:
         raise Unsupported(
             f"its items need {scratch >> 30} GiB of scratch", "call it on smaller pieces"
         )
@@ -41,20 +49,12 @@ def launch(call: Call, operands: Sequence[Any], interpret: bool) -> Launch:
 
     def source() -> str:
         structs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
-        with insulation.settings():
+        with insulation.settings(machine):
             return str(jax.make_jaxpr(function)(*structs))
 
     where = "Pallas, interpreted" if interpret else "Pallas on GPU"
     summary = f"{where}, {'; then '.join(map(str, tilings))}"
-    run = functools.partial(insulation.insulated, function, call.results())
+    if any(x.is_shared for x in whole.outputs):
+        summary += ", with atomic sums"
+    run = functools.partial(insulation.insulated, machine, function, call.results())
     return Launch(run, summary, source)
-
-
-def _triton() -> Machine:
-    try:
-        with insulation.settings():
-            return importlib.import_module("jaxkern.gpu.triton").Triton()
-    except ImportError:
-        raise UnsupportedHere(
-            f"JAX {jax.__version__} has no Triton back end for Pallas", "install an older JAX"
-        ) from None

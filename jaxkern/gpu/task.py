@@ -21,6 +21,7 @@ class Output:
       shape: has the domain's rank, with size 1 where it is folded or is one value for the row.
       fold: a `REDUCE` node's operation.
       layout: how its items lie, if they are arrays. Its node's stores then write it.
+      is_shared: whether many items add to each of those arrays.
     """
 
     key: tuple[int, int] | Node
@@ -31,6 +32,7 @@ class Output:
     fold: Op = Op.ADD
     per_row: bool = False
     layout: Layout | None = None
+    is_shared: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,7 +73,9 @@ def whole(call: Call, graph: Graph, operands: Sequence[Layout]) -> Task:
         for part, node in enumerate(graph.results[i]):
             dtype = node.dtype if port.dtype.kind == "c" else port.dtype
             output = Output((i, part), node, dtype, layout.domain, folded, per_row=port.per_row)
-            outputs.append(dataclasses.replace(output, layout=layout) if port.shape else output)
+            if port.shape:
+                output = dataclasses.replace(output, folded=(), layout=layout, is_shared=bool(folded))
+            outputs.append(output)
     read = [*graph.nodes(), *(x.args[0] for x in flattened(graph.nodes()) if x.op is Op.LOAD)]
     layouts = {x: operands[x.attr.port] for x in read if x.op is Op.INPUT}
     sources = {x: layout.domain for x, layout in layouts.items()}

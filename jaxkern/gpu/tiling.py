@@ -23,10 +23,10 @@ _VECTOR_BYTES = 16
 _PER_THREAD = 8
 # Up to this cost a kernel waits on memory.
 _CHEAP = 200
-# (cost, elements for each thread). Triton unrolls them, so costly maths takes fewer.
+# (cost, elements for each thread). Each has its own code and registers, so costly maths takes fewer.
 _FEWER_PER_THREAD = ((1000, 1), (_CHEAP, 4))
-# A loop runs until its whole block is done. One warp can vote on that without a barrier.
-_LOOPING_LANES = 2 * _WARP
+# Past this much scratch, blocks take several tiles each, and reuse theirs.
+_AMPLE_SCRATCH = 1 << 30
 # Neighbours in memory that a block keeps together: two sectors of float32, and a warp's vectors.
 _LEAST_RUN = 16
 _GOOD_RUN = 128
@@ -86,9 +86,8 @@ class Tiling:
     def needs_64_bits(self) -> bool:
         task = self.task
         layouts = [*task.layouts.values(), *(x.layout for x in task.outputs if x.layout)]
-        entries = [math.prod(x.before + x.after) for x in layouts]
-        entries += [x.size for x in task.memory.scratch()]
-        return self.lanes * max([1, *entries]) >= 2**31
+        sizes = [math.prod(x.shape) for x in layouts]
+        return max([self.lanes, *sizes, *map(self.scratch_size, task.memory.scratch())]) >= 2**31
 
     @property
     def lanes(self) -> int:
@@ -97,6 +96,10 @@ class Tiling:
 
     def scratch_size(self, storage: Storage) -> int:
         return self.programs * math.prod(self.block) * max(storage.size, 1)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(self.scratch_size(x) * x.dtype.itemsize for x in self.task.memory.scratch())
 
     @property
     def has_own_tail(self) -> bool:
@@ -130,7 +133,17 @@ def plan(task: Task) -> list[Tiling]:
 def _freely(task: Task) -> Tiling:
     lanes, per_thread = _budget(task)
     groups = _filled(task, _groups(task), lanes)
-    return _with_warps(task, _with_summing_steps(task, groups), per_thread)
+    return _with_less_scratch(_with_warps(task, _with_summing_steps(task, groups), per_thread))
+
+
+def _with_less_scratch(tiling: Tiling) -> Tiling:
+    groups, g = list(tiling.groups), tiling.stepped
+    if g is None:
+        g = max(range(len(groups)), key=lambda g: groups[g].programs)
+    factor = min(-(-tiling.scratch_bytes // _AMPLE_SCRATCH), groups[g].programs)
+    steps = min(groups[g].steps * max(factor, 1), _MOST_STEPS)
+    groups[g] = dataclasses.replace(groups[g], steps=steps)
+    return dataclasses.replace(tiling, groups=tuple(groups))
 
 
 def _resident_rows(task: Task) -> Tiling | None:
@@ -182,7 +195,11 @@ def _budget(task: Task) -> tuple[int, int]:
     """The lanes that a block should have, and how many of them a thread should take."""
     nodes = task.nodes()
     if any(node.op in (Op.FOR, Op.WHILE) or node.is_scratch for node in flattened(nodes)):
-        return _LOOPING_LANES, _LOOPING_LANES // _WARP
+        # A loop runs until its whole block is done. One warp can vote on that without a barrier.
+        return _WARP, 1
+    if any(x.shape for x in task.sources) or any(x.layout for x in task.outputs):
+        # An item's entries are its thread's loads in flight, and fill its registers.
+        return _WARPS * _WARP, 1
     narrowest = min(
         [x.dtype.itemsize for x in task.sources] + [x.dtype.itemsize for x in task.outputs]
     )
@@ -200,7 +217,7 @@ def _folded(groups: Sequence[Group], output: Output) -> list[int]:
 
 
 def _grown(group: Group, tile: int) -> Group:
-    """Triton's tiles are powers of two."""
+    """Tiles are powers of two, so that they divide a block's lanes."""
     wanted = 1 << (max(min(tile, group.size), 1) - 1).bit_length()
     return dataclasses.replace(group, tile=max(group.tile, wanted))
 

@@ -16,15 +16,8 @@ def word(dtype: np.dtype) -> np.dtype:
     return np.dtype(f"i{dtype.itemsize}")
 
 
-def full(shape: Shape, value: Any) -> Array:
-    """A NumPy scalar, exactly. Triton's literals lose NaN payloads and large unsigned values."""
-    if value.dtype.kind == "u" or (value.dtype.kind == "f" and not np.isfinite(value)):
-        return lax.bitcast_convert_type(full(shape, value.view(word(value.dtype))), value.dtype)
-    return lax.broadcast(value, shape)
-
-
 def like(x: Array, value: Any) -> Array:
-    return full(x.shape, np.asarray(value).astype(x.dtype)[()])
+    return lax.broadcast(np.asarray(value).astype(x.dtype), x.shape)
 
 
 def bits(x: Array) -> Array:

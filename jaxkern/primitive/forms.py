@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
@@ -21,6 +22,8 @@ Rearrange = Callable[[Sequence[Any]], Sequence[Any]]
 
 # The terms that XLA may be left to add up, each of which is in memory.
 _MOST_TERMS = 2**28
+# Up to this many terms, or entries for each item, a sum that repeats exactly is worth its memory.
+_FEW_TERMS, _FEW_ENTRIES = 2**22, 256
 
 
 def through(
@@ -91,16 +94,19 @@ def row_in_each_lane(launch: Launcher, call: Call, operands: Sequence[Any]) -> L
 
 
 def summed_by_xla(launch: Launcher, call: Call, operands: Sequence[Any]) -> Launch:
-    """Each item has its own copy of every array that is summed."""
-    shapes = call.program.output_shapes
-    moved = tuple(axes if own else () for axes, own in zip(call.summed, shapes, strict=True))
-    kept = tuple(() if own else axes for axes, own in zip(call.summed, shapes, strict=True))
+    """Each item has its own copy of a small array that is summed. A large one needs atomics."""
+    avals, sizes = call.program.jaxpr.out_avals, list(map(math.prod, call.program.output_shapes))
+
+    def is_copied(i: int) -> bool:
+        is_small = sizes[i] <= _FEW_ENTRIES or call.size * sizes[i] <= _FEW_TERMS
+        is_inexact = jnp.issubdtype(avals[i].dtype, jnp.inexact)
+        return bool(call.program.output_shapes[i]) and (is_small or not is_inexact)
+
+    moved = tuple(axes if is_copied(i) else () for i, axes in enumerate(call.summed))
+    kept = tuple(() if is_copied(i) else axes for i, axes in enumerate(call.summed))
     if not any(moved):
         return launch(call, operands)
-    if (
-        call.size * sum(math.prod(own) for axes, own in zip(moved, shapes, strict=True) if axes)
-        > _MOST_TERMS
-    ):
+    if call.size * sum(compress(sizes, moved)) > _MOST_TERMS:
         raise Unsupported(
             "each of many items adds to a large shared array", "call it on smaller pieces"
         )

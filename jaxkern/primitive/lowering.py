@@ -23,8 +23,12 @@ def _devices(axis_context: Any) -> int:
 
 def site_of(platform: str, ctx: mlir.LoweringRuleContext) -> route.Site:
     module = ctx.module_context
+    devices = module.backend.local_devices() if module.backend and platform == "cuda" else ()
     return route.Site(
-        platform, _devices(module.axis_context), module.lowering_parameters.for_export
+        platform,
+        _devices(module.axis_context),
+        module.lowering_parameters.for_export,
+        [x for x in devices if x.platform == "gpu"],
     )
 
 

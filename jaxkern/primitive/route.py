@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from jaxkern import errors
+from jaxkern import errors, gpu
 from jaxkern.errors import (
     ByDesign,
     FallbackWarning,
@@ -47,11 +47,13 @@ class Site:
 
     Attributes:
       devices: how many devices share the call, leaving out those that shard_map has split it over.
+      gpus: those that it may be compiled for, if they are known.
     """
 
     platform: str
     devices: int
     exported: bool = False
+    gpus: Sequence[Any] = ()
 
 
 def run(call: Call, operands: Sequence[Any], error: Unsupported | None) -> list[Any]:
@@ -124,6 +126,8 @@ def plain(call: Call, reason: str) -> Launch:
 def _native(call: Call, operands: Sequence[Any], site: Site) -> Launch:
     if site.exported:
         raise ByDesign("it is being exported", "compile it in the process that runs it")
+    if site.platform in ("cuda", "gpu"):
+        gpu.check_devices(site.gpus, interpret=call.backend == "interpret")
     if site.devices == 1:
         return _on_one_device(call, operands, site.platform)
     mesh = sharding.mesh_of(operands)

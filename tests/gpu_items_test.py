@@ -1,0 +1,100 @@
+"""Whole items as Pallas kernels, on a GPU if there is one and otherwise interpreted."""
+
+import re
+from unittest import mock
+
+import h100
+import harness
+import item_table
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest
+from jax import lax
+
+import jaxkern as jk
+from jaxkern.gpu import tiling
+from jaxkern.primitive import forms
+
+QUICK = ("solves 3x3", "scan", "buffer", "table")
+
+
+def array(*shape):
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+def kernel_product(x, y, v):
+    return jk.vmap(lambda p: jnp.exp(-((p - y) ** 2).sum(-1)) @ v)(x).sum()
+
+
+class ItemsTest(harness.TestCase):
+    backend = "native" if jax.default_backend() == "gpu" else "interpret"
+
+    def check(self, name):
+        item = item_table.PROGRAMS[name]
+        args = item.operands(self.rng)
+        got, want = (jax.jit(item.mapped(vmap))(*args) for vmap in (jk.vmap, jax.vmap))
+        self.assertClose(got, want, 1024, harness.typical(want))
+        return jk.explain(item.mapped(jk.vmap), *map(jnp.asarray, args))
+
+    def use_atomics(self):
+        self.enterContext(mock.patch.multiple(forms, _FEW_TERMS=0, _FEW_ENTRIES=0))
+
+    @harness.sweep(harness.product(name=item_table.PROGRAMS), quick=lambda name: name in QUICK)
+    def test_values_and_gradients(self, name):
+        self.assertNotIn("atomic", self.check(name))
+
+    @harness.sweep(
+        harness.product(name=["table", "pairwise product", "pairwise masked", "interp"]),
+        quick=lambda name: name in ("table", "pairwise product"),
+    )
+    def test_gradients_by_atomics(self, name):
+        self.use_atomics()
+        self.assertIn("with atomic sums", self.check(name))
+
+    def test_atomics_for_each_of_a_batch_of_tables(self):
+        self.use_atomics()
+        i, tables = self.rng.integers(0, 70, (3, 21)), self.normal((3, 70), np.complex64)
+
+        def gradient(vmap):
+            batch = jax.vmap(vmap(lambda i, table: abs(table[i] * table[0]), (0, None)))
+            return jax.jit(jax.grad(lambda tables: batch(i, tables).sum()))(tables)
+
+        want = gradient(jax.vmap)
+        self.assertClose(gradient(jk.vmap), want, scale=harness.typical(want))
+
+    def test_blocks_reuse_their_scratch(self):
+        self.enterContext(mock.patch.object(tiling, "_AMPLE_SCRATCH", 1))
+        self.assertIn("grid (1,), blocks (32,) in 2 steps", self.check("scan"))
+
+
+class PlanTest(harness.TestCase):
+    backend = "interpret"
+
+    def test_a_thread_has_one_item(self):
+        self.assertIn("(128,), num_warps 4", jk.vmap(jnp.linalg.inv).explain(array(999, 3, 3)))
+
+    def test_a_pairwise_gradient_holds_no_array_of_pairs(self):
+        n = 100_000
+        operands = array(n, 3), array(n, 3), array(n)
+        text = h100.lower(jax.grad(kernel_product, (0, 1, 2)), *operands)
+        shapes = re.findall(r"tensor<((?:\d+x)+)", text)
+        self.assertLess(max(np.prod(list(map(int, x.split("x")[:-1]))) for x in shapes), 4 * n)
+
+    def test_fuse_takes_only_loops_and_pairs(self):
+        def loop(x):
+            return lax.fori_loop(0, 500, lambda _, y: jnp.sin(y) + x, x)
+
+        def pairs(x):
+            return jnp.exp(-((x[:, None] - x) ** 2)).sum(1)
+
+        def chain(x):
+            return jax.nn.softmax(jnp.sin(x.reshape(-1, 128)) ** x[0])
+
+        for function, size, calls in ((loop, 4096, 1), (pairs, 4096, 1), (chain, 2**20, 0)):
+            text = h100.lower(jk.fuse(function), array(size))
+            self.assertEqual(text.count(h100.TRITON_CALL), calls, function)
+
+
+if __name__ == "__main__":
+    absltest.main()

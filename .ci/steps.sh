@@ -57,7 +57,9 @@ exhaustive() {
   sample "$VENV" $((0x$(git rev-parse --short HEAD) % 2 + 1))/2 -n auto -m exhaustive
 }
 
-libraries() { "$VENV/bin/pytest" -q -p no:cacheprovider -n auto -m '' tests/libraries; }
+libraries() {
+  "$VENV/bin/pytest" -q -p no:cacheprovider -n auto -m '' tests/libraries tests/docs_test.py
+}
 
 tools() {
   requirements lint examples compiler libraries >"$CI_WORK/tools.txt"

@@ -12,13 +12,13 @@ from jaxkern import config, fusion, methods
 from jaxkern.frontend.program import Origin
 from jaxkern.jitted import Jitted
 from jaxkern.operands import is_hashable
-from jaxkern.twins import Mapped, name_of
+from jaxkern.twins import Mapped, P, R, name_of
 
 # How many sets of arguments that are not arrays a fused function stays compiled for, outside jit.
 _KEPT_VARIANTS = 64
 
 
-class Fused(Mapped):
+class Fused(Mapped[P, R]):
     def __repr__(self) -> str:
         return f"<fused function {name_of(self)}>"
 
@@ -51,7 +51,7 @@ class _Frame:
         return self.tree.unflatten([other if x is None else x for x, other in pairs])
 
 
-def fuse(fun: Callable[..., Any]) -> Fused:
+def fuse(fun: Callable[P, R]) -> Fused[P, R]:
     """`fun`, with those parts of it as kernels that are faster so. The rest stays with XLA.
 
     It takes any function that `jax.jit` takes, and never refuses or warns. `explain` says what it

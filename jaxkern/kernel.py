@@ -6,7 +6,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -22,15 +22,18 @@ from jaxkern.jitted import Jitted
 # How many sets of keyword values one kernel keeps compiled, and how many objects it is bound to.
 _KEPT_VARIANTS, _KEPT_OWNERS = 256, 16
 
+P = ParamSpec("P")
+R = TypeVar("R")
 
-class Kernel:
+
+class Kernel(Generic[P, R]):
     """A function of scalars or rows, called on arrays. See `elementwise` and `rowwise`."""
 
-    def __init__(self, function: Callable[..., Any], rowwise: bool) -> None:
+    def __init__(self, function: Callable[P, R], rowwise: bool) -> None:
         if not callable(function):
             raise TypeError(f"A kernel is made from a function; got a {type(function).__name__}.")
         functools.update_wrapper(self, function, updated=())
-        self._function = function
+        self._function: Callable[..., Any] = function
         self._rowwise = rowwise
         self._is_method = methods.is_method(function)
         self._classes: tuple[type, ...] = ()
@@ -40,6 +43,16 @@ class Kernel:
         self._bound: collections.OrderedDict[Hashable, tuple[Kernel, Any]] = (
             collections.OrderedDict()
         )
+
+    @overload
+    def __call__(self, /, *operands: P.args, **keywords: P.kwargs) -> R: ...
+
+    # No type can say "the function's parameters, and these keywords too".
+    @overload
+    def __call__(self, /, *operands: Any, axis: checks.Axis, **keywords: Any) -> R: ...
+
+    @overload
+    def __call__(self, /, *operands: Any, donate: bool, **keywords: Any) -> R: ...
 
     def __call__(self, /, *operands: Any, **keywords: Any) -> Any:
         if self._is_method and operands and isinstance(operands[0], self._classes):
@@ -59,7 +72,7 @@ class Kernel:
         operands, keywords = checks.with_arrays((operands, keywords))
         return variant.current(*operands, **keywords)
 
-    def __get__(self, owner: Any, kind: type | None = None) -> "Kernel":
+    def __get__(self, owner: Any, kind: type | None = None) -> "Kernel[..., R]":
         """A method's kernel closes over its `self`. Any other kernel stays as it is in a class."""
         if owner is None or not self._is_method:
             return self
@@ -176,7 +189,7 @@ def _in_place_of_row(y: Any, axes: Axes, lead: int) -> Any:
     return y if lead else jnp.moveaxis(y, -1, min(axes, default=-1))
 
 
-def elementwise(function: Callable[..., Any]) -> Kernel:
+def elementwise(function: Callable[P, R]) -> Kernel[P, R]:
     """Makes a kernel from a function of scalars. A call broadcasts its operands as NumPy does.
 
     Positional arguments are operands: arrays, or pytrees of them. A keyword argument is an operand
@@ -186,7 +199,7 @@ def elementwise(function: Callable[..., Any]) -> Kernel:
     return Kernel(function, rowwise=False)
 
 
-def rowwise(function: Callable[..., Any]) -> Kernel:
+def rowwise(function: Callable[P, R]) -> Kernel[P, R]:
     """Makes a kernel from a function of one row of each operand, which returns vectors or scalars.
 
     `axis=` in a call picks the row: an int, or a tuple of axes that the function sees flattened. An

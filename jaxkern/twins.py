@@ -4,7 +4,7 @@ import functools
 import types
 from collections.abc import Callable, Hashable, Sequence
 from collections.abc import Set as AbstractSet
-from typing import Any
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +13,18 @@ from jaxkern import reports
 from jaxkern.frontend.program import Origin
 from jaxkern.items import Item
 
+P = ParamSpec("P")
+R = TypeVar("R")
 
-class Mapped:
+
+class Mapped(Generic[P, R]):
     """What `vmap`, `vectorize` and `fuse` return."""
 
-    def __init__(self, function: Callable[..., Any], mapped: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[P, R], mapped: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._mapped = mapped
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._mapped(*args, **kwargs)
 
     def __get__(self, owner: Any, kind: type | None = None) -> Any:
@@ -73,12 +76,12 @@ def _call_on_item(
 
 
 def vmap(
-    fun: Callable[..., Any],
+    fun: Callable[P, R],
     in_axes: Any = 0,
     out_axes: Any = 0,
     axis_name: Hashable | None = None,
     axis_size: int | None = None,
-) -> Mapped:
+) -> Mapped[P, R]:
     """`jax.vmap`, with an item's whole program compiled into one kernel.
 
     One item runs in each SIMD lane or GPU thread. The arguments and the result mean what they do
@@ -115,11 +118,11 @@ def vmap(
 
 
 def vectorize(
-    pyfunc: Callable[..., Any],
+    pyfunc: Callable[P, R],
     *,
     excluded: AbstractSet[int | str] = frozenset(),
     signature: str | None = None,
-) -> Mapped:
+) -> Mapped[P, R]:
     """`jnp.vectorize`, with the function compiled into one kernel as by `vmap`."""
     item = Item(Origin(name_of(pyfunc), rounds_every_cast=True))
 

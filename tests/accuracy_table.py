@@ -1,4 +1,4 @@
-"""Prints the tables of docs/numerics.md: each bound, and the errors on the tests' own samples."""
+"""Prints the tables of docs/numerics.md: each bound, and the worst of the tests' own samples."""
 
 import functools
 
@@ -24,20 +24,28 @@ def describe(bound):
 
 
 def row(name, function, bound, sampled):
-    ours, theirs = [], []
+    ours, theirs, inputs = [], [], []
     for dtype in map(np.dtype, ("float32", "float64")):
         operands, *reference = sampled(dtype)
         with jax.enable_x64(True):
             plain = np.asarray(jax.jit(function)(*operands))
         for column, got in ((ours, sweep.run(function, *operands)), (theirs, plain)):
-            worst = sweep.ulps(got, *reference, floor=bound.floor)[~np.isnan(reference[0])].max()
+            errors = sweep.ulps(got, *reference, floor=bound.floor)
+            at = np.argmax(np.where(np.isnan(reference[0]), 0, errors))
+            worst = errors[at]
+            if column is ours:
+                inputs.append(", ".join(str(x[at]) for x in operands) if worst else "")
             column.append(f"{worst:.1f}" if worst < 1000 else f"{worst:.0e}")
     limit = " / ".join(dict.fromkeys(f"{x:g}" for x in (bound.float32, bound.float64)))
-    print(f"| `{name}` | {describe(bound)} | {limit} | {' / '.join(ours)} | {' / '.join(theirs)} |")
+    cells = [f"`{name}`", describe(bound), limit, " / ".join(ours), " / ".join(theirs), *inputs]
+    print("|", " | ".join(cells), "|")
 
 
 def main():
-    print("| function | domain | bound | jaxkern | XLA |\n|---|---|---|---|---|")
+    print(
+        "| function | domain | bound | jaxkern | XLA | worst float32 input | worst float64 input |"
+    )
+    print("|---" * 7 + "|")
     for name, bound in elementary_test.bounds().items():
         sampled = functools.partial(elementary_test.sampled, name)
         row(name, elementary_test.primitive(name), bound, sampled)

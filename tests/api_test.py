@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import pickle
+import pydoc
 import re
 import warnings
 
@@ -73,6 +74,11 @@ class ApiTest(harness.TestCase):
     def test_a_kernel_keeps_its_looks(self):
         self.assertEqual((huber.__name__, huber.__doc__), ("huber", "A loss."))
         self.assertEqual(str(inspect.signature(huber)), "(pred, target, *, delta=1.0)")
+        for function in (huber, jk.add, jk.softmax, jk.vmap(huber), jk.fuse(huber)):
+            text = pydoc.render_doc(function, renderer=pydoc.plaintext)
+            self.assertIn(
+                f"{function.__name__}({next(iter(inspect.signature(function).parameters))}", text
+            )
         self.assertEqual(list(inspect.signature(jk.softmax).parameters)[:3], ["x", "axis", "where"])
 
     def test_keywords_are_static_and_values_are_not(self):

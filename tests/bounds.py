@@ -14,31 +14,36 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxkern.gpu.interpreter import Interpreter
+from jaxkern.gpu.values import where
 
 # Part of the jit cache key, so that nothing compiled without the checks is reused with them.
 _checking = jax.make_user_context(False)
-_ACCESSES = ("load", "store", "add")
 _pallas_call = pl.pallas_call
 _faults = []
 # That of the kernel that is being traced.
 _records = []
+# A record is an access's number times this, plus its offset.
+_OFFSETS, _NONE = 2**40, np.int64(2**63 - 1)
+_accesses = []
 
 
 def _report(record):
-    access, offset, size = np.asarray(record)
-    _faults.append(f"{_ACCESSES[access]} at offset {offset} of an array of {size} elements")
+    number, offset = divmod(int(np.asarray(record).view(np.int64)[0, 0]) + _OFFSETS // 2, _OFFSETS)
+    name, size = _accesses[number]
+    _faults.append(f"{name} at offset {offset - _OFFSETS // 2} of an array of {size} elements")
 
 
 def _checked(name):
     access = getattr(Interpreter, name)
 
     def checked(self, ref, offsets, mask, *value):
-        outside = (offsets < 0) | (offsets >= ref.size)
-        if mask is not None:
-            outside &= mask
-        first = jnp.min(offsets, where=outside, initial=np.iinfo(offsets.dtype).max)
-        record = jnp.array([_ACCESSES.index(name), first, ref.size], np.int64)
-        _records[-1][...] = lax.select(outside.any(), record, _records[-1][...])
+        wide = lax.convert_element_type(offsets, np.int64)
+        outside = lax.ge(lax.bitcast_convert_type(wide, np.uint64), np.uint64(ref.size))
+        outside = outside if mask is None else lax.bitwise_and(outside, mask)
+        records = where(outside, lax.add(wide, np.int64(len(_accesses) * _OFFSETS)), _NONE)
+        _accesses.append((name, ref.size))
+        first = lax.reduce_min(records, tuple(range(records.ndim)))
+        _records[-1][...] = lax.min(_records[-1][...], first)
         return access(self, ref, offsets, mask, *value)
 
     return checked
@@ -50,22 +55,24 @@ def _recording_call(kernel, *, out_shape, interpret=False, **options):
 
     def recording(*refs):
         _records.append(record := refs[-1])
-        record[...] = jnp.where(pl.program_id(0) == 0, -1, record[...])
+        record[...] = jnp.where(pl.program_id(0) == 0, _NONE, record[...])
         try:
             kernel(*refs[:-1])
         finally:
             _records.pop()
 
     def call(*operands):
-        shapes = [*out_shape, out_shape[0].update(shape=(3,), dtype=np.int64)]
+        shapes = [*out_shape, out_shape[0].update(shape=(1,), dtype=np.int64)]
         *results, record = _pallas_call(recording, shapes, interpret=True, **options)(*operands)
-        lax.cond(record[0] >= 0, lambda: jax.debug.callback(_report, record), lambda: None)
+        # A callback's thread may have 64-bit types off.
+        words = lax.bitcast_convert_type(record, np.int32)
+        lax.cond(record[0] != _NONE, lambda: jax.debug.callback(_report, words), lambda: None)
         return results
 
     return call
 
 
-_CHECKED = {name: _checked(name) for name in _ACCESSES}
+_CHECKED = {name: _checked(name) for name in ("load", "store", "add")}
 
 
 @contextlib.contextmanager

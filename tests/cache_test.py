@@ -1,8 +1,10 @@
 """The kernel cache and the compiler, with every fault that a machine may have."""
 
+import contextlib
 import errno
 import importlib.util
 import os
+import pathlib
 import shlex
 import signal
 import stat
@@ -21,8 +23,6 @@ from jaxkern.primitive import route
 
 NOBODY = 65534
 TRIPLE = "print(jk.elementwise(lambda x: 3 * x + 1)(jnp.arange(4.0)).sum())"
-
-needs_root = unittest.skipUnless(os.geteuid() == 0, "only root can give a file away")
 
 
 class CacheTest(machine.TestCase):
@@ -85,8 +85,8 @@ class CacheTest(machine.TestCase):
     @parameterized.named_parameters(
         ("empty", lambda data: b""),
         ("truncated", lambda data: data[: len(data) // 2]),
-        ("zeroed", lambda data: data[:4096] + bytes(4096) + data[8192:]),
-        ("one_bit", lambda data: data[:4200] + bytes([data[4200] ^ 1]) + data[4201:]),
+        ("zeroed", lambda data: data[:1024] + bytes(1024) + data[2048:]),
+        ("one_bit", lambda data: data[:1200] + bytes([data[1200] ^ 1]) + data[1201:]),
     )
     def test_a_damaged_entry_is_replaced(self, damage):
         kernel, want = new_kernel()
@@ -94,7 +94,7 @@ class CacheTest(machine.TestCase):
         entry.write_bytes(damage(entry.read_bytes()))
         self.assertIsNone(store.fetch(self.cache, entry.stem))
         self.assertSame(kernel(X), want)
-        self.assertEqual(store.fetch(self.cache, entry.stem), entry)
+        self.assertEqual(store.fetch(self.cache, entry.stem), entry.read_bytes())
 
     @parameterized.named_parameters(
         ("group_entry", lambda entry: entry.chmod(0o660)),
@@ -108,13 +108,44 @@ class CacheTest(machine.TestCase):
         expose(self.plant_forgery(kernel))
         self.assertSame(kernel(X), want)
 
-    @needs_root
     @parameterized.parameters("entry", "folder")
     def test_what_others_own_is_not_loaded(self, which):
         kernel, want = new_kernel()
         entry = self.plant_forgery(kernel)
-        os.chown(entry if which == "entry" else self.cache, NOBODY, NOBODY)
+        try:
+            os.chown(entry if which == "entry" else self.cache, NOBODY, NOBODY)
+        except OSError:
+            self.skipTest("only root can give a file away, and not in a sandbox")
         self.assertSame(kernel(X), want)
+
+    def test_a_loaded_kernel_outlives_a_change_to_its_file(self):
+        kernel, want = new_kernel()
+        entry = self.plant(kernel)
+        self.remove_compiler()
+        self.assertSame(kernel(X), want)
+        entry.write_bytes(b"")
+        self.assertSame(kernel(X), want)
+
+    def test_a_kernel_takes_few_mappings_and_no_descriptor(self):
+        self.assertWorks()
+        kernel, want = new_kernel()
+        key, descriptors = self.plant(kernel).stem, os.listdir("/proc/self/fd")
+        self.assertSame(kernel(X), want)
+        self.assertBetween(pathlib.Path("/proc/self/maps").read_text().count(key), 1, 3)
+        self.assertEqual(os.listdir("/proc/self/fd"), descriptors)
+
+    def test_kernels_stop_loading_before_the_mappings_run_out(self):
+        (limit := self.folder / "max_map_count").write_text("50\n")
+        self.enterContext(mock.patch.multiple(cache, _MAPPING_LIMIT=limit, _FEW_KERNELS=0))
+        with self.assertRaisesRegex(NotImplementedError, "limit of 50 .*vm.max_map_count"):
+            self.assertWorks()
+
+    def test_an_interrupt_stops_the_compiler_and_its_children(self):
+        self.script_compiler("sleep 600 & echo $! >child; sleep 0.5; kill -INT $PPID; wait")
+        self.assertEqual(self.start(TRIPLE).wait(machine.TIMEOUT), -signal.SIGINT)
+        status = pathlib.Path("/proc", (self.folder / "child").read_text().strip(), "status")
+        with contextlib.suppress(FileNotFoundError):
+            self.assertIn("zombie", status.read_text())
 
     def test_the_folder_cannot_be_swapped_after_its_check(self):
         with store.user_folder() as folder:

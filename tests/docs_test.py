@@ -1,5 +1,6 @@
 """The Python in the README and the docs runs, page by page, and their links lead somewhere."""
 
+import importlib.util
 import pathlib
 import re
 
@@ -20,6 +21,8 @@ class DocsTest(parameterized.TestCase):
     def test_code_runs(self, page):
         names = {"__name__": "page", "jax": jax, "jnp": jnp, "jk": jk}
         for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+            if "import numpyro" in block and not importlib.util.find_spec("numpyro"):
+                self.skipTest("the rest needs the extra jaxkern[libraries]")
             exec(compile(block, page, "exec"), names)
 
     def test_links_resolve(self, page):

@@ -181,6 +181,11 @@ class FindsTest(Checks):
         self.assertEqual(harness.kernel_calls(jk.fuse(norm), *small), 0)
 
     @harness.exhaustive
+    def test_a_few_rows_of_a_large_table_are_left_alone(self):
+        gradient = jax.grad(lambda table, rows: jnp.sum(table[rows] ** 2))
+        args = jax.ShapeDtypeStruct((50_000, 768), np.float32), jnp.arange(256)
+        self.assertNotIn("tables", jk.fuse(gradient).explain(*args))
+
     def test_50_000_equations(self):
         def function(x, w):
             for _ in range(10_000):

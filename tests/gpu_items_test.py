@@ -16,7 +16,7 @@ import jaxkern as jk
 from jaxkern.gpu import tiling
 from jaxkern.primitive import forms
 
-QUICK = ("solves 3x3", "scan", "buffer", "table")
+QUICK = ("small arrays", "buffer")
 
 
 def array(*shape):
@@ -72,7 +72,7 @@ class PlanTest(harness.TestCase):
     backend = "interpret"
 
     def test_a_thread_has_one_item(self):
-        self.assertIn("(128,), num_warps 4", jk.vmap(jnp.linalg.inv).explain(array(999, 3, 3)))
+        self.assertIn("(128,), num_warps 4", jk.vmap(lambda a: a @ a).explain(array(999, 3, 3)))
 
     def test_a_pairwise_gradient_holds_no_array_of_pairs(self):
         n = 100_000

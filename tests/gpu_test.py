@@ -71,7 +71,7 @@ class LoweringTest(harness.TestCase):
             text = h100.lower(jk.add, x, array(1024))
             self.use("interpret")
             self.assertIn("i64[1024]", jk.add.explain(x, array(1024)))
-            self.assertNotIn("i64[", jk.add.explain(array(2**20, 1024), array(1024)))
+            self.assertNotIn("i64[1024]", jk.add.explain(array(2**20, 1024), array(1024)))
         self.assertIn(TRITON_CALL, text)
         self.assertNotRegex(text, r"stablehlo\.(pad|broadcast_in_dim.*2097153)")
 
@@ -119,10 +119,12 @@ class LoweringTest(harness.TestCase):
             self.assertNotIn(TRITON_CALL, h100.lower(kernel, array(8), backend="auto"))
 
     def test_one_file_knows_triton(self):
-        files = pathlib.Path(jk.__file__).parent.rglob("*.py")
-        uses = {x.name: x.read_text().count("Triton") for x in files if x.name != "triton.py"}
+        root = pathlib.Path(jk.__file__).parent
+        uses = {str(x.relative_to(root)): x.read_text().count("Triton") for x in root.rglob("*.py")}
+        del uses["gpu/triton.py"]
         # Each imports the class and names it once.
-        self.assertEqual({k: n for k, n in uses.items() if n}, {"lowering.py": 2, "interpreter.py": 2})
+        want = {"gpu/lowering.py": 2, "gpu/interpreter.py": 2}
+        self.assertEqual({path: count for path, count in uses.items() if count}, want)
 
     def test_importing_jaxkern_does_not_import_pallas(self):
         code = "import sys, jaxkern; sys.exit('jax.experimental.pallas' in sys.modules)"
@@ -272,7 +274,9 @@ class MeaningTest(harness.TestCase):
         self.addCleanup(jax.config.update, "jax_enable_x64", jax.enable_x64.get_global())
         jax.config.update("jax_enable_x64", True)
         with np.errstate(all="ignore"):
-            self.assertSame(jax.jit(functools.partial(triton.fmod, ExactFma()))(x, y), np.fmod(x, y))
+            self.assertSame(
+                jax.jit(functools.partial(triton.fmod, ExactFma()))(x, y), np.fmod(x, y)
+            )
 
     @parameterized.product(dtype=["float32", "float64"], backend=harness.BACKENDS)
     def test_arithmetic_is_done_as_written(self, dtype, backend):

@@ -66,6 +66,8 @@ def build(function, *operands, backend="native", name=_NAME, capability=(9, 0), 
     """The executable, from XLA's own Triton and the toolkit's ptxas."""
     sharding = _sharding(name, capability)
     types = jax.eval_shape(lambda *args: args, *operands)
-    placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), types)
+    placed = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), types
+    )
     with _targeted(backend, name):
         return jax.jit(function, **jit_options).lower(*placed).compile()

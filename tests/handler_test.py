@@ -88,6 +88,7 @@ class OtherProcessTest(machine.TestCase):
             from jax.experimental import serialize_executable as executables
             file, x = pathlib.Path("executable"), np.ones(3, np.float32)
             if file.exists():
+                jk.add(x, x)
                 try:
                     print(executables.deserialize_and_load(*pickle.loads(file.read_bytes()))(x, x))
                 except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -99,23 +100,25 @@ class OtherProcessTest(machine.TestCase):
         self.python(code)
         self.assertIn("cannot run hypot(): its code is not loaded", self.python(code))
 
-    def test_an_ffi_mismatch_fails_the_import_and_leaves_jax_working(self):
+    def test_a_jaxlib_that_refuses_the_handler_gives_a_fallback(self):
+        # A handler that answers no question is refused, as one of an unknown version is.
         code = """
-            import pathlib, re, jax
-            header = pathlib.Path("xla/ffi/api/c_api.h")
-            text = (jax.ffi.include_dir() / header).read_text()
-            header.parent.mkdir(parents=True)
-            header.write_text(re.sub(r"(define XLA_FFI_API_MINOR) \\d+", r"\\1 2", text))
-            jax.ffi.include_dir = lambda: "."
-            jax.ffi.register_ffi_target = lambda *_, **__: print("registered")
-            try:
-                import jaxkern
-            except ImportError as error:
-                print(error)
-            print(jax.numpy.arange(4).sum())
+            import ctypes, importlib.util, pathlib, sys, warnings
+            import jax
+            folder = pathlib.Path(importlib.util.find_spec("jaxkern").origin).parent
+            spec = importlib.machinery.PathFinder.find_spec("jaxkern._runtime", [str(folder)])
+            runtime = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(runtime)
+            mute = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda frame: None)
+            runtime.handler, runtime.ffi_version = lambda: jax.ffi.pycapsule(mute), (0, 0)
+            import jaxkern as jk
+            with warnings.catch_warnings(record=True) as caught:
+                print(jk.add(jax.numpy.arange(4), 1).sum(), jk.multiply(2, 3))
+            print(*(x.message for x in caught))
         """
         self.assertRegex(
-            self.python(code, prelude=""), r"^jaxkern was built for .* jaxlib has 0\.2\..*\n6$"
+            self.python(code, prelude="", JAXKERN_BACKEND="auto"),
+            r"^10 6\nadd\(\) runs as plain XLA.* FFI 0\.0.*build jaxkern again[^(]*$",
         )
 
     def test_memory_is_flat_over_100_000_calls(self):

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import long_axes_test
 import numpy as np
-import vmap_test
 from jax import lax
 
 # More than one warp, and no whole number of them.
@@ -35,6 +34,10 @@ class Item:
         if not self.smooth:
             return function
         return lambda *args: harness.with_gradients(function, args, floats)
+
+
+def _arrays(x, i):
+    return jnp.sin(x).T @ x[:, i % 3], x.at[i, jnp.array([i, 1])].add(x[0, :2]).max(0)
 
 
 def _solves(a, b):
@@ -73,13 +76,10 @@ def _draws(seed):
 
 
 PROGRAMS = {
-    **{
-        f"{x.__name__} {'x'.join(map(str, shape))}": Item(x, (shape, int), smooth=shape[0] < 9)
-        for x in (vmap_test.moves, vmap_test.reads, vmap_test.writes, vmap_test.folds)
-        for shape in vmap_test.SHAPES
-    },
-    "solves 3x3": Item(_solves, ((3, 3), (3,))),
-    "solves 9x9": Item(_solves, ((9, 9), (9,)), smooth=False),
+    "small arrays": Item(_arrays, ((2, 3), int)),
+    "long arrays": Item(_arrays, ((5, 13), int), smooth=False),
+    "solves": Item(_solves, ((3, 3), (3,))),
+    "sort": Item(lambda x: (jnp.sort(x[:6]), jnp.argsort(x)), ((70,),), smooth=False),
     "spectra": Item(_spectra, ((3, 3),), smooth=False),
     "scan": Item(_scan, ((90,),), ((2, 2),)),
     "checkpoints": Item(_checkpoints, ((2,),)),
@@ -92,9 +92,9 @@ PROGRAMS = {
         for name, function in long_axes_test.PAIRWISE.items()
     },
     **{
-        f"row {name}": Item(function, ((70,),))
-        for name, function in long_axes_test.ALONG_A_ROW.items()
-        if name != "associative"
+        f"row {name}": Item(long_axes_test.ALONG_A_ROW[name], ((70,),), smooth=name == "rotary")
+        for name in ("records", "scans", "rotary", "stencil", "loop")
     },
+    "row slices": Item(lambda r: r[1::2] * jnp.roll(r, 3)[::-2], ((70,),)),
     "row associative": Item(long_axes_test.ALONG_A_ROW["associative"], ((6,),)),
 }

@@ -176,6 +176,20 @@ class ArraysTest(Checks):
         args = x, grid, self.normal(300, F64), self.normal((30, 20), F64)
         self.assertAsJax(function, *args, in_axes=(0, None, None, None), eps=1024)
 
+    def test_the_gradient_of_a_table_that_is_read_in_another_shape(self):
+        def function(i, table):
+            return table.reshape(6, 5, 10).transpose(2, 0, 1)[i, 1 - i, 2 * i] ** 2
+
+        args = np.arange(-4, 15), self.normal((20, 15), F64)
+        self.assertAsJax(function, *args, in_axes=(0, None))
+        gradient = jax.grad(lambda table: jk.vmap(function, (0, None))(args[0], table).sum())
+        if self.backend == "native":
+            self.assertNotIn("clear(", jk.explain(gradient, jnp.asarray(args[1])))
+
+    def test_an_item_pays_only_for_the_entries_of_a_table_that_it_reads(self):
+        gradient = jax.grad(lambda table: jk.vmap(lambda i: table[i] ** 2)(jnp.arange(99)).sum())
+        self.assertIn("an item in each lane", jk.explain(gradient, jnp.ones(5000)))
+
     def test_every_type_in_memory(self):
         dtypes = [
             "bool",

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 _ROOT = Path(__file__).resolve().parents[1]
@@ -28,25 +29,32 @@ def main(pattern: str = "") -> None:
     with tempfile.TemporaryDirectory() as folder:
         # XLA reads these when it starts its first device.
         os.environ.update(h100.dumping_ptx(folder))
+        # The callback of a run-time check lowers only where there is a GPU.
+        os.environ["EQX_ON_ERROR"] = "nan"
         import jax
 
         import jaxkern as jk
         from benchmarks.programs import cases, compiling
 
         jax.config.update("jax_platforms", "cpu")
-        print("| program | registers of each kernel | bytes spilled |\n| --- | --- | --- |")
-        chosen = {x.program: x for x in reversed(cases.CASES) if re.search(pattern, x.name)}
-        for case in (x for x in reversed(chosen.values()) if not x.missing_library):
+        print("| program | registers of each kernel | bytes spilled | compile, s |")
+        print("| --- " * 4 + "|")
+        chosen: dict[str, cases.Case] = {}
+        for case in cases.CASES:
+            if re.search(pattern, case.name) and not case.missing_library:
+                chosen.setdefault(case.program, case)
+        for case in chosen.values():
             function, args = compiling.function_of(case, case.program, getattr(jk, case.twin))
+            start = time.perf_counter()
             h100.build(function, *args)
-            used = []
+            seconds, used = time.perf_counter() - start, []
             for path in sorted(Path(folder).glob("*.ptx")):
                 if ".entry jaxkern_" in path.read_text():
                     used.append(_usage(toolkit, path))
                 path.unlink()
             if used:
                 columns = (", ".join(map(str, x)) for x in zip(*used, strict=True))
-                print("|", " | ".join([case.title, *columns]), "|", flush=True)
+                print("|", " | ".join([case.title, *columns, f"{seconds:.0f}"]), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,11 @@ def jaxkern(case: Case) -> Run:
     return _module("compiling").with_jaxkern(case)()
 
 
+def fused(case: Case) -> Run | None:
+    """Part of a fused program stays with XLA, so it depends on the JAX version as XLA does."""
+    return jaxkern(case) if case.twin == "fuse" else None
+
+
 def xla(case: Case) -> Run:
     return _module("compiling").with_xla(case)()
 

@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,8 @@ def _contenders(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
     found = {OURS: {"factory": "programs.jaxkern"}, XLA: {"factory": "programs.xla"}}
     if options.newest_jax:
         found[f"{XLA}, newest"] = {"factory": "programs.xla", "python": options.newest_jax}
+        if not subprocess.run([options.newest_jax, "-c", "import jaxkern"]).returncode:
+            found[measure.OURS_NEWEST] = {"factory": "programs.fused", "python": options.newest_jax}
     if options.gpu:
         return found
     if importlib.util.find_spec("numba"):
@@ -66,7 +69,7 @@ def _contenders(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
         found[_KEOPS] = {"factory": "programs.keops"}
     if importlib.util.find_spec("torch"):
         found[measure.TORCH] = {"factory": "programs.torch"}
-    return {name: how for name, how in found.items() if name not in options.skip}
+    return {name: how for name, how in found.items() if not name.startswith(tuple(options.skip))}
 
 
 def main() -> None:

@@ -1,6 +1,10 @@
 // jaxkern._runtime: what Python needs from the runtime.
 #include <pybind11/pybind11.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "handler.h"
 #include "memory.h"
 #include "registry.h"
@@ -12,7 +16,10 @@ namespace {
 // The instruction sets that this CPU runs, best first.
 py::tuple simd_targets() {
 #if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+  // Clang 14's __builtin_cpu_supports does not know F16C.
+  unsigned eax, ebx, ecx, edx;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
                     __builtin_cpu_supports("bmi2");
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
@@ -28,10 +35,12 @@ py::tuple simd_targets() {
 
 }  // namespace
 
-PYBIND11_MODULE(_runtime, module) {
+// The registry has its own lock, and the only other state is atomic or belongs to one thread.
+PYBIND11_MODULE(_runtime, module, py::mod_gil_not_used()) {
   module.attr("ffi_version") = py::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.def("handler", [] { return py::capsule(reinterpret_cast<void*>(&jaxkern_handler)); });
   module.def("load_kernel", &jk::load_kernel);
+  module.def("load_copy", &jk::load_copy);
   module.def("is_loaded", [](const std::string& key) { return jk::find_kernel(key) != nullptr; });
   module.def("enable_huge_pages", &jk::enable_huge_pages);
   module.def("simd_targets", &simd_targets);

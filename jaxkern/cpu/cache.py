@@ -1,5 +1,6 @@
 """From a kernel's source to loaded code: prebuilt, else cached, else compiled now."""
 
+import contextlib
 import functools
 import hashlib
 import tempfile
@@ -10,6 +11,10 @@ from pathlib import Path
 from jaxkern import _runtime
 from jaxkern.cpu import compiler, store
 from jaxkern.errors import UnsupportedHere
+
+_MAPPING_LIMIT = Path("/proc/sys/vm/max_map_count")
+# Fewer kernels than this are not why mappings run out. Past it, they leave some to the others.
+_FEW_KERNELS, _SHARE_OF_MAPPINGS = 1000, 0.9
 
 _locks: dict[str, threading.Lock] = {}
 
@@ -43,39 +48,57 @@ def load(source: str) -> str:
     """Makes the kernel known to the handler, and returns its key."""
     plain = key_of(source, compiler.target())
     with _locks.setdefault(plain, threading.Lock()):
-        if _runtime.is_loaded(plain) or _loads(plain, store.prebuilt(plain)):
+        if _runtime.is_loaded(plain) or _loads_prebuilt(plain):
             return plain
         key = key_of(source, compiler.target(), compiler.users_flags())
         if not _runtime.is_loaded(key):
+            _check_mappings()
             with store.user_folder() as folder:
-                if not (folder and _loads(key, store.fetch(folder, key))):
+                if not (folder and _loads_cached(key, folder)):
                     _compile(source, key, folder)
     return key
 
 
-def _loads(key: str, library: Path | None) -> bool:
-    if library is None:
-        return False
-    try:
-        _runtime.load_kernel(key, bytes(library), _symbol(key))
-    except RuntimeError:
-        # Another process has just evicted it, or its file system is mounted noexec.
-        return False
-    return True
+def _loads_prebuilt(key: str) -> bool:
+    # The package's file system may be mounted noexec.
+    with contextlib.suppress(RuntimeError):
+        if library := store.prebuilt(key):
+            _runtime.load_kernel(key, bytes(library), _symbol(key))
+    return _runtime.is_loaded(key)
+
+
+def _loads_cached(key: str, folder: Path) -> bool:
+    """From a copy: another host that shares the folder may replace the file."""
+    with contextlib.suppress(RuntimeError):
+        if library := store.fetch(folder, key):
+            _runtime.load_copy(key, library, _symbol(key))
+    return _runtime.is_loaded(key)
+
+
+def _check_mappings() -> None:
+    """A kernel is never unloaded, and a process that runs out of mappings crashes."""
+    if len(_locks) < _FEW_KERNELS:
+        return
+    limit = int(_MAPPING_LIMIT.read_text())
+    if Path("/proc/self/maps").read_bytes().count(b"\n") > _SHARE_OF_MAPPINGS * limit:
+        raise UnsupportedHere(
+            f"this process has loaded so many kernels that it is near its limit of {limit:,} "
+            "memory mappings",
+            "pass the values that vary as operands, or raise the sysctl vm.max_map_count",
+        )
 
 
 def _compile(source: str, key: str, folder: Path | None) -> None:
-    target = compiler.target()
     try:
         with tempfile.TemporaryDirectory(prefix="jaxkern-", ignore_cleanup_errors=True) as scratch:
-            library = Path(scratch, f"{key}.so")
-            compiler.build(_exported(source, key), target, library)
-            if folder:
-                store.put(folder, key, library.read_bytes())
-            if not (folder and _loads(key, store.fetch(folder, key))):
-                _runtime.load_kernel(key, bytes(library), _symbol(key))
+            path = Path(scratch, f"{key}.so")
+            compiler.build(_exported(source, key), compiler.target(), path)
+            library = path.read_bytes()
+        _runtime.load_copy(key, library, _symbol(key))
     except (OSError, RuntimeError) as error:
         raise UnsupportedHere(
             f"its code cannot be built and loaded ({error})",
-            "check CXX, and set TMPDIR to a folder where programs can be written and run",
+            "check CXX, and set TMPDIR to a folder that can be written",
         ) from error
+    if folder:
+        store.put(folder, key, library)

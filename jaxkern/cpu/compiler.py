@@ -7,6 +7,7 @@ import itertools
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -17,9 +18,12 @@ from jaxkern.errors import BadSetting, OurFault, UnsupportedHere
 _PACKAGED = Path(__file__).with_name("include")
 INCLUDE = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "csrc"
 
+# A library would take four, and a process has a limited number.
+_TWO_MAPPINGS = "-Wl,-z,noseparate-code,-z,norelro"
 _FLAGS = (
     *("-std=c++17", "-O2", "-shared", "-fPIC", "-nostdlib", "-fno-exceptions", "-s", "-pipe"),
     "-fvisibility=hidden",
+    _TWO_MAPPINGS,
     # These come after the words of CXX, and so undo a -ffast-math there.
     *("-fno-fast-math", "-fno-unsafe-math-optimizations", "-fno-finite-math-only"),
     # Integers wrap, and the user's a * b + c rounds twice.
@@ -31,6 +35,7 @@ _ITEMS_HEADER, _ITEM_FLAGS = (
     "kernel/items.h",
     ("-fno-tree-ter", "-Wno-ignored-optimization-argument"),
 )
+_FOR_ZIG = {"-march=x86-64": "-march=x86_64", _TWO_MAPPINGS: "-Wl,-z,norelro"}
 _SHOWN_OUTPUT = 4000
 # Each names its baseline, because a compiler's default may be more than that: zig's is this CPU.
 _SSE2 = ("-march=x86-64",)
@@ -106,20 +111,30 @@ def _run(source: str, target: str, library: Path) -> str | None:
     command = [*find(), *flags(target), f"-I{INCLUDE}", str(file), "-o", str(library)]
     command += _ITEM_FLAGS if _ITEMS_HEADER in source else ()
     if Path(command[0]).name == "zig":
-        command = ["-march=x86_64" if word == "-march=x86-64" else word for word in command]
-    # Left alone, zig needs a home and keeps a second, unbounded cache there.
-    scratch = dict.fromkeys(["ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"], str(library.parent))
-    done = subprocess.run(
+        command = [_FOR_ZIG.get(word, word) for word in command]
+    # Left alone, zig needs a home and keeps a second, unbounded cache there. And a compiler that
+    # is killed leaves its temporary files.
+    folders = ("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR", "TMPDIR")
+    scratch = dict.fromkeys(folders, str(library.parent))
+    with subprocess.Popen(
         command,
         env=os.environ | scratch,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         errors="replace",
-    )
-    if not done.returncode and library.exists():
+        process_group=0,
+    ) as process:
+        try:
+            output, _ = process.communicate()
+        except BaseException:
+            # The command is only a driver. The compiler proper is its child.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise
+    if not process.returncode and library.exists():
         return None
     return (
-        f"the compiler failed with status {done.returncode}:\n"
-        f"$ {shlex.join(command)}\n{done.stdout[:_SHOWN_OUTPUT]}"
+        f"the compiler failed with status {process.returncode}:\n"
+        f"$ {shlex.join(command)}\n{output[:_SHOWN_OUTPUT]}"
     )

@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxkern import _runtime, config
-from jaxkern.cpu import cache, compiler, tuning
+from jaxkern.cpu import cache, compiler, handler, tuning
 from jaxkern.cpu.emit_items import Spacing, emit_items, passed_tables
 from jaxkern.cpu.emit_rows import emit_rows
 from jaxkern.errors import NotARow, UnsupportedHere
@@ -23,30 +21,10 @@ from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Flags, Layout, Program, per_program
 from jaxkern.ir.graph import Graph, Shape
 
-TARGET = "jaxkern"
-
 # Lanes take the last axis, whose items are neighbours, if it has at least this many.
 _LONG_RUN = 32
 # A kernel of elements or rows has its tables in its source, up to this many entries.
 _LONGEST_TABLE = 10_000
-
-
-def register() -> None:
-    _check_ffi_version()
-    _runtime.enable_huge_pages(config.huge_pages())
-    jax.ffi.register_ffi_target(TARGET, _runtime.handler(), platform="cpu")
-
-
-def _check_ffi_version() -> None:
-    """Registering a handler that is too new for jaxlib would stop JAX's whole CPU back end."""
-    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
-    major, minor = map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header))
-    built_major, built_minor = _runtime.ffi_version
-    if built_major != major or built_minor > minor:
-        raise ImportError(
-            f"jaxkern was built for XLA's FFI {built_major}.{built_minor}, but this jaxlib has "
-            f"{major}.{minor}. Build jaxkern again here, with pip's --no-build-isolation."
-        )
 
 
 def source_of(call: Call, operands: Sequence[Any] = ()) -> str:
@@ -85,7 +63,7 @@ def _lower(
     ctx: mlir.LoweringRuleContext, *args: Any, call: Call, key: str, shape: Shape, axes: Shape
 ) -> Any:
     operands = ctx.avals_in[: len(call.operand_leads)]
-    rule = jax.ffi.ffi_lowering(TARGET, operand_output_aliases=call.aliases(operands))
+    rule = jax.ffi.ffi_lowering(handler.TARGET, operand_output_aliases=call.aliases(operands))
     arrays = {"shape": np.array(shape, np.int64), "axes": np.array(axes, np.int64)}
     return rule(ctx, *args, key=key, name=call.program.name, **arrays)
 
@@ -103,6 +81,7 @@ def _custom_call(name: str) -> Primitive:
 
 
 def launch(call: Call, operands: Sequence[Any]) -> Launch:
+    handler.require()
     graph = graph_of(call, "cpu")
     has_long_table = any(x.attr.values.size > _LONGEST_TABLE for x in passed_tables(graph))
     if call.has_arrays or has_long_table:
@@ -143,4 +122,5 @@ def _launch_items(call: Call, graph: Graph, operands: Sequence[Any]) -> Launch:
     return Launch(run, f"C++ on CPU ({compiler.target()})", lambda: source)
 
 
-register()
+_runtime.enable_huge_pages(config.huge_pages())
+handler.register_if_safe()

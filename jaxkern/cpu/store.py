@@ -30,9 +30,8 @@ def sealed(name: str, library: bytes) -> bytes:
     return library + hashlib.sha256(name.encode() + library).digest()
 
 
-def _is_intact(path: Path) -> bool:
-    content = path.read_bytes()
-    return content == sealed(path.name, content[:-_DIGEST_BYTES])
+def _is_intact(name: str, content: bytes) -> bool:
+    return content == sealed(name, content[:-_DIGEST_BYTES])
 
 
 def prebuilt(key: str) -> Path | None:
@@ -51,7 +50,7 @@ def _index(folder: Path) -> dict[str, str]:
 @functools.cache
 def _verified(path: Path) -> Path | None:
     with contextlib.suppress(OSError):
-        return path if _is_intact(path) else None
+        return path if _is_intact(path.name, path.read_bytes()) else None
     return None
 
 
@@ -92,18 +91,19 @@ def _report(folder: str | None, problem: str) -> None:
     )
 
 
-def fetch(folder: Path, key: str) -> Path | None:
+def fetch(folder: Path, key: str) -> bytes | None:
     """The entry, if it is whole and no other user could have written it."""
     path = folder / f"{key}.so"
     try:
         status = path.lstat()
-        if not (stat.S_ISREG(status.st_mode) and _is_private(status) and _is_intact(path)):
+        if not (stat.S_ISREG(status.st_mode) and _is_private(status)):
             return None
+        content = path.read_bytes()
     except OSError:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)
-    return path
+    return content if _is_intact(path.name, content) else None
 
 
 def put(folder: Path, key: str, library: bytes) -> None:

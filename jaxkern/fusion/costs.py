@@ -68,6 +68,8 @@ _PRICES = {name: price for names, price in _KINDS.items() for name in names}
 _BYTE, _FAR_BYTE, _FAR = 0.02, 0.2, 32 << 20
 # A byte of an item's own array, which is transposed into lanes.
 _TRANSPOSED_BYTE = 0.06
+# An entry of a table that the items add to. Two threads keep it as a double each, in new pages.
+_SUM, _SUM_BYTES = 4, 16
 _SMALL_PRODUCT = 1.0
 _CALL = 3000
 # A kernel's figures are for this many lanes, in all threads.
@@ -203,7 +205,9 @@ def estimate(cut: Cut, flow: Flow, readers: dict[Var, list[Step]]) -> Estimate:
         max(_share_read(x.var, readers.get(x.var, ())) for x in cut.results) if cut.results else 0
     )
     ours += sum(2 * _bytes(size) for size in copies)
-    return Estimate(wanted * (_xla(cut.whole) + shared), ours, sum(copies))
+    sums = sum(x.var.size for x in cut.results if x.is_summed and x.own and not is_row)
+    xla = wanted * (_xla(cut.whole) + shared)
+    return Estimate(xla, ours + _SUM * sums, sum(copies) + _SUM_BYTES * sums)
 
 
 def _repeats(result: Port, items: int) -> int:

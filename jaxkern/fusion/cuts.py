@@ -240,7 +240,7 @@ def _params(step: Step) -> dict[str, Any]:
     elif is_control(step):
         bodies = [
             jaxprs.trace(
-                lambda *args, body=body: _run(body, args),  # type: ignore[misc]
+                lambda *args, body=body: _run(body, args),
                 [jaxprs.bare(x.aval, x.shape) for x in body.inputs],
             )
             for body in step.bodies

@@ -17,7 +17,7 @@ from jaxkern.gpu.machine import Machine
 from jaxkern.gpu.task import Output
 from jaxkern.gpu.tiling import Tiling
 from jaxkern.ir.graph import Node
-from jaxkern.ir.ops import F64, Op
+from jaxkern.ir.ops import Op
 
 
 def run(machine: Machine, call: Call, tilings: Sequence[Tiling], *operands: Array) -> list[Array]:
@@ -91,7 +91,7 @@ def _buffer(machine: Machine, tiling: Tiling, output: Output) -> jax.ShapeDtypeS
     partials = tiling.partials(output)
     dtype = output.dtype if partials == 1 else output.node.dtype
     # A long run of additions would lose float32's digits, and show its order.
-    dtype = F64 if output.is_shared else dtype
+    dtype = np.dtype(np.float64) if output.is_shared else dtype
     return _struct(machine, partials * math.prod(_shape(output)), dtype)
 
 

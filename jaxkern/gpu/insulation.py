@@ -32,17 +32,24 @@ def settings(machine: Machine) -> Iterator[None]:
 
 
 def insulated(
-    machine: Machine, function: Callable[..., Sequence[jax.Array]], results: Sequence[Any], *operands: jax.Array
+    machine: Machine,
+    function: Callable[..., Sequence[jax.Array]],
+    results: Sequence[Any],
+    *operands: jax.Array,
 ) -> list[jax.Array]:
     """Calls `function` under `settings`, on arrays whose types say nothing of any mesh."""
-    return _insulated_p.bind(*operands, machine=machine, function=function, results=tuple(map(_bare, results)))
+    return _insulated_p.bind(
+        *operands, machine=machine, function=function, results=tuple(map(_bare, results))
+    )
 
 
 def _bare(x: Any) -> ShapedArray:
     return ShapedArray(x.shape, x.dtype)
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *args: Any, machine: Machine, function: Any, results: Any) -> Any:
+def _lower(
+    ctx: mlir.LoweringRuleContext, *args: Any, machine: Machine, function: Any, results: Any
+) -> Any:
     bare = ctx.replace(avals_in=list(map(_bare, ctx.avals_in)))
     with settings(machine):
         return mlir.lower_fun(function, multiple_results=True)(bare, *args)

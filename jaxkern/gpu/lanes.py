@@ -116,7 +116,7 @@ class Lanes:
             return settled(results if region.test else [carry[0], *results])
 
         if node.op is Op.WHILE:
-            return lax.while_loop(lambda carry: self._any(carry[0]), step, settled(args))[1:]
+            return self.machine.repeat(lambda carry: self._any(carry[0]), step, settled(args))[1:]
         first = node.args[0]
         count = first.attr if first.op is Op.CONST else self._most(args[0])
         return lax.fori_loop(

@@ -2,14 +2,16 @@
 
 import abc
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from jax import Array
 
 from jaxkern.ir.graph import Node, Shape
 from jaxkern.ir.ops import Op
+
+T = TypeVar("T")
 
 
 class Machine(abc.ABC):
@@ -47,6 +49,10 @@ class Machine(abc.ABC):
     @abc.abstractmethod
     def barrier(self) -> None:
         """Orders a block's accesses. Without one, a lane need not see even its own stores."""
+
+    @abc.abstractmethod
+    def repeat(self, test: Callable[[T], Array], step: Callable[[T], T], start: T) -> T:
+        """As `lax.while_loop`."""
 
     @abc.abstractmethod
     def constant(self, shape: Shape, value: np.generic) -> Array:

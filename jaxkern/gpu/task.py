@@ -74,7 +74,9 @@ def whole(call: Call, graph: Graph, operands: Sequence[Layout]) -> Task:
             dtype = node.dtype if port.dtype.kind == "c" else port.dtype
             output = Output((i, part), node, dtype, layout.domain, folded, per_row=port.per_row)
             if port.shape:
-                output = dataclasses.replace(output, folded=(), layout=layout, is_shared=bool(folded))
+                output = dataclasses.replace(
+                    output, folded=(), layout=layout, is_shared=bool(folded)
+                )
             outputs.append(output)
     read = [*graph.nodes(), *(x.args[0] for x in flattened(graph.nodes()) if x.op is Op.LOAD)]
     layouts = {x: operands[x.attr.port] for x in read if x.op is Op.INPUT}

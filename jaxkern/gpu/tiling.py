@@ -23,7 +23,7 @@ _VECTOR_BYTES = 16
 _PER_THREAD = 8
 # Up to this cost a kernel waits on memory.
 _CHEAP = 200
-# (cost, elements for each thread). Each has its own code and registers, so costly maths takes fewer.
+# (cost, elements for each thread). Each has its own code, so costly maths takes fewer.
 _FEWER_PER_THREAD = ((1000, 1), (_CHEAP, 4))
 # Past this much scratch, blocks take several tiles each, and reuse theirs.
 _AMPLE_SCRATCH = 1 << 30

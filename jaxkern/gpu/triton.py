@@ -18,7 +18,7 @@ from jax import Array, lax
 
 from jaxkern.errors import UnsupportedHere
 from jaxkern.gpu.folds import anywhere
-from jaxkern.gpu.machine import Machine
+from jaxkern.gpu.machine import Machine, T
 from jaxkern.gpu.values import bits, like, where, word
 from jaxkern.ir.graph import Node, Shape
 from jaxkern.ir.ops import BOOL, F32, I32, MATHS, Op
@@ -93,6 +93,14 @@ class Triton(Machine):
 
     def barrier(self) -> None:
         self._api.debug_barrier()
+
+    def repeat(self, test: Callable[[T], Array], step: Callable[[T], T], start: T) -> T:
+        """Triton can crash if only the test reads a carry, unless that is a scalar and the last."""
+
+        def tested(carry: T) -> tuple[T, Array]:
+            return carry, test(carry)
+
+        return lax.while_loop(lambda x: x[1], lambda x: tested(step(x[0])), tested(start))[0]
 
     def constant(self, shape: Shape, value: np.generic) -> Array:
         return _literal(shape, value)
@@ -231,7 +239,7 @@ def fmod(m: Triton, x: Array, y: Array) -> Array:
     first = step(rest, divisor)
     usable = lax.bitwise_and(unfinished(rest), lax.lt(_magnitude(first), divisor))
     rest = lax.select(usable, first, rest)
-    rest = lax.while_loop(lambda rest: anywhere(m, unfinished(rest)), scaled_step, rest)
+    rest = m.repeat(lambda rest: anywhere(m, unfinished(rest)), scaled_step, rest)
     rest = _magnitude(lax.select(lax.lt(rest, like(x, 0)), lax.add(rest, divisor), rest))
     sign = lax.bitwise_xor(bits(x), bits(size))
     return lax.bitcast_convert_type(lax.bitwise_or(bits(rest), sign), x.dtype)

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
 
 from jaxkern import kernel
 from jaxkern.frontend.jaxprs import has_64_bits
@@ -29,11 +30,19 @@ def _in_full_precision(function: Callable[..., Any]) -> Callable[..., Any]:
     return traced
 
 
-def elementwise(function: Callable[..., Any]) -> kernel.Kernel:
+class BinaryOp(Protocol):
+    """How a caller's type checker sees a built-in, whose definition takes only JAX's scalars."""
+
+    def __call__(self, x: ArrayLike, y: ArrayLike, /, *, donate: bool = False) -> Array: ...
+
+    def explain(self, /, *operands: Any, **keywords: Any) -> str: ...
+
+
+def elementwise(function: Binary) -> BinaryOp:
     return kernel.elementwise(_in_full_precision(function))
 
 
-def rowwise(function: Callable[..., Any]) -> kernel.Kernel:
+def rowwise(function: Callable[..., Any]) -> kernel.Kernel[..., Array]:
     return kernel.rowwise(_in_full_precision(function))
 
 

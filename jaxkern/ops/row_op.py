@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, ParamSpec, Self
 
 import jax
 from jax import Array
@@ -12,11 +12,13 @@ from jaxkern import operands, reports
 
 _STATIC = ("axis", "keepdims", "donate")
 
+P = ParamSpec("P")
 
-class RowOp:
+
+class RowOp(Generic[P]):
     """Jits a function that calls a row kernel, and gives it a kernel's `explain` and checks."""
 
-    def __init__(self, function: Callable[..., Array]) -> None:
+    def __init__(self, function: Callable[P, Array]) -> None:
         functools.update_wrapper(self, function)
         self._name = function.__name__
         self._signature = inspect.signature(function)
@@ -30,7 +32,7 @@ class RowOp:
         static = [name for name in _STATIC if name in self._signature.parameters]
         self._jitted = jax.jit(checked, static_argnames=static)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Array:
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Array:
         try:
             return self._jitted(*args, **kwargs)
         except (TypeError, ValueError):
@@ -39,6 +41,10 @@ class RowOp:
                 raise
         args, kwargs = operands.with_arrays((args, kwargs))
         return self(*args, **kwargs)
+
+    def __get__(self, owner: Any, kind: type | None = None) -> Self:
+        """With this, `help` takes it for a function."""
+        return self
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """Which back end would run this call, why, and the generated source."""

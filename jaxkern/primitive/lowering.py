@@ -23,7 +23,7 @@ def _devices(axis_context: Any) -> int:
 
 def site_of(platform: str, ctx: mlir.LoweringRuleContext) -> route.Site:
     module = ctx.module_context
-    devices = module.backend.local_devices() if module.backend and platform == "cuda" else ()
+    devices = module.backend.devices() if module.backend and platform == "cuda" else ()
     return route.Site(
         platform,
         _devices(module.axis_context),

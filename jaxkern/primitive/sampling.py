@@ -5,6 +5,7 @@ Its results' axes join the domain, and the program takes its position along each
 Neighbouring lanes then read neighbouring entries, and nothing is transposed.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from itertools import compress
@@ -14,6 +15,7 @@ import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 
+from jaxkern.errors import Unsupported
 from jaxkern.frontend import gain, jaxprs
 from jaxkern.frontend.expand import graph_of
 from jaxkern.frontend.launch import Launch
@@ -69,6 +71,15 @@ def _is_cheap(call: Call, platform: str) -> bool:
     return not Memory(graph).scratch() and cost(graph.nodes()) <= limit
 
 
+def _adds_few_terms(call: Call, platform: str) -> bool:
+    """The gradient of a table is as long as the table, but an item adds to little of it."""
+    summed = compress(call.program.output_shapes, call.really_summed)
+    with contextlib.suppress(Unsupported):
+        entries = sum(map(math.prod, summed))
+        return bool(entries) and cost(graph_of(call, platform).nodes()) < entries
+    return False
+
+
 def _launch_for(launch: Launcher, call: Call, operands: Sequence[Any], shape: Shape) -> Launch:
     ones, rank = (1,) * len(shape), len(call.shape) + len(shape)
 
@@ -96,6 +107,8 @@ def entry_in_each_lane(
     if any(x.before and math.prod(x.domain) > 1 for x in call.operand_layouts(operands)):
         return None
     if not all(_is_cheap(_call_for(call, shape), platform) for shape in shapes):
+        return None
+    if _adds_few_terms(call, platform):
         return None
     launches = {shape: _launch_for(launch, call, operands, shape) for shape in shapes}
 

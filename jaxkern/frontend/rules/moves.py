@@ -1,12 +1,13 @@
 """Primitives that move entries to places that are known."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxkern.frontend import axes, elements, indices, rows
-from jaxkern.frontend.arrays import Array, Filled, Lazy, Stored, Writes
+from jaxkern.frontend.arrays import Array, Filled, Lazy, Sparse, Stored, Writes
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import Element, lane_dtype
 from jaxkern.frontend.indices import Index, Position
@@ -92,7 +93,40 @@ def _reshape(scope: Scope, step: Step, x: Array) -> Array:
                 result[order[d]] = i
         return tuple(result)
 
-    return scope.view(step.output, x, source)
+    def target(index: Index) -> Index:
+        result: list[Position] = [0] * len(new)
+        for before, after in groups:
+            flat = indices.ravel(
+                b, [index[order[d]] for d in before], tuple(old[d] for d in before)
+            )
+            places = indices.unravel(b, flat, tuple(new[d] for d in after))
+            for d, i in zip(after, places, strict=True):
+                result[d] = i
+        return tuple(result)
+
+    return _rearranged(scope, step, x, source, target)
+
+
+def _rearranged(
+    scope: Scope,
+    step: Step,
+    x: Array,
+    source: Callable[[Index], Index],
+    target: Callable[[Index], Index],
+) -> Array:
+    """A view that moves each entry once. A table's gradient stays as few terms as it was."""
+    view = scope.view(step.output, x, source)
+    if not isinstance(x, Sparse) or scope.is_unrolled(x):
+        return view
+
+    def moved(term: Writes) -> Writes:
+        def write(index: Index) -> tuple[Index, Node, Element]:
+            position, wanted, value = term.write(index)
+            return target(position), wanted, value
+
+        return dataclasses.replace(term, write=write)
+
+    return scope.sparse(view, list(map(moved, x.terms)), lambda: view)
 
 
 _rule("reshape", ("new_sizes", "dimensions"), _reshape_links)(_reshape)
@@ -108,7 +142,13 @@ def _transpose_links(step: Step) -> Links:
 def _transpose(scope: Scope, step: Step, x: Array) -> Array:
     order = list(step.params["permutation"])
     inverse = [order.index(d) for d in range(len(order))]
-    return scope.view(step.output, x, lambda index: tuple(index[d] for d in inverse))
+    return _rearranged(
+        scope,
+        step,
+        x,
+        lambda index: tuple(index[d] for d in inverse),
+        lambda index: tuple(index[d] for d in order),
+    )
 
 
 def _rev_links(step: Step) -> Links:

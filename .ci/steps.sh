@@ -139,7 +139,7 @@ examples() {
   "$VENV/bin/python" examples/epidemic.py --scenarios 64 --out epidemic.png
   "$VENV/bin/python" examples/recolour.py --samples 1000 --out recoloured.png
   "$VENV/bin/python" examples/gpt2.py --tokens 4 --steps 2
-  "$VENV/bin/python" -m benchmarks --filter 'subtract float32 1024$' --out results
+  "$VENV/bin/python" -m benchmarks --filter 'subtract float32 1024$' --runs 2 --out results
   "$VENV/bin/python" -m benchmarks.programs --filter '3 x 3 inverse' --first-calls --out results
 }
 

@@ -6,12 +6,13 @@ import importlib.util
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks import cases, report
-from benchmarks.measure import COPY, ONE_THREAD, OURS, XLA, measure
-from benchmarks.worker import Worker
+from benchmarks.measure import COPY, ONE_THREAD, OURS, XLA, Result, measure
+from benchmarks.worker import Worker, hold_to_avx2
 
 
 def _options() -> argparse.Namespace:
@@ -20,6 +21,8 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--quick", action="store_true", help="the headline cases, no torch.compile")
     parser.add_argument("--gpu", action="store_true", help="the GPU cases, beside XLA")
     parser.add_argument("--shrink", type=int, default=1, help="divides the GPU cases' sizes")
+    parser.add_argument("--runs", type=int, default=3, help="each has new processes")
+    parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
     parser.add_argument("--skip", nargs="*", default=[], metavar="PEER", help="peers to leave out")
     parser.add_argument("--newest-jax", metavar="PYTHON", help="a Python with the newest JAX")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="the folder")
@@ -47,13 +50,7 @@ def _contenders(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
     return {name: how for name, how in found.items() if name not in options.skip}
 
 
-def main() -> None:
-    options = _options()
-    every = [*cases.CPU, *(c for pair in cases.SCALING for c in pair)]
-    every = cases.on_gpu(options.shrink) if options.gpu else every
-    chosen = [c for c in every if re.search(options.filter, c.name) and c.quick >= options.quick]
-    if not chosen:
-        sys.exit(f"No case matches {options.filter!r}. A name reads like {every[0].name!r}.")
+def _run(chosen: Sequence[cases.Case], options: argparse.Namespace, label: str) -> list[Result]:
     results = []
     with contextlib.ExitStack() as stack:
         workers = {
@@ -62,15 +59,30 @@ def main() -> None:
         }
         for done, case in enumerate(chosen):
             bar = ("#" * (24 * done // len(chosen))).ljust(24, ".")
-            print(f"\r[{bar}] {done}/{len(chosen)} {case.name:60}", end="", file=sys.stderr)
-            results.append(measure(case, workers, rounds=5 if options.quick else 7))
+            print(f"\r{label} [{bar}] {done}/{len(chosen)} {case.name:60}", end="", file=sys.stderr)
+            results.append(measure(case, workers))
         print(file=sys.stderr)
+    return results
+
+
+def main() -> None:
+    options = _options()
+    every = [*cases.CPU, *(c for pair in cases.SCALING for c in pair)]
+    every = cases.on_gpu(options.shrink) if options.gpu else every
+    chosen = [c for c in every if re.search(options.filter, c.name) and c.quick >= options.quick]
+    if not chosen:
+        sys.exit(f"No case matches {options.filter!r}. A name reads like {every[0].name!r}.")
+    if options.avx2:
+        hold_to_avx2()
+    runs = [_run(chosen, options, f"run {i + 1}") for i in range(max(options.runs, 1))]
+    results = list(map(Result.joined, zip(*runs, strict=True)))
 
     summary = report.table(["measure", "figure"], report.summary(results))
     if not options.gpu and not options.filter:
         command = [sys.executable, "-m", "benchmarks.overheads"]
         summary += subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    parts = [report.cases(results), *[report.memory(results)] * (not options.gpu), summary]
+    parts = [report.cases(results), *[report.memory(results)] * (not options.gpu)]
+    parts += [report.omitted(results), summary]
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "results.md").write_text("\n".join(parts))
     if importlib.util.find_spec("matplotlib"):

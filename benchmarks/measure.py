@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import statistics
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,32 +12,48 @@ from benchmarks.worker import Prepared, Worker
 
 OURS, XLA, ONE_THREAD, COPY = "jaxkern", "XLA", "one thread", "copy"
 
-_TURN_SECONDS = 0.025
+_ROUNDS, _TURN_SECONDS = 3, 0.025
 # Of the largest value in a result. Peers round after each step, and sum in other orders.
 _TOLERANCES = {"bfloat16": 0.1, "float32": 1e-3, "float64": 1e-9, "int32": 0}
 
 
 @dataclasses.dataclass
 class Result:
+    """`runs` has each contender's time in each run. Every run has new processes."""
+
     case: Case
-    seconds: dict[str, float]
+    runs: list[dict[str, float]]
     peak_bytes: dict[str, int]
 
-    def peers(self) -> dict[str, float]:
-        return {k: v for k, v in self.seconds.items() if k not in (OURS, ONE_THREAD, COPY)}
+    @classmethod
+    def joined(cls, results: Sequence["Result"]) -> "Result":
+        return dataclasses.replace(results[0], runs=[run for x in results for run in x.runs])
 
-    def speed_up(self, over: str) -> float:
-        return self.seconds[over] / self.seconds[OURS]
+    @property
+    def seconds(self) -> dict[str, float]:
+        return {name: statistics.median(run[name] for run in self.runs) for name in self.runs[0]}
+
+    def peers(self) -> list[str]:
+        return [name for name in self.runs[0] if name not in (OURS, ONE_THREAD, COPY)]
+
+    def xlas(self) -> list[str]:
+        return [name for name in self.runs[0] if name.startswith(XLA)]
+
+    def speed_ups(self, *over: str) -> list[float]:
+        """In each run, against the fastest of some contenders."""
+        return [min(run[name] for name in over) / run[OURS] for run in self.runs]
+
+    def speed_up(self, *over: str) -> float:
+        return statistics.median(self.speed_ups(*over))
 
     def over_xla(self) -> float:
-        """Against the faster JAX version."""
-        return min(self.speed_up(name) for name in self.seconds if name.startswith(XLA))
+        return self.speed_up(*self.xlas())
 
     def over_fastest(self) -> float:
-        return min(map(self.speed_up, self.peers()))
+        return self.speed_up(*self.peers())
 
 
-def measure(case: Case, workers: dict[str, Worker], rounds: int) -> Result:
+def measure(case: Case, workers: dict[str, Worker]) -> Result:
     prepared: dict[str, Prepared] = {}
     for name, worker in workers.items():
         wanted = {
@@ -50,11 +67,11 @@ def measure(case: Case, workers: dict[str, Worker], rounds: int) -> Result:
             prepared[name] = answer
     _check(case, prepared)
     times: dict[str, list[float]] = {name: [] for name in prepared}
-    for _ in range(rounds):
+    for _ in range(_ROUNDS):
         for name in prepared:
             times[name].append(statistics.median(workers[name].ask("time", _TURN_SECONDS)))
     seconds = {name: statistics.median(turns) for name, turns in times.items()}
-    return Result(case, seconds, {name: answer.peak_bytes for name, answer in prepared.items()})
+    return Result(case, [seconds], {name: answer.peak_bytes for name, answer in prepared.items()})
 
 
 def _operand_bytes(case: Case) -> int:

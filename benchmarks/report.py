@@ -12,10 +12,16 @@ _LARGE = 2**17
 _MAPPED = 2**23
 _CHART_CASES = 30
 
+Peers = Callable[[Result], list[str]]
+
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _spread(figures: Sequence[float]) -> str:
+    return f"{min(figures):.2f} to {max(figures):.2f}"
 
 
 def cases(results: Sequence[Result]) -> str:
@@ -24,9 +30,12 @@ def cases(results: Sequence[Result]) -> str:
     def row(result: Result) -> list[str]:
         ratios = [f"{result.speed_up(n):.2f}" if n in result.seconds else "" for n in others]
         share = f"{result.speed_up(COPY):.0%}" if COPY in result.seconds else ""
-        return [result.case.name, f"{result.seconds[OURS] * 1e6:,.0f}", *ratios, share]
+        spread = _spread(result.speed_ups(*result.xlas()))
+        return [result.case.name, f"{result.seconds[OURS] * 1e6:,.0f}", spread, *ratios, share]
 
-    return table(["case", "jaxkern, us", *others, "of copy"], map(row, results))
+    return table(
+        ["case", "jaxkern, us", "faster XLA, range", *others, "of copy"], map(row, results)
+    )
 
 
 def memory(results: Sequence[Result]) -> str:
@@ -38,35 +47,52 @@ def memory(results: Sequence[Result]) -> str:
     return table(["peak memory of a call, MiB", OURS, XLA], rows)
 
 
+def _reason_to_omit(result: Result) -> str | None:
+    case = result.case
+    if case.op == "chain_of_built_ins":
+        return "three kernels, not one"
+    if any(case in pair for pair in SCALING):
+        return "there only to measure growth"
+    if case.size < _LARGE:
+        return "under 2**17 elements"
+    return "XLA calls scalar code" if case.op in SLOW_IN_XLA else None
+
+
+def omitted(results: Sequence[Result]) -> str:
+    """Every case that the means leave out."""
+    groups: dict[str, list[str]] = {}
+    for result in results:
+        if reason := _reason_to_omit(result):
+            groups.setdefault(reason, []).append(f"{result.case.name} ({result.over_xla():.2f})")
+    rows = ([reason, "; ".join(names)] for reason, names in groups.items())
+    return table(["left out of the means", "cases, with their gain over XLA"], rows)
+
+
 def summary(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
-    scaled = {case for pair in SCALING for case in pair}
-    kernels = [r for r in results if r.case.op != "chain_of_built_ins" and r.case not in scaled]
-    large = [r for r in kernels if r.case.size >= _LARGE]
-    fair = [r for r in large if r.case.op not in SLOW_IN_XLA]
+    fair = [r for r in results if not _reason_to_omit(r)]
+    single = [r for r in results if r.case.op != "chain_of_built_ins"]
 
-    def mean(
-        name: str, among: list[Result], figure: Callable[[Result], float]
-    ) -> Iterator[tuple[str, str]]:
+    def mean(name: str, among: Sequence[Result], over: Peers) -> Iterator[tuple[str, str]]:
         if among:
-            yield name, f"{statistics.geometric_mean(map(figure, among)):.2f} ({len(among)} cases)"
+            runs = zip(*(r.speed_ups(*over(r)) for r in among), strict=True)
+            means = list(map(statistics.geometric_mean, runs))
+            yield name, f"{statistics.median(means):.2f} ({_spread(means)}; {len(among)} cases)"
 
-    def worst(
-        name: str, among: list[Result], figure: Callable[[Result], float]
-    ) -> Iterator[tuple[str, str]]:
+    def worst(name: str, among: Sequence[Result], over: Peers) -> Iterator[tuple[str, str]]:
         if among:
-            result = min(among, key=figure)
-            yield name, f"{figure(result):.2f} ({result.case.name})"
+            result = min(among, key=lambda r: r.speed_up(*over(r)))
+            figures = result.speed_ups(*over(result))
+            yield name, f"{statistics.median(figures):.2f} ({_spread(figures)}; {result.case.name})"
 
-    yield from mean("geometric mean against XLA", fair, Result.over_xla)
-    yield from mean("geometric mean against the fastest peer", fair, Result.over_fastest)
-    yield from worst("worst against XLA", large, Result.over_xla)
-    small = [r for r in kernels if r.case.size < _LARGE]
-    yield from worst("worst against XLA under 2**17 elements", small, Result.over_xla)
-    bound = [r for r in large if COPY in r.seconds]
-    yield from mean("geometric mean share of copy bandwidth", bound, lambda r: r.speed_up(COPY))
-    yield from worst("worst share of copy bandwidth", bound, lambda r: r.speed_up(COPY))
-    threaded = [r for r in large if ONE_THREAD in r.seconds]
-    yield from worst("worst gain over one thread", threaded, lambda r: r.speed_up(ONE_THREAD))
+    yield from mean("geometric mean against XLA", fair, Result.xlas)
+    yield from mean("geometric mean against the fastest peer", fair, Result.peers)
+    yield from worst("worst single kernel against XLA", single, Result.xlas)
+    yield from worst("worst of all cases against XLA", results, Result.xlas)
+    bound = [r for r in fair if COPY in r.seconds]
+    yield from mean("geometric mean share of copy bandwidth", bound, lambda _: [COPY])
+    yield from worst("worst share of copy bandwidth", bound, lambda _: [COPY])
+    threaded = [r for r in results if ONE_THREAD in r.seconds]
+    yield from worst("worst gain over one thread", threaded, lambda _: [ONE_THREAD])
     by_case = {r.case: r for r in results}
     for less, more in ((by_case[a], by_case[b]) for a, b in SCALING if {a, b} <= by_case.keys()):
         time = more.seconds[OURS] / less.seconds[OURS]

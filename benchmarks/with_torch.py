@@ -60,9 +60,9 @@ compiled = functools.partial(eager, compile=True)
 
 
 def copy(size: int) -> Callable[[], Any]:
-    """A parallel copy to a new array. NumPy asks for huge pages for it, as jaxkern does."""
-    source = torch.from_numpy(np.ones(size, np.float32))
-    return lambda: torch.from_numpy(np.empty(size, np.float32)).copy_(source)
+    """A parallel copy. Its target is reused, because a new one's page faults would be no limit."""
+    source, target = (torch.from_numpy(np.ones(size, np.float32)) for _ in range(2))
+    return lambda: target.copy_(source)
 
 
 def to_numpy(x: Any) -> np.ndarray:

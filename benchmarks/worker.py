@@ -28,6 +28,20 @@ class Prepared:
     peak_bytes: int
 
 
+def hold_to_avx2() -> None:
+    """Workers inherit these. Dr.Jit reads no such variable, and has a factory of its own."""
+    os.environ.update(
+        JAXKERN_SIMD="avx2",
+        XLA_FLAGS=f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2".strip(),
+        OPENBLAS_CORETYPE="Haswell",  # XLA's linear algebra is SciPy's LAPACK.
+        ATEN_CPU_CAPABILITY="avx2",
+        MKL_ENABLE_INSTRUCTIONS="AVX2",
+        ONEDNN_MAX_CPU_ISA="AVX2",
+        NUMBA_CPU_NAME="haswell",
+        NUMBA_CPU_FEATURES="+avx2,+fma",
+    )
+
+
 class Worker:
     """The parent's end. `factory` is `module.function`, which makes a case into a callable."""
 

@@ -183,6 +183,8 @@ def _reports(group, path):
 class CubinTest(parameterized.TestCase):
     def report(self, name):
         path = [*filter(None, [os.getenv("JAXKERN_TEST_CUDA_PLUGIN")]), *sys.path]
+        if not h100.HAS_TRITON:
+            self.skipTest("this JAX has no Triton back end")
         if not h100.toolkit():
             self.skipTest("there is no CUDA toolkit: set CUDA_ROOT")
         find = importlib.machinery.PathFinder.find_spec

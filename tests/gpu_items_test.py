@@ -81,6 +81,11 @@ class PlanTest(harness.TestCase):
         shapes = re.findall(r"tensor<((?:\d+x)+)", text)
         self.assertLess(max(np.prod(list(map(int, x.split("x")[:-1]))) for x in shapes), 4 * n)
 
+    def test_many_items_add_to_a_short_table_in_place(self):
+        gradient = jax.grad(lambda table, i: jk.vmap(lambda i: table[i] ** 2)(i).sum())
+        positions = jax.ShapeDtypeStruct((2**22,), np.int32)
+        self.assertIn("with atomic sums", jk.explain(gradient, array(100), positions))
+
     def test_fuse_takes_only_loops_and_pairs(self):
         def loop(x):
             return lax.fori_loop(0, 500, lambda _, y: jnp.sin(y) + x, x)

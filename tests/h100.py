@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import glob
+import importlib.util
 import os
 import shutil
+import unittest
 
 import jax
 from jax.experimental import topologies
@@ -13,6 +15,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, Part
 import jaxkern as jk
 
 TRITON_CALL = "__gpu$xla.gpu.triton"
+HAS_TRITON = bool(importlib.util.find_spec("jax.experimental.pallas.triton"))
 _NAME = "NVIDIA H100 80GB HBM3"
 _TARGET = """
 gpu_device_info {
@@ -51,6 +54,8 @@ def _targeted(backend, name):
 
 def lower(function, *operands, backend="native", name=_NAME):
     """The StableHLO for CUDA. This needs neither the toolkit nor JAX's plugin."""
+    if not HAS_TRITON:
+        raise unittest.SkipTest("this JAX has no Triton back end")
     with _targeted(backend, name):
         return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
 

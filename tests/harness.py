@@ -34,6 +34,9 @@ class TestCase(parameterized.TestCase):
         super().setUp()
         self.enterContext(jax.enable_x64(True))
         self.enterContext(jax.numpy_rank_promotion("allow"))
+        # On a GPU, JAX's own products would have only 10 bits.
+        if jax.default_backend() == "gpu":
+            self.enterContext(jax.default_matmul_precision("highest"))
         self.use(self.backend)
         self.rng = np.random.default_rng(0)
 

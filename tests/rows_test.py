@@ -240,5 +240,36 @@ class RowKernelTest(harness.TestCase):
         self.assertClose(got, harness.exact(x).sum(1), scale=1)
 
 
+class StatisticsTest(harness.TestCase):
+    def passes(self, function, x):
+        """Of the kernel that gives the gradient."""
+        text = jk.explain(jax.value_and_grad(lambda x: (function(x) ** 2).sum()), jnp.asarray(x))
+        return text.split("_vjp(")[1].count("row.reduce")
+
+    @harness.cpu_only
+    def test_a_gradient_reuses_the_totals_of_its_value(self):
+        for function in (jk.softmax, jk.layer_norm, jk.rms_norm):
+            self.assertEqual(self.passes(function, self.normal((3, 50))), 1)
+
+    def test_a_gradient_that_looks_for_the_peak_finds_it_by_itself(self):
+        def function(row):
+            return jnp.sin(row) / jnp.sin(row).max() + (row * row).sum()
+
+        x = self.normal((3, 50), np.float64)
+        got, want = (harness.with_gradients(f(function), [x]) for f in (jk.rowwise, jax.vmap))
+        self.assertClose(got, want, scale=harness.typical(want))
+        self.assertEqual(
+            jk.explain(jax.jacfwd(jk.rowwise(function)), jnp.asarray(x)).count(" -> "), 1
+        )
+
+    @parameterized.product(rows=[32, 33, 70], columns=[256, 257])
+    def test_a_leading_axis_whose_lines_would_share_a_cache_set(self, rows, columns):
+        x, weight = self.normal((rows, columns)), self.normal(rows)
+        got = harness.with_gradients(lambda x, w: jk.rms_norm(x, w, axis=0), [x, weight])
+        with jk.backend("xla"):
+            want = harness.with_gradients(lambda x, w: jk.rms_norm(x, w, axis=0), [x, weight])
+        self.assertClose(got, want, 64, harness.typical(want))
+
+
 if __name__ == "__main__":
     absltest.main()

@@ -74,9 +74,11 @@ def gradient_cases(op: Callable[..., Any], args: tuple[Any, ...]) -> Iterator[Ca
     floats = [i for i, x in enumerate(args) if x is not None and jnp.result_type(x).kind == "f"]
     for count in range(1, len(floats) + 1):
         for subset in itertools.combinations(floats, count):
-            gradient = jax.grad(lambda *args: op(*args).sum(), subset)
-            gradient.__name__ = f"gradient of {op.__name__} by {subset}"
-            yield gradient, args
+            # With the value, a row's kernel gives the statistics too.
+            for derivative in (jax.grad, jax.value_and_grad)[: 1 + (not isinstance(op, Kernel))]:
+                gradient = derivative(lambda *args: op(*args).sum(), subset)
+                gradient.__name__ = f"{derivative.__name__} of {op.__name__} by {subset}"
+                yield gradient, args
 
 
 def sources_of(function: Callable[..., Any], args: Sequence[Any]) -> list[str]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.measure import OURS, XLA
 from benchmarks.programs import cases, measure, report
-from benchmarks.worker import Worker
+from benchmarks.worker import Worker, hold_to_avx2
 
 _NUMBA, _DRJIT, _KEOPS = "Numba", "Dr.Jit", "KeOps"
 
@@ -37,20 +37,6 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--shrink", type=int, default=1, help="divides the GPU cases' sizes")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="the folder")
     return parser.parse_args()
-
-
-def _hold_to_avx2() -> None:
-    """Workers inherit these. Dr.Jit reads no such variable, and has a factory of its own."""
-    os.environ.update(
-        JAXKERN_SIMD="avx2",
-        XLA_FLAGS=f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2".strip(),
-        OPENBLAS_CORETYPE="Haswell",  # XLA's linear algebra is SciPy's LAPACK.
-        ATEN_CPU_CAPABILITY="avx2",
-        MKL_ENABLE_INSTRUCTIONS="AVX2",
-        ONEDNN_MAX_CPU_ISA="AVX2",
-        NUMBA_CPU_NAME="haswell",
-        NUMBA_CPU_FEATURES="+avx2,+fma",
-    )
 
 
 def _contenders(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
@@ -82,10 +68,13 @@ def main() -> None:
     chosen = [case for case in chosen if not case.missing_library]
     if not chosen:
         sys.exit("".join(left_out))
-    if not options.gpu:
+    if options.gpu:
+        # XLA would use TF32, and then neither agree with jaxkern nor do the same work.
+        os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+    else:
         os.environ["JAX_PLATFORMS"] = "cpu"
     if options.avx2:
-        _hold_to_avx2()
+        hold_to_avx2()
 
     results = []
     with contextlib.ExitStack() as stack:

@@ -43,6 +43,26 @@ constexpr bool one_instruction = kAvx2 && in_register<Wide> && sizeof(Narrow) >=
     return from_operand<To>(result);                                \
   }
 
+// Within each 16 bytes, the low `To` bytes of each `From`, over and over.
+template <int To, int From, class Bytes, int... I>
+JK_INLINE Bytes low_bytes(Bytes x, Indices<I...>) {
+  return __builtin_shufflevector(x, x, (I / 16 * 16 + I / To * From % 16 + I % To)...);
+}
+
+// AVX2 has no narrowing instruction, and GCC's own sequence is twice as long as this.
+template <class To, class From>
+JK_INLINE To narrowed_by_shuffles(From x) {
+  using Halves = Vec<Integer<sizeof(To) / 2, false>, 64 / sizeof(To)>;
+  const auto packed = bit_cast<Halves>(
+      low_bytes<sizeof(Lane<To>), sizeof(Lane<From>)>(bit_cast<Vec<u8, 32>>(x), Range<32>{}));
+  const auto low = low_half(packed), high = high_half(packed);
+  if constexpr (sizeof(To) == 16) {
+    return bit_cast<To>(__builtin_shufflevector(low, high, 0, 2));
+  } else {
+    return from_operand<To>(bit_cast<Vec<u64, 2>>(__builtin_shufflevector(low, high, 0, 4, 1, 5)));
+  }
+}
+
 // GCC takes four instructions to double a lane, and goes lane by lane for more than that.
 template <class To, class From>
 JK_INLINE To resize(From x) {
@@ -62,7 +82,9 @@ JK_INLINE To resize(From x) {
     JK_RETURN_RESIZED(kFrom == 8 && kTo == 4, "vpmovqd")
   }
 #endif
-  if constexpr (kTo > 2 * kFrom || kFrom > 2 * kTo) {
+  if constexpr (kAvx2 && kFrom == 4 && kTo < 4 && sizeof(From) == 32) {
+    return narrowed_by_shuffles<To>(x);
+  } else if constexpr (kTo > 2 * kFrom || kFrom > 2 * kTo) {
     using Between = Integer<(kTo > kFrom ? 2 * kFrom : kFrom / 2), is_signed<Lane<From>>>;
     return resize<To>(resize<Like<Between, From>>(x));
   } else {

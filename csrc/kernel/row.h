@@ -194,9 +194,18 @@ struct Row {
   }
 
   template <int Ways, class Body>
-  JK_INLINE bool map(Body body) {
-    tail(body, turns<Ways>(body, 0, whole_vectors), vectors);
+  JK_INLINE bool map(Body body, i64 first = 0) {
+    tail(body, turns<Ways>(body, first, whole_vectors), vectors);
     return block.stage != pass;
+  }
+
+  // Gives the body several whole vectors at once. Returns the first that is left for `map`.
+  template <int... I, class Body>
+  JK_INLINE i64 abreast(Indices<I...>, Body body) const {
+    constexpr i64 kCount = sizeof...(I);
+    i64 k = 0;
+    for (; k + kCount <= whole_vectors; k += kCount) body(At<Row, Whole>{*this, k + I, {}}...);
+    return k;
   }
 
   // Gives the body several places at once. Those past the end have no lanes.

@@ -35,6 +35,9 @@ constexpr int64_t kSegmentAcross = 64;
 constexpr int64_t kStreams = 16;
 constexpr int64_t kLongStrip = 1024;
 constexpr int64_t kShortStrip = 64;
+// Lines this far apart share few sets of the cache, which then cannot hold a row between passes.
+constexpr int64_t kCrowdingPitch = 1024;
+constexpr int64_t kCrowdedLines = 32;
 
 // Each partial sum covers at least this many elements, so all of them are a small part of an input.
 constexpr int64_t kSummedPerPartial = 32;
@@ -189,7 +192,9 @@ class Planner {
     const int64_t bytes = bytes_of(layout.dtype);
     // Neighbouring lanes must be neighbours in memory.
     const bool is_even = !operand.summed && row_stride >= 0 && column_stride >= 0;
-    if (is_even && plan_.across && row_stride == 1) {
+    const bool crowds = !plan_.split && width > kCrowdedLines && column_stride > 0 &&
+                        column_stride * bytes % kCrowdingPitch == 0;
+    if (is_even && plan_.across && row_stride == 1 && !crowds) {
       layout.row_step = lanes_ * bytes;
       layout.vector_step = column_stride * bytes;
       return layout;

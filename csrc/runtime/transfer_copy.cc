@@ -122,6 +122,19 @@ void transpose(Axis outer, Axis inner, T* to, const T* from) {
   }
 }
 
+// The hardware does not prefetch short runs that lie pages apart.
+template <class T>
+void copy_runs(Axis outer, i64 length, T* to, const T* from) {
+  constexpr i64 kLine = 64 / sizeof(T), kRunsAhead = 12, kShortRun = 16 * kLine;
+  for (i64 i = 0; i < outer.extent; ++i, to += outer.to, from += outer.from) {
+    for (i64 j = 0; length <= kShortRun && j < length; j += kLine) {
+      __builtin_prefetch(from + kRunsAhead * outer.from + j, 0, 2);
+      __builtin_prefetch(to + kRunsAhead * outer.to + j, 1, 2);
+    }
+    std::memcpy(to, from, length * sizeof(T));
+  }
+}
+
 template <class T>
 void copy_plane(Axis outer, Axis inner, T* to, const T* from) {
   const bool holds_vector = inner.extent >= kLanes<T>;
@@ -130,9 +143,7 @@ void copy_plane(Axis outer, Axis inner, T* to, const T* from) {
   } else if (inner.to == 1 && inner.from == 0) {
     fill_rows(outer, inner, to, from);
   } else if (inner.to == 1 && inner.from == 1 && holds_vector) {
-    for (i64 i = 0; i < outer.extent; ++i) {
-      std::memcpy(to + i * outer.to, from + i * outer.from, inner.extent * sizeof(T));
-    }
+    copy_runs(outer, inner.extent, to, from);
   } else if (inner.to == 1 && outer.from == 1 && holds_vector && outer.extent >= kLanes<T>) {
     transpose(outer, inner, to, from);
   } else {

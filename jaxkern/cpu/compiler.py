@@ -28,12 +28,9 @@ _FLAGS = (
     *("-fno-fast-math", "-fno-unsafe-math-optimizations", "-fno-finite-math-only"),
     # Integers wrap, and the user's a * b + c rounds twice.
     *("-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
-)
-# GCC would put off each addition of a long sum until its end, and spill all the terms. Clang
-# ignores the option. Kernels of items have such sums, and are the ones that include this header.
-_ITEMS_HEADER, _ITEM_FLAGS = (
-    "kernel/items.h",
-    ("-fno-tree-ter", "-Wno-ignored-optimization-argument"),
+    # GCC would undo the interleaving of vectors, and put off each addition of a long sum until its
+    # end, spilling all the terms. Clang ignores the option.
+    *("-fno-tree-ter", "-Wno-ignored-optimization-argument"),
 )
 _FOR_ZIG = {"-march=x86-64": "-march=x86_64", _TWO_MAPPINGS: "-Wl,-z,norelro"}
 _SHOWN_OUTPUT = 4000
@@ -109,7 +106,6 @@ def _run(source: str, target: str, library: Path) -> str | None:
     file = library.with_suffix(".cc")
     file.write_text(source)
     command = [*find(), *flags(target), f"-I{INCLUDE}", str(file), "-o", str(library)]
-    command += _ITEM_FLAGS if _ITEMS_HEADER in source else ()
     if Path(command[0]).name == "zig":
         command = [_FOR_ZIG.get(word, word) for word in command]
     # Left alone, zig needs a home and keeps a second, unbounded cache there. And a compiler that

@@ -69,7 +69,7 @@ class _RowPrinter(Printer):
 
     def _sweep(self, each: Pass) -> None:
         for node in each.recalls:
-            self.define(node, f"at.recall({vector_type(node.dtype)}{{}}, {self._kept[node]})")
+            self.define(node, f"at{EACH}.recall({vector_type(node.dtype)}{{}}, {self._kept[node]})")
         self.compute(each.body)
         if each is tuning.prefetching(self._passes):
             self._prefetch(each)
@@ -96,10 +96,19 @@ class _RowPrinter(Printer):
 
     def _map(self, each: Pass) -> None:
         ways, count = min(tuning.ways(each, len(self._passes)), 2), self._together
-        loop = f"map_together<{count}>" if count > 1 else f"map<{ways}>"
+        if count > 1:
+            self._storing(each, count, f"if (!row.map_together<{count}>(", ")) return;")
+        elif (count := tuning.abreast(each, len(self._passes))) > 1:
+            left = self.fresh()
+            self._storing(each, count, f"const i64 {left} = row.abreast(Range<{count}>{{}}, ", ");")
+            self._storing(each, 1, "if (!row.map<0>(", f", {left})) return;")
+        else:
+            self._storing(each, 1, f"if (!row.map<{ways}>(", ")) return;")
+
+    def _storing(self, each: Pass, count: int, opening: str, closing: str) -> None:
         with (
             self.side_by_side(count) as params,
-            self.block(f"if (!row.{loop}([&]({params}) JK_BODY {{", "})) return;"),
+            self.block(f"{opening}[&]({params}) JK_BODY {{", "}" + closing),
         ):
             self._sweep(each)
             self._store(per_row=False)

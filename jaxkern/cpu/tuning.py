@@ -11,6 +11,8 @@ from jaxkern.ir.passes import Pass, varying_nodes
 
 # The most that a pass may cost and still take 4, 2 or 1 vectors in a turn of its loop.
 _WAYS = ((10, 4), (32, 2), (200, 1))
+# A pass of such a cost interleaves this many vectors. A costlier one has chains of its own.
+_LONG_CHAIN, _ABREAST = range(33, 401), 3
 # With more passes than this, copies of their bodies cost more in the compiler than they gain.
 _UNROLLED_PASSES = 12
 # Inlining more maths functions than this costs more in the compiler than it gains.
@@ -56,11 +58,22 @@ def inlined_accesses(
 
 
 def ways(each: Pass, passes: int) -> int:
-    """How many vectors one turn of a pass takes. See `Row` in kernel/row.h."""
+    """How many vectors one turn of a pass takes, one after the other. See `Row` in kernel/row.h."""
     if passes > _UNROLLED_PASSES or any(x.region or x.shape for x in each.body):
         return 0
     work = cost(each.body) + 2 * len(each.reductions)
     return next((count for limit, count in _WAYS if work <= limit), 0)
+
+
+def abreast(each: Pass, passes: int) -> int:
+    """How many vectors a storing pass with no loop interleaves.
+
+    A core looks only about a hundred operations ahead. So one long formula after another leaves it
+    waiting for each result in turn.
+    """
+    if passes > _UNROLLED_PASSES or any(x.shape for x in flattened(each.body)):
+        return 1
+    return _ABREAST if cost(each.body) in _LONG_CHAIN else 1
 
 
 def together(nodes: Sequence[Node]) -> int:

@@ -116,6 +116,9 @@ class Buffers:
         if output and output.is_shared:
             buffer.add(index, value, mask, self._block)
         elif output:
+            # A store at a traced position may replace an earlier one.
+            if any(math.prod(i.shape) > 1 for i in index):
+                self._machine.barrier()
             buffer.store(index, value, mask)
         else:
             if node.op is Op.ACCUMULATE:

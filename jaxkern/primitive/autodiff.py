@@ -1,6 +1,7 @@
 """Derivatives. Each is the same primitive with a derived program, so any order is one kernel.
 
-The tangent kernel computes what it needs of the primal again. Its only residuals are the inputs.
+The tangent kernel computes what it needs of the primal again. Its residuals are the inputs, and for
+a row a few statistics.
 """
 
 import functools
@@ -14,7 +15,7 @@ from jax.interpreters import ad
 from jaxkern import compat
 from jaxkern.frontend import dependence, jaxprs
 from jaxkern.frontend.program import Call, Flags, Program, per_program
-from jaxkern.primitive import sharding, tape
+from jaxkern.primitive import residuals, sharding, tape
 from jaxkern.primitive.core import bind, kernel_p, pruned
 from jaxkern.primitive.flags import inexact, merged, only, without
 
@@ -67,26 +68,56 @@ def _tangent_program(program: Program, moving: Flags) -> Program:
     )
 
 
+@per_program
+def _with_statistics(program: Program, moving: Flags) -> residuals.Split | None:
+    avals, floats = program.jaxpr.in_avals, inexact(program.jaxpr.out_avals)
+
+    def both(*args: Any) -> list[Any]:
+        primals, given = args[: len(moving)], args[len(moving) :]
+        results, moved = jax.jvp(_of_moving(program, moving, primals), only(primals, moving), given)
+        return [*results, *only(moved, floats)]
+
+    jaxpr = program.derive(both, [*avals, *only(avals, moving)]).jaxpr
+    return residuals.split(program, jaxpr, _tangent_program(program, moving))
+
+
+def _zero(x: Any) -> ad.Zero:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
+
+
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
     program = call.program
     given = zip(tangents, inexact(program.jaxpr.in_avals), strict=True)
     moving = tuple(type(t) is not ad.Zero and is_inexact for t, is_inexact in given)
     floats = inexact(program.jaxpr.out_avals)
-    moves = any(moving) and any(floats)
-    results = bind(
-        call.replace(program=_primal_program(program, moving)) if moves else call, primals
+    if not (any(moving) and any(floats)):
+        results = bind(call, primals)
+        return results, list(map(_zero, results))
+    # A loss's value is often unused, and its statistics would then cost a kernel of their own.
+    gives_row = call.axes and any(program.row_outputs)
+    split = _with_statistics(program, moving) if gives_row else None
+    forward, tangent = split or (
+        _primal_program(program, moving),
+        _tangent_program(program, moving),
     )
-    zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
-    if not moves:
-        return results, zeros
+    more = len(forward.row_outputs) - len(floats)
+    results = bind(
+        call.replace(
+            program=forward,
+            summed=call.summed + ((),) * more,
+            result_leads=call.result_leads + (0,) * more,
+        ),
+        primals,
+    )
+    results, statistics = results[: len(floats)], results[len(floats) :]
     derived = call.replace(
-        program=_tangent_program(program, moving),
+        program=tangent,
         summed=only(call.summed, floats),
-        operand_leads=call.operand_leads + only(call.operand_leads, moving),
+        operand_leads=call.operand_leads + only(call.operand_leads, moving) + (0,) * more,
         result_leads=only(call.result_leads, floats),
     )
-    moved = _bind_needed(derived, [*primals, *only(tangents, moving)])
-    return results, merged(floats, moved, without(zeros, floats))
+    moved = _bind_needed(derived, [*primals, *only(tangents, moving), *statistics])
+    return results, merged(floats, moved, list(map(_zero, without(results, floats))))
 
 
 @per_program

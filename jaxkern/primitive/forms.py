@@ -22,8 +22,9 @@ Rearrange = Callable[[Sequence[Any]], Sequence[Any]]
 
 # The terms that XLA may be left to add up, each of which is in memory.
 _MOST_TERMS = 2**28
-# Up to this many terms, or entries for each item, a sum that repeats exactly is worth its memory.
-_FEW_TERMS, _FEW_ENTRIES = 2**22, 256
+# Up to this many, a sum that repeats exactly is worth its memory. So it is for a few entries, which
+# all items would contend for.
+_FEW_TERMS, _FEW_ENTRIES = 2**24, 16
 
 
 def through(
@@ -98,7 +99,8 @@ def summed_by_xla(launch: Launcher, call: Call, operands: Sequence[Any]) -> Laun
     avals, sizes = call.program.jaxpr.out_avals, list(map(math.prod, call.program.output_shapes))
 
     def is_copied(i: int) -> bool:
-        is_small = sizes[i] <= _FEW_ENTRIES or call.size * sizes[i] <= _FEW_TERMS
+        most = _MOST_TERMS // len(sizes) if sizes[i] <= _FEW_ENTRIES else _FEW_TERMS
+        is_small = call.size * sizes[i] <= most
         is_inexact = jnp.issubdtype(avals[i].dtype, jnp.inexact)
         return bool(call.program.output_shapes[i]) and (is_small or not is_inexact)
 

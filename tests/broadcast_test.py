@@ -94,12 +94,12 @@ class BroadcastTest(harness.TestCase):
             memory = jax.jit(function).lower(column, row).compile().memory_analysis()
             self.assertLess(memory.temp_size_in_bytes, 4096)
 
-    def test_a_backward_pass_keeps_only_the_inputs(self):
+    def test_a_backward_pass_keeps_only_the_inputs_and_statistics(self):
         x, y = jnp.ones((50, 60)), jnp.ones(60)
-        for function in (jk.logaddexp, jk.layer_norm):
+        for function, statistics in ((jk.logaddexp, 0), (jk.layer_norm, 3 * len(x))):
             _, pullback = jax.vjp(function, x, y)
             kept = sum(leaf.size for leaf in jax.tree.leaves(pullback))
-            self.assertLessEqual(kept, x.size + y.size + 1)
+            self.assertLessEqual(kept, x.size + y.size + 1 + statistics)
 
     @unittest.skipUnless(os.environ.get("JAXKERN_TEST_HUGE"), "needs 5 GB; set JAXKERN_TEST_HUGE=1")
     def test_offsets_past_32_bits(self):

@@ -142,7 +142,9 @@ class CacheTest(machine.TestCase):
 
     def test_an_interrupt_stops_the_compiler_and_its_children(self):
         self.script_compiler("sleep 600 & echo $! >child; sleep 0.5; kill -INT $PPID; wait")
-        self.assertEqual(self.start(TRIPLE).wait(machine.TIMEOUT), -signal.SIGINT)
+        # A shell makes what it runs in the background ignore the signal.
+        code = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler); {TRIPLE}"
+        self.assertEqual(self.start(code).wait(machine.TIMEOUT), -signal.SIGINT)
         status = pathlib.Path("/proc", (self.folder / "child").read_text().strip(), "status")
         with contextlib.suppress(FileNotFoundError):
             self.assertIn("zombie", status.read_text())

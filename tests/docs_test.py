@@ -26,7 +26,8 @@ class DocsTest(parameterized.TestCase):
             exec(compile(block, page, "exec"), names)
 
     def test_links_resolve(self, page):
-        for link in re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text()):
+        prose = re.sub(r"```.*?```", "", (ROOT / page).read_text(), flags=re.DOTALL)
+        for link in re.findall(r"\]\((?!http)([^)#]+)", prose):
             self.assertTrue(((ROOT / page).parent / link).exists(), link)
 
 

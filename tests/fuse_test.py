@@ -132,6 +132,8 @@ class FindsTest(Checks):
     @parameterized.parameters("inside", "outside")
     def test_the_forward_maths_runs_once(self, transform):
         function = TRANSFORMS[transform](jk.fuse, lambda x, w: jnp.tanh(x * w))
+        # Otherwise the source has a copy of the body for each of several vectors.
+        self.enterContext(mock.patch.object(jk.cpu.tuning, "_ABREAST", 1))
         with mock.patch("jaxkern.cpu.cache.load", wraps=jk.cpu.cache.load) as load:
             text = jax.jit(function).lower(*self.args).as_text()
         sources = {call.args[0] for call in load.call_args_list}

@@ -69,7 +69,7 @@ class LoweringTest(harness.TestCase):
         x = array(2**21 + 1, 1024)
         with jax.enable_x64(False):
             text = h100.lower(jk.add, x, array(1024))
-            self.use("interpret")
+            self.enterContext(jk.backend("interpret"))
             self.assertIn("i64[1024]", jk.add.explain(x, array(1024)))
             self.assertNotIn("i64[1024]", jk.add.explain(array(2**20, 1024), array(1024)))
         self.assertIn(TRITON_CALL, text)

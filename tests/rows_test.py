@@ -10,6 +10,7 @@ import numpy as np
 import op_table
 import scipy.special
 from absl.testing import absltest, parameterized
+from jax import lax
 
 import jaxkern as jk
 
@@ -127,7 +128,9 @@ class RowsTest(harness.TestCase):
         function = functools.partial(getattr(jk, name), axis=-1)
         floats = (0, *(i for i, a in enumerate(extra, 1) if a.dtype.kind == "f"))
         gradient = jax.grad(lambda *args: function(*args).sum(), floats)
-        self.assertEqual(harness.kernel_calls(gradient, x, *extra), 1)
+        # Only a kernel that gives a row runs forwards too, for its statistics.
+        gives_row = function(x, *extra).shape == x.shape
+        self.assertEqual(harness.kernel_calls(gradient, x, *extra), 1 + gives_row)
 
     @parameterized.parameters(*harness.BACKENDS)
     def test_labels_out_of_range(self, backend):
@@ -261,6 +264,18 @@ class StatisticsTest(harness.TestCase):
         self.assertEqual(
             jk.explain(jax.jacfwd(jk.rowwise(function)), jnp.asarray(x)).count(" -> "), 1
         )
+
+    @parameterized.parameters("native", "xla")
+    def test_a_row_that_is_compared_with_its_own_total(self, backend):
+        def function(row):
+            y = row * lax.rsqrt(row @ row)
+            peak = jnp.where(y >= y.max(), y, 0)
+            return jnp.where(peak >= peak.sum(), peak, 0)
+
+        self.use(backend)
+        x, w = self.normal((2, 64, 1003))
+        got, want = (jax.jvp(f(function), [x], [w])[1] for f in (jk.rowwise, jax.vmap))
+        self.assertClose(got, want, scale=0.1)
 
     @parameterized.product(rows=[32, 33, 70], columns=[256, 257])
     def test_a_leading_axis_whose_lines_would_share_a_cache_set(self, rows, columns):

@@ -520,7 +520,7 @@ class ExplainTest(Checks):
         text = jk.explain(jax.grad(lambda w: jk.softmax(mapped(w))[0, 0]), jnp.eye(2))
         self.assertEqual(
             re.findall(r"^(\w+)\(float", text, re.MULTILINE),
-            ["smooth", "softmax_vjp", "smooth_vjp"],
+            ["smooth", "softmax", "softmax_vjp", "smooth_vjp"],
         )
         self.assertEqual(jk.explain(jnp.sin, 1.0), "It calls no kernel.")
 

@@ -64,7 +64,8 @@ def _loads_prebuilt(key: str) -> bool:
     with contextlib.suppress(RuntimeError):
         if library := store.prebuilt(key):
             _runtime.load_kernel(key, bytes(library), _symbol(key))
-    return _runtime.is_loaded(key)
+            return True
+    return False
 
 
 def _loads_cached(key: str, folder: Path) -> bool:
@@ -72,7 +73,8 @@ def _loads_cached(key: str, folder: Path) -> bool:
     with contextlib.suppress(RuntimeError):
         if library := store.fetch(folder, key):
             _runtime.load_copy(key, library, _symbol(key))
-    return _runtime.is_loaded(key)
+            return True
+    return False
 
 
 def _check_mappings() -> None:
@@ -98,7 +100,7 @@ def _compile(source: str, key: str, folder: Path | None) -> None:
     except (OSError, RuntimeError) as error:
         raise UnsupportedHere(
             f"its code cannot be built and loaded ({error})",
-            "check CXX, and set TMPDIR to a folder that can be written",
+            "check CXX, set TMPDIR to a folder that can be written, and mount /proc",
         ) from error
     if folder:
         store.put(folder, key, library)

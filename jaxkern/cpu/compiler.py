@@ -101,6 +101,17 @@ def build(source: str, target: str, library: Path) -> None:
     raise OurFault(f"its C++ does not build: {failure}")
 
 
+def _kill(process: int) -> None:
+    """With its children: the command is only a driver, which starts the compiler proper."""
+    children = []
+    with contextlib.suppress(OSError):
+        children = Path(f"/proc/{process}/task/{process}/children").read_text().split()
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(process, signal.SIGKILL)
+    for child in children:
+        _kill(int(child))
+
+
 def _run(source: str, target: str, library: Path) -> str | None:
     """What went wrong, if anything."""
     file = library.with_suffix(".cc")
@@ -119,14 +130,11 @@ def _run(source: str, target: str, library: Path) -> str | None:
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         errors="replace",
-        process_group=0,
     ) as process:
         try:
             output, _ = process.communicate()
         except BaseException:
-            # The command is only a driver. The compiler proper is its child.
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            _kill(process.pid)
             raise
     if not process.returncode and library.exists():
         return None

@@ -194,7 +194,7 @@ def _groups(task: Task) -> list[Group]:
 def _budget(task: Task) -> tuple[int, int]:
     """The lanes that a block should have, and how many of them a thread should take."""
     nodes = task.nodes()
-    if any(node.op in (Op.FOR, Op.WHILE) or node.is_scratch for node in flattened(nodes)):
+    if task.memory.scratch() or any(node.op in (Op.FOR, Op.WHILE) for node in flattened(nodes)):
         # A loop runs until its whole block is done. One warp can vote on that without a barrier.
         return _WARP, 1
     if any(x.shape for x in task.sources) or any(x.layout for x in task.outputs):

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jaxkern.frontend import dependence, jaxprs
 from jaxkern.frontend.program import Program
 
 # More would cost a short row more in memory traffic than they save.
 _MOST = 4
+_PEAKS = ("reduce_max", "reduce_min")
+_EXACT = (*_PEAKS, "jit", "select_n", "convert_element_type", "broadcast_in_dim", "stop_gradient")
 
 
 class Split(NamedTuple):
@@ -38,7 +40,7 @@ def split(program: Program, both: ClosedJaxpr, tangent: Program) -> Split | None
     kept = [x for x, is_needed in zip(kept, needed[len(moves) :], strict=True) if is_needed]
     later = _taking(both, kept)
     later, _ = jaxprs.prune(later, [i >= outputs for i in range(len(later.out_avals))], True)
-    if not 0 < len(kept) <= _MOST or _looks_for(later, len(kept)):
+    if not 0 < len(kept) <= _MOST:
         return None
     first = _with(both, outvars=[*both.jaxpr.outvars[:outputs], *kept])
     first, _ = jaxprs.prune(first, [True] * len(first.out_avals), True)
@@ -59,39 +61,40 @@ def _with(closed: ClosedJaxpr, **changes: Any) -> ClosedJaxpr:
 
 
 def _statistics(both: ClosedJaxpr, inputs: int) -> list[Var]:
-    """The scalars that are made from arrays, and from the first `inputs` operands alone.
+    """The totals of rows that the first `inputs` operands decide, to the same bits in any kernel.
 
-    None comes from a half type's arithmetic, whose rounding depends on the rest of its kernel.
+    The derivative computes the row again, and may compare it with its total. So no total may follow
+    a half type's rounding, or a sum that is not kept. A peak, which must be found again even where
+    XLA contracts a product, may follow no arithmetic at all.
     """
-    excluded, found = set(both.jaxpr.invars[inputs:]), []
+    excluded, rounded, found = set(both.jaxpr.invars[inputs:]), set[Var](), []
     for eqn in both.jaxpr.eqns:
-        given = [x for x in eqn.invars if isinstance(x, Var)]
-        if not excluded.isdisjoint(given) or any(map(_is_half, eqn.outvars)):
+        given, name = [x for x in eqn.invars if isinstance(x, Var)], eqn.primitive.name
+        inner = [eqn, *(x for body in jaxprs_in_params(eqn.params) for x in jaxprs.equations(body))]
+        is_exact = rounded.isdisjoint(given) and all(x.primitive.name in _EXACT for x in inner)
+        rounded.update(() if is_exact else eqn.outvars)
+        is_total = name == "reduce_sum" or (name in _PEAKS and is_exact)
+        if not excluded.isdisjoint(given):
             excluded.update(eqn.outvars)
-        elif eqn.primitive.name in ("reduce_sum", "reduce_max", "reduce_min") and given:
-            (total,) = eqn.outvars
-            aval = jaxprs.type_of(total)
-            found += [total] * (not aval.shape and aval.dtype in (np.float32, np.float64))
+        elif is_total and given and _is_wide_scalar(eqn.outvars[0]):
+            found += eqn.outvars
+        elif any(map(_depends_on_its_kernel, inner)):
+            excluded.update(eqn.outvars)
     return found
 
 
-def _is_half(var: Var) -> bool:
-    return getattr(var.aval, "dtype", None) in (jnp.float16, jnp.bfloat16)
+def _is_wide_scalar(var: Var) -> bool:
+    aval = jaxprs.type_of(var)
+    return not aval.shape and aval.dtype in (np.float32, np.float64)
+
+
+def _depends_on_its_kernel(eqn: JaxprEqn) -> bool:
+    """Whether it gives a half type, or combines the elements of an axis."""
+    rank = max((len(jaxprs.type_of(x).shape) for x in eqn.invars), default=0)
+    results = map(jaxprs.type_of, eqn.outvars)
+    return any(x.dtype in (jnp.float16, jnp.bfloat16) or len(x.shape) < rank for x in results)
 
 
 def _taking(both: ClosedJaxpr, kept: Sequence[Var]) -> ClosedJaxpr:
     eqns = [x for x in both.jaxpr.eqns if not any(y in kept for y in x.outvars)]
     return _with(both, invars=[*both.jaxpr.invars, *kept], eqns=eqns)
-
-
-def _looks_for(tangent: ClosedJaxpr, count: int) -> bool:
-    """The derivative of a max finds it in the row again, which needs the same kernel's rounding."""
-    found: list[JaxprEqn] = []
-
-    def visit(eqn: JaxprEqn, depends: bool) -> None:
-        if depends and eqn.primitive.name in ("eq", "ne") and jaxprs.type_of(eqn.outvars[0]).shape:
-            found.append(eqn)
-
-    total = len(tangent.in_avals)
-    dependence.outputs(tangent, [i >= total - count for i in range(total)], visit)
-    return bool(found)

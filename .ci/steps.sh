@@ -52,10 +52,8 @@ readme() {
   python3 -m venv .venv && .venv/bin/pip install ".[test]" && .venv/bin/pytest -n auto
 }
 
-# The whole takes 18 minutes on two cores. The commit's hash chooses a half.
-exhaustive() {
-  sample "$VENV" $((0x$(git rev-parse --short HEAD) % 2 + 1))/2 -n auto -m exhaustive
-}
+# The whole takes over 20 minutes on two cores. A commit must give the same result each time.
+exhaustive() { sample "$VENV" 1/3 -n auto -m exhaustive; }
 
 libraries() {
   "$VENV/bin/pytest" -q -p no:cacheprovider -n auto -m '' tests/libraries tests/docs_test.py

@@ -24,8 +24,8 @@ _FLAGS = (
     *("-std=c++17", "-O2", "-shared", "-fPIC", "-nostdlib", "-fno-exceptions", "-s", "-pipe"),
     "-fvisibility=hidden",
     _TWO_MAPPINGS,
-    # These come after the words of CXX, and so undo a -ffast-math there.
-    *("-fno-fast-math", "-fno-unsafe-math-optimizations", "-fno-finite-math-only"),
+    # It comes after the words of CXX, and so undoes a -ffast-math there, or any part of one.
+    "-fno-fast-math",
     # Integers wrap, and the user's a * b + c rounds twice.
     *("-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
     # GCC would undo the interleaving of vectors, and put off each addition of a long sum until its

@@ -55,7 +55,7 @@ def layer_norm(x: Array, weight: Array | None, bias: Array | None, eps: Array) -
     row = wide(x) - jnp.mean(lax.stop_gradient(wide(x)))
     mean = jnp.mean(row)
     variance = jnp.mean(row * row) - mean * mean
-    scale = lax.rsqrt(jnp.where(variance < 0, 0, variance) + eps.astype(row.dtype))
+    scale = _rsqrt(jnp.where(variance < 0, 0, variance) + eps.astype(row.dtype))
     return _weighted(row * scale - mean * scale, x, weight, bias)
 
 
@@ -63,7 +63,7 @@ def layer_norm(x: Array, weight: Array | None, bias: Array | None, eps: Array) -
 def rms_norm(x: Array, weight: Array | None, eps: Array) -> Array:
     x = _real(x)
     row = wide(x)
-    return _weighted(row * lax.rsqrt(jnp.mean(row * row) + eps.astype(row.dtype)), x, weight, None)
+    return _weighted(row * _rsqrt(jnp.mean(row * row) + eps.astype(row.dtype)), x, weight, None)
 
 
 def _weighted(y: Array, x: Array, weight: Array | None, bias: Array | None) -> Array:
@@ -96,6 +96,18 @@ def _log_mass(shifted: Array) -> Array:
     """`log(sum(exp(shifted)))` for a row whose peak is 0. A row without mass gives 0."""
     weights = jnp.exp(shifted)
     return _log_total(jnp.sum(weights), jnp.sum(jnp.where(shifted < 0, weights, 0)))
+
+
+@jax.custom_jvp
+def _rsqrt(x: Array) -> Array:
+    """JAX's own derivative differs between versions, and one prebuilt kernel must serve all."""
+    return lax.rsqrt(x)
+
+
+@_rsqrt.defjvp
+def _rsqrt_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    result = _rsqrt(*primals)
+    return result, tangents[0] * (-0.5 * result / primals[0])
 
 
 @jax.custom_jvp

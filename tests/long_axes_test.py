@@ -225,6 +225,16 @@ class RowsTest(Checks):
 
         jax.tree.map(self.assertSame, jk.rowwise(function)(x), jax.vmap(function)(x))
 
+    @harness.cpu_only
+    def test_a_long_line_is_sorted_once(self):
+        def work(function, length):
+            text = jk.explain(jk.vmap(function), jnp.ones((64, length)))
+            return int(re.search(r"cost=\*/(\d+)", text)[1])
+
+        # Four times the length has 6.3 times the swaps. A sort for each entry has 25 times.
+        for function in jnp.argsort, lambda x: jnp.sort(x.reshape(2, -1)):
+            self.assertBetween(work(function, 800) / work(function, 200), 4, 8)
+
     @parameterized.parameters(
         {"window_strides": (2, 1), "padding": [(1, 2), (-1, 0)], "rhs_dilation": (1, 2)},
         {"window_strides": (1, 1), "padding": [(2, 0), (0, 1)], "lhs_dilation": (2, 1)},

@@ -73,14 +73,20 @@ JK_INLINE void put(V* buffer, Index index, V x) {
   }
 }
 
+// For a known size past a few vectors, g++ emits `rep stos` or `rep movs`, which are slow to start.
+JK_INLINE i64 hidden(i64 bytes) {
+  if (bytes > 256) asm("" : "+r"(bytes));
+  return bytes;
+}
+
 template <class V>
 JK_INLINE void clear(V* buffer, i64 size) {
-  __builtin_memset(buffer, 0, size * sizeof(V));
+  __builtin_memset(buffer, 0, hidden(size * sizeof(V)));
 }
 
 template <class V>
 JK_INLINE void copy(V* to, const V* from, i64 size) {
-  __builtin_memcpy(to, from, size * sizeof(V));
+  __builtin_memcpy(to, from, hidden(size * sizeof(V)));
 }
 
 }  // namespace jk

@@ -120,9 +120,11 @@ def _by_lines(
         return arrange(lambda i: [parts(x.at(indices.inserted(others, axis, i)))[0] for x in args])
 
     def write(others: Index, buffers: list[Node]) -> list[Node]:
+        arranged = line(others)  # Inside the loop below, it would be sorted once for each entry.
+
         def entry(i: Position, buffers: list[Node]) -> list[Node]:
             index = indices.nodes(b, indices.inserted(others, axis, i))
-            pairs = zip(buffers, line(others)(i), strict=True)
+            pairs = zip(buffers, arranged(i), strict=True)
             return [b.write(Op.STORE, buffer, b.true, x, index) for buffer, x in pairs]
 
         return scope.counted(shape[axis], shape[axis] if in_registers else 1, buffers, entry)

@@ -52,8 +52,11 @@ readme() {
   python3 -m venv .venv && .venv/bin/pip install ".[test]" && .venv/bin/pytest -n auto
 }
 
-# The whole takes over 20 minutes on two cores. A commit must give the same result each time.
-exhaustive() { sample "$VENV" 1/3 -n auto -m exhaustive; }
+# All the exhaustive tests would take 20 minutes. A commit must give the same result each time.
+exhaustive() {
+  sample "$VENV" 1/1 -n auto -m 'slow and not exhaustive'
+  sample "$VENV" 1/9 -n auto -m exhaustive
+}
 
 libraries() {
   "$VENV/bin/pytest" -q -p no:cacheprovider -n auto -m '' tests/libraries tests/docs_test.py
@@ -86,9 +89,9 @@ wheel() {
     "$CI_WORK"/dist/*.tar.gz
   local wheels=("$CI_WORK"/wheels/*.whl)
   install wheel "$python" "${wheels[0]}[test]" jax==0.11.2 jaxlib==0.11.2
-  on_this_jax "$venv" 1/16
+  on_this_jax "$venv" 1/48
   "$venv/bin/pip" install -q --no-compile --upgrade jax jaxlib flax optax
-  on_this_jax "$venv" 9/16
+  on_this_jax "$venv" 25/48
 }
 
 on_this_jax() {

@@ -12,6 +12,7 @@ import unittest
 import warnings
 from unittest import mock
 
+import harness
 import machine
 from absl.testing import absltest, parameterized
 from machine import X, new_kernel
@@ -55,6 +56,7 @@ class CacheTest(machine.TestCase):
         self.remove_compiler()
         self.assertSame(kernel(X), 2 * X - want)
 
+    @harness.slow
     def test_many_processes_on_a_cold_cache(self):
         # No compile starts until all four have missed.
         self.script_compiler(
@@ -67,6 +69,7 @@ class CacheTest(machine.TestCase):
         self.remove_compiler()
         self.assertEqual(self.python(TRIPLE), "22.0")
 
+    @harness.slow
     def test_a_process_killed_while_it_compiles(self):
         with mock.patch.dict(os.environ, TMPDIR=str(self.folder)):
             self.script_compiler(
@@ -257,6 +260,7 @@ class CompilerTest(machine.TestCase):
 class FlagsTest(machine.TestCase):
     NAN_TEST = "print(bool(jk.elementwise(lambda a: (a != a) & (a != 70123))(np.float32('nan'))))"
 
+    @harness.slow
     def test_options_in_cxx_change_neither_this_run_nor_a_later_one(self):
         command = shlex.join([*compiler.find(), "-ffinite-math-only", "-ffast-math"])
         self.assertEqual(self.python(self.NAN_TEST, CXX=command), "True")

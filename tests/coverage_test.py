@@ -119,6 +119,7 @@ def differentiable(mode, entry):
     return floats if works(floats) else [key for key in floats if works([key])]
 
 
+@harness.slow
 class CoverageTest(harness.TestCase):
     def check(self, found):
         moving = {

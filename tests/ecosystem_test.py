@@ -35,6 +35,7 @@ class EcosystemTest(harness.TestCase):
     def folder(self):
         return pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()))
 
+    @harness.slow
     def test_an_export_with_symbolic_shapes_loads_without_jaxkern(self):
         self.enterContext(jax.enable_x64(False))
         shape = jax.export.symbolic_shape("rows, columns")

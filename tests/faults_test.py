@@ -63,6 +63,7 @@ class TapeTest(Checks):
             R, lambda r: function(r) * r.sum(), self.normal((3, 20), np.float64), eps=1024
         )
 
+    @harness.slow
     def test_checkpoints_of_every_shape(self, backend):
         """A prime length leaves a last, shorter block."""
         self.use(backend)

@@ -175,6 +175,12 @@ def exhaustive(test):
     return test
 
 
+def slow(test):
+    """As `exhaustive`, but CI runs every such test, and not a sample."""
+    test.is_slow = True
+    return test
+
+
 def product(**axes):
     """Every combination of the values, as keyword arguments for `sweep`."""
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]

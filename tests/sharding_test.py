@@ -290,9 +290,11 @@ class ProcessesTest(absltest.TestCase):
         output, _ = process.communicate(timeout=400)
         self.assertEqual(process.returncode, 0, output)
 
+    @harness.slow
     def test_four_devices(self):
         self.finish(self.start(JAX_NUM_CPU_DEVICES="4"))
 
+    @harness.slow
     def test_training_in_two_processes(self):
         with socket.create_server(("127.0.0.1", 0)) as server:
             address = f"127.0.0.1:{server.getsockname()[1]}"

@@ -4,6 +4,7 @@ import concurrent.futures
 import multiprocessing
 import threading
 
+import harness
 import jax.numpy as jnp
 import machine
 from absl.testing import absltest
@@ -61,6 +62,7 @@ def run_natively(kernels):
 
 
 class ThreadsTest(machine.TestCase):
+    @harness.slow
     def test_the_same_bits_from_one_core_and_from_16_threads(self):
         def digests(callers, cores, **env):
             return self.python(DIGESTS, callers, cores, prelude="", **env).split()

@@ -35,6 +35,8 @@ def hold_to_avx2() -> None:
         XLA_FLAGS=f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2".strip(),
         OPENBLAS_CORETYPE="Haswell",  # XLA's linear algebra is SciPy's LAPACK.
         ATEN_CPU_CAPABILITY="avx2",
+        # torch.compile would reuse its AVX-512 loops, and leave half of each result unwritten.
+        TORCHINDUCTOR_CACHE_DIR=str(Path("build/inductor-avx2").resolve()),
         MKL_ENABLE_INSTRUCTIONS="AVX2",
         ONEDNN_MAX_CPU_ISA="AVX2",
         NUMBA_CPU_NAME="haswell",

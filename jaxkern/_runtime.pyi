@@ -1,3 +1,7 @@
+from collections.abc import Sequence
+
+import numpy as np
+
 ffi_version: tuple[int, int]
 
 def handler() -> object: ...
@@ -6,3 +10,16 @@ def load_copy(key: str, library: bytes, symbol: str, /) -> None: ...
 def is_loaded(key: str, /) -> bool: ...
 def enable_huge_pages(enabled: bool, /) -> None: ...
 def simd_targets() -> tuple[str, ...]: ...
+
+class Interpreter:
+    def __init__(
+        self,
+        program: Sequence[tuple[str, Sequence[int]]],
+        registers: Sequence[int],
+        blocks: int,
+        threads: int,
+        shared_bytes: int,
+        stacks: Sequence[int],
+        /,
+    ) -> None: ...
+    def run(self, arrays: Sequence[np.ndarray], backwards: bool, /) -> None: ...

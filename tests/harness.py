@@ -1,11 +1,9 @@
 """What the test files share."""
 
-import contextlib
 import functools
 import itertools
 import re
 
-import bounds
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,13 +14,6 @@ import jaxkern as jk
 # Neither may fall back, so plain XLA cannot pass for a kernel.
 BACKENDS = ("native", "interpret")
 ALL_BACKENDS = (*BACKENDS, "xla")
-
-
-@contextlib.contextmanager
-def running_on(backend):
-    checks = bounds.checked_bounds if backend == "interpret" else contextlib.nullcontext
-    with jk.backend(backend), checks():
-        yield
 
 
 class TestCase(parameterized.TestCase):
@@ -41,7 +32,7 @@ class TestCase(parameterized.TestCase):
         self.rng = np.random.default_rng(0)
 
     def use(self, backend):
-        self.enterContext(running_on(backend))
+        self.enterContext(jk.backend(backend))
 
     def normal(self, shape, dtype=np.float32):
         values = self.rng.normal(size=shape)
@@ -166,7 +157,7 @@ def hlo(function, *args, **jit_options):
 def kernel_calls(function, *args):
     """How many native kernels the compiled function launches."""
     text = hlo(function, *args)
-    return sum(text.count(f'custom_call_target="{target}') for target in ("jaxkern", "__gpu$xla"))
+    return sum(text.count(f'custom_call_target="{target}') for target in ("jaxkern", "mosaic_gpu"))
 
 
 def exhaustive(test):

@@ -6,6 +6,8 @@ import numpy as np
 import programs
 from absl.testing import absltest
 
+import jaxkern as jk
+
 # For each derivative, how many seeds the default run takes, and how many there are.
 SEEDS = {
     "value": (1, 10),
@@ -35,7 +37,7 @@ class ProgramsTest(harness.TestCase):
         # The interpreter takes several times as long to compile.
         is_interpreted = seed < {"value": 3, "grad": 1}.get(derivative, 0)
         for backend in harness.BACKENDS if is_interpreted else ["native"]:
-            with self.subTest(backend), harness.running_on(backend):
+            with self.subTest(backend), jk.backend(backend):
                 try:
                     self.assertClose(program.as_kernel(), want, eps=EPS, scale=scale)
                 except Exception as error:

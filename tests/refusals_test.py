@@ -71,7 +71,7 @@ class RefusalTest(harness.TestCase):
             E(impostor.bind)(np.ones(3))
 
     @parameterized.parameters(
-        "jaxkern.frontend.expand.verify", "jaxkern.cpu.lowering.emit_rows", "jax.ffi.ffi_lowering"
+        "jaxkern.frontend.expand.verify", "jaxkern.cpu.printer.source_of", "jax.ffi.ffi_lowering"
     )
     @harness.cpu_only
     def test_a_fault_of_ours_does_not_stop_a_valid_program(self, place):
@@ -90,7 +90,7 @@ class RefusalTest(harness.TestCase):
     def test_source_that_does_not_compile_is_our_fault(self):
         self.use("auto")
         with (
-            mock.patch("jaxkern.cpu.lowering.emit_rows", return_value="no C++\n"),
+            mock.patch("jaxkern.cpu.printer.source_of", return_value="no C++\n"),
             self.assertWarnsRegex(jk.FallbackWarning, "bug in jaxkern") as caught,
         ):
             self.assertSame(E(lambda x: x + 1)(np.ones(2)), [2, 2])

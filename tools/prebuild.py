@@ -25,7 +25,7 @@ from jax.interpreters import partial_eval
 
 import jaxkern as jk
 from jaxkern.cpu import cache, compiler, store
-from jaxkern.cpu.lowering import source_of
+from jaxkern.cpu.launcher import source_of
 from jaxkern.frontend import jaxprs
 from jaxkern.kernel import Kernel
 from jaxkern.primitive.core import kernel_p

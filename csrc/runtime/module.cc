@@ -1,11 +1,13 @@
 // jaxkern._runtime: what Python needs from the runtime.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
 
 #include "handler.h"
+#include "interpreter.h"
 #include "memory.h"
 #include "registry.h"
 
@@ -33,6 +35,17 @@ py::tuple simd_targets() {
 #endif
 }
 
+void interpret(const jk::Interpreter& self, const std::vector<py::buffer>& arrays, bool backwards) {
+  std::vector<py::buffer_info> views;
+  std::vector<jk::Interpreter::Memory> arguments;
+  for (const py::buffer& array : arrays) {
+    const py::buffer_info& view = views.emplace_back(array.request());
+    arguments.push_back({static_cast<char*>(view.ptr), view.size * view.itemsize, !view.readonly});
+  }
+  const py::gil_scoped_release released;
+  self.run(arguments, backwards);
+}
+
 }  // namespace
 
 // The registry has its own lock, and the only other state is atomic or belongs to one thread.
@@ -44,4 +57,8 @@ PYBIND11_MODULE(_runtime, module, py::mod_gil_not_used()) {
   module.def("is_loaded", [](const std::string& key) { return jk::find_kernel(key) != nullptr; });
   module.def("enable_huge_pages", &jk::enable_huge_pages);
   module.def("simd_targets", &simd_targets);
+  py::class_<jk::Interpreter>(module, "Interpreter")
+      .def(py::init<const std::vector<jk::Interpreter::Text>&, std::vector<uint64_t>, int64_t, int,
+                    int64_t, std::vector<int64_t>>())
+      .def("run", &interpret);
 }

@@ -1,5 +1,5 @@
 """The CPU back end: generated C++, run by the extension's FFI handler."""
 
-from jaxkern.cpu.lowering import launch
+from jaxkern.cpu.launcher import launch
 
 __all__ = ["launch"]

@@ -1,11 +1,11 @@
-"""The C++ text of one graph node."""
+"""The C++ text of one value of the loop IR."""
 
 import math
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern.ir.graph import Node
+from jaxkern.ir.loops import Value
 from jaxkern.ir.ops import BOOL, MATHS, Op
 
 _SPECIAL_TYPES = {BOOL: "pred", np.dtype(jnp.bfloat16): "bf16"}
@@ -18,7 +18,6 @@ _INSTRUCTIONS = {
 }
 # These are in kernel/math.h.
 LIBRARY = frozenset(MATHS.values()) - _INSTRUCTIONS.keys()
-# The text of each operation that needs nothing but its arguments. `statements.py` has the others.
 EXPRESSIONS = {
     Op.ADD: "{0} + {1}",
     Op.SUB: "{0} - {1}",
@@ -74,17 +73,16 @@ def literal(value: np.generic) -> str:
     return f"bit_cast<{lane_type(value.dtype)}>({word})"
 
 
-def constant(node: Node) -> str:
-    return f"splat<{vector_type(node.dtype)}>({literal(node.attr)})"
+def constant(x: Value) -> str:
+    return f"splat<{vector_type(x.dtype)}>({literal(x.attr)})"
 
 
-def expression(node: Node, args: list[str], outline: bool) -> str:
+def expression(x: Value, args: list[str]) -> str:
     """The text of one of `EXPRESSIONS`, given the names of its arguments."""
-    op, lane, vector = node.op, lane_type(node.dtype), vector_type(node.dtype)
-    if op is Op.CAST and node.args[0].dtype == BOOL:
+    op, lane, vector = x.op, lane_type(x.dtype), vector_type(x.dtype)
+    if op is Op.CAST and x.args[0].dtype == BOOL:
         return f"where({args[0]}, splat<{vector}>(1), {vector}{{}})"
-    if op in (Op.SHL, Op.SHR) and node.args[1].op is Op.CONST:
-        args = [args[0], literal(node.args[1].attr)]
-    function = f"outlined<jk::{op!r}<{vector}>>" if outline else repr(op)
-    half = lane_type(node.attr) if node.attr else None
-    return EXPRESSIONS[op].format(*args, lane=lane, vector=vector, function=function, half=half)
+    if op in (Op.SHL, Op.SHR) and x.args[1].op is Op.CONST:
+        args = [args[0], literal(x.args[1].attr)]
+    half = lane_type(x.attr) if x.attr else None
+    return EXPRESSIONS[op].format(*args, lane=lane, vector=vector, function=repr(op), half=half)

@@ -1,5 +1,6 @@
-"""The GPU back end: the same graph as a Pallas kernel."""
+"""The GPU back end: per-thread MLIR, launched by Pallas Mosaic GPU or run by an interpreter."""
 
-from jaxkern.gpu.lowering import check_devices, launch
+from jaxkern.gpu.devices import check_devices
+from jaxkern.gpu.launcher import launch
 
 __all__ = ["check_devices", "launch"]

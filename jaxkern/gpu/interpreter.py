@@ -1,67 +1,88 @@
-"""The Pallas interpreter as a machine. XLA evaluates the kernel, and must not rewrite it."""
+"""Runs a kernel's MLIR with no GPU, and raises at a fault that a GPU might hide."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
-from jax import Array, lax
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import func
 
-from jaxkern.gpu.doubles import MENDED
-from jaxkern.gpu.triton import Triton
-from jaxkern.gpu.values import where
-from jaxkern.ir.graph import Shape
+from jaxkern import _runtime
+from jaxkern.gpu import printer
+from jaxkern.gpu.bytecode import Bytecode
+from jaxkern.ir.loops import Kernel, Kind, Place, Use
+from jaxkern.ir.ops import BOOL, U8
 
-
-class Interpreter(Triton):
-    """Replaces only what needs a GPU, so that the tests run the rest."""
-
-    def check_devices(self, devices: Sequence[Any]) -> None:
-        pass
-
-    def options(self, warps: int) -> dict[str, Any]:
-        return {"interpret": True}
-
-    def allocation(self, size: int, dtype: np.dtype) -> int:
-        return size
-
-    def load(self, ref: Any, offsets: Array, mask: Array | None) -> Array:
-        return where(mask, ref[where(mask, offsets, 0)], 0)
-
-    def store(self, ref: Any, offsets: Array, mask: Array | None, value: Array) -> None:
-        # A masked lane's offset may be a real lane's too. A scatter drops one past the end.
-        ref[where(mask, offsets, ref.size)] = value
-
-    def add(self, ref: Any, offsets: Array, mask: Array | None, value: Array) -> None:
-        ref[...] = ref[...].at[where(mask, offsets, ref.size)].add(value, mode="drop")
-
-    def barrier(self) -> None:
-        pass
-
-    def constant(self, shape: Shape, value: np.generic) -> Array:
-        x = super().constant(shape, value)
-        return lax.optimization_barrier(x) if x.dtype.kind == "f" else x
-
-    def convert(self, x: Array, dtype: np.dtype) -> Array:
-        return x if x.dtype == dtype else lax.optimization_barrier(super().convert(x, dtype))
-
-    def exact(self, op: str, *args: Array) -> Array:
-        if op == "fma":
-            return lax.add(self.exact("mul", *args[:2]), args[2])
-        if op == "round":
-            return lax.round(args[0], lax.RoundingMethod.TO_NEAREST_EVEN)
-        if op == "div":
-            # XLA would multiply by the reciprocal of a broadcast divisor.
-            args = (args[0], lax.optimization_barrier(args[1]))
-        return _sealed(getattr(lax, op)(*args))
-
-    def maths(self, op: str, *args: Array) -> Array:
-        """XLA's float32 functions are off by several ULP, so they run in float64."""
-        function = MENDED.get(op) or getattr(lax, "rem" if op == "fmod" else op)
-        wide = (self.convert(lax.optimization_barrier(x), np.dtype(np.float64)) for x in args)
-        result = function(*wide)
-        return self.convert(_sealed(result), args[0].dtype)
+# As a float it is a NaN.
+_POISON = 0xFF
 
 
-def _sealed(x: Array) -> Array:
-    """A barrier is gone by the time LLVM contracts a product into a sum, but a select stays."""
-    return where(lax.eq(x, x), x, np.nan)
+def run(
+    kernel: Kernel, name: str, operands: Sequence[Any], fresh: Sequence[jax.ShapeDtypeStruct]
+) -> list[jax.Array]:
+    """As `mosaic.run`."""
+    machine, uses = _load(kernel), [x.use for x in kernel.arguments]
+    written = [x for x, use in zip((*operands, *fresh), uses, strict=True) if use is not Use.READ]
+    sizes = [x.size * x.dtype.itemsize for x in written]
+
+    def in_order(given: Sequence[np.ndarray], backwards: bool) -> list[np.ndarray]:
+        arrays = [np.array(x, order="C").view(U8) for x in given]
+        arrays += [np.full(x.size * x.dtype.itemsize, _POISON, U8) for x in fresh]
+        for array, use in zip(arrays, uses, strict=True):
+            array.flags.writeable = use is not Use.READ
+        machine.run(arrays, backwards)
+        return arrays
+
+    def callback(*given: np.ndarray) -> list[np.ndarray]:
+        try:
+            first, second = in_order(given, False), in_order(given, True)
+            for i, use in enumerate(uses):
+                # The last bits of an atomic sum do depend on the order.
+                if use is not Use.SUM and not np.array_equal(first[i], second[i]):
+                    raise RuntimeError(f"argument {i} depends on the order of the threads: a race")
+        except RuntimeError as error:
+            raise RuntimeError(f"jaxkern's GPU code for {name}() has a bug: {error}") from None
+        return [x for x, use in zip(first, uses, strict=True) if use is not Use.READ]
+
+    results = _callback_p.bind(*operands, callback=callback, sizes=tuple(sizes))
+    return [_typed(x, like.dtype) for x, like in zip(results, written, strict=True)]
+
+
+def _load(kernel: Kernel) -> _runtime.Interpreter:
+    with mlir.make_ir_context(), ir.Location.unknown():
+        module = ir.Module.create()
+        # The printer takes only their addresses.
+        types = [ir.Type.parse("memref<?xi8>")] * (len(kernel.arguments) + 1)
+        with ir.InsertionPoint(module.body):
+            func.FuncOp.from_py_func(*types, name="kernel")(lambda *x: printer.emit(kernel, *x))
+        module.operation.verify()
+        code = Bytecode(module, "kernel")
+    grid = kernel.count(Kind.BLOCKS), kernel.count(Kind.THREADS), kernel.bytes_in(Place.GROUP)
+    return _runtime.Interpreter(code.program, code.registers, *grid, code.stacks)
+
+
+def _typed(raw: jax.Array, dtype: np.dtype) -> jax.Array:
+    if dtype == BOOL:
+        return raw != 0
+    if dtype.kind == "c":
+        parts = _typed(raw, np.finfo(dtype).dtype)
+        return lax.complex(parts[::2], parts[1::2])
+    return lax.bitcast_convert_type(raw.reshape(-1, dtype.itemsize), dtype).reshape(-1)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *args: Any, callback: Any, sizes: Any) -> Any:
+    avals: Any = ctx.avals_in, ctx.avals_out
+    return mlir.emit_python_callback(ctx, callback, None, args, *avals, has_side_effect=False)[0]
+
+
+# `jax.pure_callback` would narrow 64-bit operands on a thread that has those types off, and would
+# copy them on XLA's own pool, which may be waiting for it. Results are narrowed too, so are bytes.
+_callback_p = Primitive("jaxkern_interpreter")
+_callback_p.multiple_results = True
+_callback_p.def_abstract_eval(lambda *_, sizes, **__: [ShapedArray((n,), U8) for n in sizes])
+mlir.register_lowering(_callback_p, _lower)

@@ -1,1 +1,5 @@
-"""The graph that back ends read: its operations, its verifier and its passes. It knows no jaxpr."""
+"""The two forms of a kernel below the jaxpr, which share one table of operations.
+
+The graph (`graph.py`) says what one lane computes. The loop IR (`loops.py`) adds who computes it,
+in which order, and where its buffers lie.
+"""

@@ -116,6 +116,16 @@ def flattened(nodes: Iterable[Node]) -> Iterator[Node]:
             yield from flattened(node.region.nodes)
 
 
+def buffers_read(nodes: Iterable[Node]) -> list[Node]:
+    """The operands' arrays and the tables that the nodes load from, in regions too."""
+    read = (x.args[0] for x in flattened(nodes) if x.op is Op.LOAD)
+    return [x for x in dict.fromkeys(read) if not x.is_scratch]
+
+
+def has_loops(nodes: Iterable[Node]) -> bool:
+    return any(x.op in (Op.FOR, Op.WHILE) for x in flattened(nodes))
+
+
 def cost(nodes: Iterable[Node]) -> int:
     """Rough vector instructions for one run. A loop of unknown length counts as a short one."""
     total = 0
@@ -150,7 +160,7 @@ def dependents(nodes: Sequence[Node], is_source: Callable[[Node], bool]) -> set[
             elif node.op is Op.GET:
                 owner, position = node.args[0], node.attr
                 variables = owner.attr.carries or owner.attr.results
-                if variables[position] in found:
+                if variables[position] in found or is_source(node):
                     found.add(node)
             elif is_source(node) or not found.isdisjoint(node.args):
                 found.add(node)

@@ -19,9 +19,12 @@ from jaxkern.ir.attributes import Part, Region, Table
 
 BOOL = np.dtype(bool)
 F32 = np.dtype(np.float32)
+F64 = np.dtype(np.float64)
 I32 = np.dtype(np.int32)
 I64 = np.dtype(np.int64)
+U8 = np.dtype(np.uint8)
 U16 = np.dtype(np.uint16)
+U32 = np.dtype(np.uint32)
 
 
 class Form(enum.Enum):
@@ -36,6 +39,10 @@ class Form(enum.Enum):
     WRITE = enum.auto()  # (buffer, mask, value, *index) gives a new buffer.
     REGION = enum.auto()  # See `Region`.
     GET = enum.auto()
+
+
+# These make a scalar of scalars.
+ARITHMETIC = (Form.SAME, Form.COMPARE, Form.SELECT, Form.CONVERT)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -174,6 +181,10 @@ class Op(enum.Enum):
 
 MATHS = {op.name.lower(): op for op in Op if op.spec.is_maths}
 REDUCERS = (Op.ADD, Op.MAX, Op.MIN, Op.AND, Op.OR)
+
+
+def is_half(dtype: np.dtype) -> bool:
+    return dtype.name in ("float16", "bfloat16")
 
 
 def identity(op: Op, dtype: np.dtype) -> Any:

@@ -4,13 +4,12 @@ An element-wise graph is the simple case: no reduction, and one pass that stores
 """
 
 import dataclasses
+import math
 
 from jaxkern.errors import NotARow
 from jaxkern.ir.graph import Graph, Node, cost, ordered
 from jaxkern.ir.ops import Op
 
-# A store and a load from the cache cost about as much as this many operations.
-_WORTH_KEEPING = 10
 # Each pass is a loop of its own for the compiler. The backward pass of a layer norm has three.
 MAX_PASSES = 64
 
@@ -24,7 +23,7 @@ class Pass:
       body: what to compute for each element. It includes what the reductions read.
       reductions: the `REDUCE` nodes that the sweep completes.
       keeps: nodes of `body` to put in scratch for a later pass.
-      recalls: nodes to take from scratch. A back end without scratch computes them again.
+      recalls: nodes to take from scratch.
     """
 
     before: list[Node]
@@ -46,8 +45,11 @@ def varying_nodes(graph: Graph) -> set[Node]:
     return varying
 
 
-def schedule(graph: Graph, keep: bool = True) -> list[Pass]:
-    """The reducing passes and then the storing one, whose body is empty if no result is a row."""
+def passes_of(graph: Graph, worth_keeping: float = math.inf) -> list[Pass]:
+    """The reducing passes and then the storing one, whose body is empty if no result is a row.
+
+    A value that costs `worth_keeping` or more is kept for later passes, and not computed again.
+    """
     nodes, varying = graph.nodes(), varying_nodes(graph)
     level: dict[Node, int] = {}
     for node in nodes:
@@ -71,9 +73,9 @@ def schedule(graph: Graph, keep: bool = True) -> list[Pass]:
     computed_in: dict[Node, Pass] = {}
 
     def is_kept(node: Node) -> bool:
-        if not keep or node not in computed_in or node.region or node.shape:
+        if worth_keeping == math.inf or node not in computed_in or node.region or node.shape:
             return False
-        return cost(ordered([node], lambda x: x not in varying)) >= _WORTH_KEEPING
+        return cost(ordered([node], lambda x: x not in varying)) >= worth_keeping
 
     for current in passes:
         roots = stored if current is passes[-1] else [x.args[0] for x in current.reductions]

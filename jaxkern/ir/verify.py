@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from jaxkern.ir.graph import Graph, Node
-from jaxkern.ir.ops import BOOL, F32, I32, REDUCERS, U16, Form, Op
+from jaxkern.ir.loops import Value
+from jaxkern.ir.ops import ARITHMETIC, BOOL, F32, I32, REDUCERS, U16, Form, Op
 
 _LANE_TYPES = frozenset(
     map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"])
@@ -48,26 +49,49 @@ def _check_body(
         _require(root in known or root.is_ambient, root, "is a result, but out of scope")
 
 
+def fault_in(x: Node | Value) -> str | None:
+    """What the table of operations has against a node's or a value's own arguments and types."""
+    spec, types = x.op.spec, [arg.dtype for arg in x.args]
+    if spec.arity not in (None, len(types)):
+        return f"takes {spec.arity} arguments"
+    if not isinstance(x.attr, spec.attribute):
+        return f"has the attribute {x.attr!r}"
+    typed = types[0] if spec.form is Form.COMPARE else x.dtype
+    if typed not in _LANE_TYPES or typed.kind not in spec.kinds:
+        return "has a bad type"
+    match spec.form:
+        case Form.SAME:
+            fits = all(dtype == x.dtype for dtype in types)
+        case Form.COMPARE:
+            fits = (x.dtype, types[0]) == (BOOL, types[1])
+        case Form.SELECT:
+            fits = types == [BOOL, x.dtype, x.dtype]
+        case Form.CONVERT:
+            return None if _converts(x.op, types[0], x.dtype) else "cannot convert that type"
+        case _:
+            fits = True
+    return None if fits else "mixes types"
+
+
+def _converts(op: Op, old: np.dtype, new: np.dtype) -> bool:
+    return {
+        Op.CAST: old != new,
+        Op.BITCAST: old != BOOL and old.itemsize == new.itemsize,
+        Op.TO_HALF: (old, new) == (F32, U16),
+        Op.FROM_HALF: (old, new) == (U16, F32),
+    }[op]
+
+
 def _check_node(graph: Graph, node: Node) -> None:
-    spec, args = node.op.spec, node.args
-    _require(spec.arity in (None, len(args)), node, f"takes {spec.arity} arguments")
-    _require(isinstance(node.attr, spec.attribute), node, f"has the attribute {node.attr!r}")
-    typed = args[0] if spec.form is Form.COMPARE else node
-    _require(typed.dtype in _LANE_TYPES and typed.dtype.kind in spec.kinds, node, "has a bad type")
-    if spec.form in (Form.SAME, Form.COMPARE, Form.SELECT, Form.CONVERT):
+    spec, args, fault = node.op.spec, node.args, fault_in(node)
+    _require(not fault, node, fault or "")
+    if spec.form in ARITHMETIC:
         _require(not any(x.shape or x.region for x in (node, *args)), node, "takes only scalars")
     match spec.form:
         case Form.SOURCE:
             _check_source(graph, node)
         case Form.SAME:
-            _require(all(x.dtype == node.dtype for x in args), node, "mixes types")
             _require(node.op is not Op.REDUCE or node.attr in REDUCERS, node, "cannot reduce so")
-        case Form.COMPARE:
-            _require((node.dtype, args[0].dtype) == (BOOL, args[1].dtype), node, "mixes types")
-        case Form.SELECT:
-            _require([x.dtype for x in args] == [BOOL, *[node.dtype] * 2], node, "mixes types")
-        case Form.CONVERT:
-            _check_conversion(node)
         case Form.READ:
             _require(_type(node) == (args[0].dtype, ()), node, "is not an entry of its buffer")
             _check_index(node, args[1:])
@@ -98,17 +122,6 @@ def _check_source(graph: Graph, node: Node) -> None:
         _require(_type(node.attr) == _type(node), node, "has another value")
     else:
         _require(bool(node.shape) == node.is_ambient, node, "has a bad shape")
-
-
-def _check_conversion(node: Node) -> None:
-    old, new = node.args[0].dtype, node.dtype
-    fits = {
-        Op.CAST: old != new,
-        Op.BITCAST: old != BOOL and old.itemsize == new.itemsize,
-        Op.TO_HALF: (old, new) == (F32, U16),
-        Op.FROM_HALF: (old, new) == (U16, F32),
-    }
-    _require(fits[node.op], node, "cannot convert that type")
 
 
 def _check_index(node: Node, index: Sequence[Node]) -> None:

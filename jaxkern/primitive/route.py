@@ -126,8 +126,8 @@ def plain(call: Call, reason: str) -> Launch:
 def _native(call: Call, operands: Sequence[Any], site: Site) -> Launch:
     if site.exported:
         raise ByDesign("it is being exported", "compile it in the process that runs it")
-    if site.platform in ("cuda", "gpu"):
-        gpu.check_devices(site.gpus, interpret=call.backend == "interpret")
+    if site.platform in ("cuda", "gpu") and call.backend != "interpret":
+        gpu.check_devices(site.gpus)
     if site.devices == 1:
         return _on_one_device(call, operands, site.platform)
     mesh = sharding.mesh_of(operands)

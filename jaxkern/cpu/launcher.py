@@ -1,6 +1,5 @@
 """A call as an XLA custom call."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -11,20 +10,15 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxkern import _runtime, config
-from jaxkern.cpu import cache, compiler, handler, tuning
-from jaxkern.cpu.emit_items import Spacing, emit_items, passed_tables
-from jaxkern.cpu.emit_rows import emit_rows
+from jaxkern import _runtime, config, schedule
+from jaxkern.cpu import cache, compiler, handler, printer
+from jaxkern.cpu.target import TARGET
 from jaxkern.errors import NotARow, UnsupportedHere
 from jaxkern.frontend.expand import graph_of
 from jaxkern.frontend.launch import Launch
-from jaxkern.frontend.program import Call, Flags, Layout, Program, per_program
+from jaxkern.frontend.program import Call, Flags, Program, per_program
 from jaxkern.ir.graph import Graph, Shape
-
-# Lanes take the last axis, whose items are neighbours, if it has at least this many.
-_LONG_RUN = 32
-# A kernel of elements or rows has its tables in its source, up to this many entries.
-_LONGEST_TABLE = 10_000
+from jaxkern.schedule.items import passed_tables
 
 
 def source_of(call: Call, operands: Sequence[Any] = ()) -> str:
@@ -35,28 +29,7 @@ def source_of(call: Call, operands: Sequence[Any] = ()) -> str:
 
 @per_program
 def _rows_source(program: Program, graph: Graph, rowwise: bool, scalars: Flags) -> str:
-    if any(scalars) and not all(scalars):
-        pairs = zip(graph.inputs, scalars, strict=True)
-        inputs = tuple(dataclasses.replace(port, per_row=is_scalar) for port, is_scalar in pairs)
-        hoisted = dataclasses.replace(graph, inputs=inputs)
-        graph = hoisted if tuning.is_worth_hoisting(hoisted) else graph
-    return emit_rows(graph, rowwise)
-
-
-def _runs(shape: Shape, layouts: Sequence[Layout]) -> tuple[Shape, list[Shape]]:
-    """The domain in as few axes as can be, with the one for the lanes last; and the strides."""
-    axes: list[tuple[int, Shape]] = []
-    columns = zip(*(x.domain_strides for x in layouts), strict=True)
-    for size, strides in zip(shape, columns, strict=True):
-        if axes and axes[-1][1] == tuple(size * n for n in strides):
-            size *= axes.pop()[0]
-        if size != 1:
-            axes.append((size, strides))
-    if not axes:
-        return (1,), [(0,)] * len(layouts)
-    if axes[-1][0] < _LONG_RUN:
-        axes.sort(key=lambda axis: axis[0])
-    return tuple(size for size, _ in axes), list(zip(*(x for _, x in axes), strict=True))
+    return printer.source_of(schedule.rows_on_vectors(graph, rowwise, scalars, TARGET))
 
 
 def _lower(
@@ -83,8 +56,7 @@ def _custom_call(name: str) -> Primitive:
 def launch(call: Call, operands: Sequence[Any]) -> Launch:
     handler.require()
     graph = graph_of(call, "cpu")
-    has_long_table = any(x.attr.values.size > _LONGEST_TABLE for x in passed_tables(graph))
-    if call.has_arrays or has_long_table:
+    if call.has_arrays or passed_tables(graph, TARGET.longest_table):
         if call.axes:
             raise NotARow("it has a long table as well as a row")
         return _launch_items(call, graph, operands)
@@ -99,25 +71,13 @@ def launch(call: Call, operands: Sequence[Any]) -> Launch:
 
 
 def _launch_items(call: Call, graph: Graph, operands: Sequence[Any]) -> Launch:
-    tables = [x.attr.values for x in passed_tables(graph)]
-    inputs = call.operand_layouts(operands) + [
-        Layout((), (1,) * len(call.shape), x.shape) for x in tables
-    ]
-    layouts = inputs + call.result_layouts()
-    shape, strides = _runs(call.shape, layouts)
-    summed = [False] * len(inputs) + list(call.really_summed)
-    spacings = [
-        Spacing(along[-1], layout.item_strides, is_summed)
-        for along, layout, is_summed in zip(strides, layouts, summed, strict=True)
-    ]
-    source = emit_items(graph, spacings, shape[-1], call.size, len(call.program.sampled))
-    key = cache.load(source)
+    kernel, domain = schedule.items_on_vectors(call, graph, operands, TARGET)
+    key = cache.load(source := printer.source_of(kernel))
+    tables, strides = [x.attr.values for x in domain.tables], sum(domain.strides, ())
 
     def run(*args: jax.Array) -> Sequence[jax.Array]:
         primitive = _custom_call(call.program.name)
-        return primitive.bind(
-            *args, *tables, call=call, key=key, shape=shape, axes=sum(strides, ())
-        )
+        return primitive.bind(*args, *tables, call=call, key=key, shape=domain.shape, axes=strides)
 
     return Launch(run, f"C++ on CPU ({compiler.target()})", lambda: source)
 

@@ -1,0 +1,60 @@
+"""The numbers that change how fast a CPU's kernel runs or compiles, and never what it computes.
+
+A cost is the sum of `Spec.cost` over some operations: rough vector instructions.
+"""
+
+from jaxkern.cpu.expressions import LIBRARY
+from jaxkern.schedule.target import VectorTarget
+
+TARGET = VectorTarget(
+    long_maths=LIBRARY,
+    # Inlining more maths functions than this costs more in the compiler than it gains.
+    inlined_maths=24,
+    # In bytes: SSE2's and NEON's, and AVX-512's.
+    narrowest_vector=16,
+    widest_vector=64,
+    # A store and a load from the cache cost about this much.
+    worth_keeping=10,
+    # Work on scalar operands alone is done once for a block, if it costs this much. That takes a
+    # library of its own, so cheaper work is not worth it.
+    worth_hoisting=24,
+    # The most that a pass may cost and still take 4, 2 or 1 whole vectors in a turn of its loop.
+    unrolling=((10, 4), (32, 2), (200, 1)),
+    # With no sum to wait for, more vectors in a turn gain nothing.
+    unrolled_stores=2,
+    # With more passes than this, copies of their bodies cost more in the compiler than they gain.
+    unrolled_passes=12,
+    # A core looks only about a hundred operations ahead, so one long formula after another leaves
+    # it waiting for each result in turn. A pass of such a cost interleaves this many vectors. A
+    # costlier one has chains of its own.
+    long_chain=range(33, 401),
+    abreast=3,
+    # A pass this costly leaves the memory system time to prefetch.
+    hides_prefetch=16,
+    # Each step of a loop waits for the last, so up to this many operations take 4 or 2 vectors at
+    # once.
+    together=((120, 4), (1000, 2)),
+    # Up to this many operations, a kernel of items has a second body for its whole vectors.
+    peeled_operations=400,
+    # An access that goes lane by lane takes the compiler as long as a hundred other operations.
+    inlined_accesses=16,
+    # Lanes take the last axis, whose items are neighbours, if it has at least this many.
+    long_run=32,
+    # There should be this many groups of items, for the threads to share.
+    least_groups=4,
+    # Every instruction set can transpose pieces of this size in registers.
+    run_bytes=16,
+    # The sums of a shared array of up to this many entries are kept for each lane, in scratch.
+    lane_sums=4096,
+    # A kernel of items is passed a table of more entries than the first as an operand, which keeps
+    # its source short. One of elements or rows has no such operands, so it holds up to the second.
+    written_table=256,
+    longest_table=10_000,
+    # The first-level cache of most cores. Maths of this cost for each entry hides its misses.
+    cache_ways=8,
+    cache_way_bytes=4096,
+    hides_misses=24,
+    # A gap of so many bytes for each lane keeps long buffers out of each other's sets in the cache.
+    long_buffer=64,
+    buffer_gap=40,
+)

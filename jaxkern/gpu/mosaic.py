@@ -1,0 +1,50 @@
+"""Launches a kernel through Pallas Mosaic GPU. Its API is unstable, so no other file uses it."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern.gpu import printer
+from jaxkern.ir.loops import Kernel, Kind, Place, Use
+from jaxkern.ir.ops import U8
+
+# Mosaic counts a block's threads in warpgroups.
+_WARPGROUP = 128
+# The name becomes a symbol, and part of the name of any file that is dumped.
+_LONGEST_NAME = 64
+# From JAX 0.12.2 an operand that is not a Ref must be declared as only read.
+_ONLY_READ = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+
+
+def run(
+    kernel: Kernel, name: str, operands: Sequence[Any], fresh: Sequence[jax.ShapeDtypeStruct]
+) -> list[jax.Array]:
+    """From the arguments that start with values, to all that are written."""
+    pairs = zip(kernel.arguments, operands, strict=False)
+    operands = [x if buffer.use is Use.READ else jax.new_ref(x) for buffer, x in pairs]
+    shared = [plgpu.SMEM((size,), U8)] if (size := kernel.bytes_in(Place.GROUP)) else []
+    kinds = [plgpu.RefType(**(_ONLY_READ if x.use is Use.READ else {})) for x in kernel.arguments]
+    kinds += [plgpu.RefType()] * len(shared)
+    inline = plgpu.inline_mgpu(arg_types=kinds)(lambda _, *refs: printer.emit(kernel, *refs))
+
+    def body(*refs: Any) -> None:
+        pl.run_scoped(functools.partial(inline, *refs), *shared, collective_axes="warpgroup")
+
+    mesh = plgpu.Mesh(
+        grid=(kernel.count(Kind.BLOCKS),),
+        grid_names=("block",),
+        num_threads=kernel.count(Kind.THREADS) // _WARPGROUP,
+        thread_name="warpgroup",
+    )
+    options = plgpu.CompilerParams(
+        lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0
+    )
+    symbol = "jaxkern_" + re.sub(r"\W", "_", name[:_LONGEST_NAME], flags=re.ASCII)
+    call = pl.kernel(body, out_type=list(fresh), mesh=mesh, name=symbol, compiler_params=options)
+    made = call(*operands)
+    return [*(jax.freeze(x) for x in operands if isinstance(x, jax.Ref)), *made]

@@ -1,0 +1,346 @@
+"""The loop IR: a scheduled kernel, as statements in order. Both back ends print it as it stands.
+
+It describes one lane, which is a position in a SIMD vector on a CPU and a thread on a GPU. The
+lanes of a vector run in step: they enter a branch or stay in a loop together, for as long as one
+that holds an element needs to. A thread goes its own way.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxkern.ir.offsets import Offset
+from jaxkern.ir.ops import Op
+
+# Threads that can exchange values with no barrier.
+WARP = 32
+
+_record = dataclasses.dataclass(eq=False, repr=False, slots=True)
+
+
+@_record
+class Value:
+    """A scalar. As a statement, it computes an operation of `ops.py` that touches no memory.
+
+    A `CONST` needs no statement, and a `PARAM` is defined by a statement of another kind.
+
+    Attributes:
+      varying: whether it may differ between the lanes of a vector, or the threads of a block.
+    """
+
+    op: Op
+    dtype: np.dtype
+    args: tuple[Value, ...] = ()
+    attr: Any = None
+    varying: bool = False
+
+
+class Place(enum.Enum):
+    GLOBAL = enum.auto()  # An argument of the kernel.
+    CONSTANT = enum.auto()  # A table in the code itself.
+    GROUP = enum.auto()  # Shared by the threads of a block.
+    LANE = enum.auto()  # Each lane has its own.
+    ROW = enum.auto()  # One entry for each element of the row, kept from one sweep to the next.
+
+
+class Use(enum.Enum):
+    READ = enum.auto()
+    WRITE = enum.auto()  # It starts with no value.
+    UPDATE = enum.auto()  # An operand that a result is written over.
+    SUM = enum.auto()  # It starts as zeros, and is touched only by `Sum`.
+
+
+@_record
+class Buffer:
+    """A flat array. Sizes and offsets count real numbers, of which a complex entry has two.
+
+    Attributes:
+      dtype: as in memory. A load widens a half type to float32, and a store rounds to it.
+      size: None if the kernel serves every shape.
+      step: from one lane's entries to the next lane's, which is added to each offset in a loop
+        over lanes. None if the runtime gives it.
+      per_row: whether it has one entry for a whole row.
+      start: its first byte in the memory of its place. For `LANE` and `ROW`, in one lane's share.
+      room: the bytes that are set aside for it. Interleaved vectors take that much each.
+      values: those of a `CONSTANT`.
+    """
+
+    place: Place
+    dtype: np.dtype
+    size: int | None
+    use: Use = Use.WRITE
+    step: int | None = 0
+    per_row: bool = False
+    start: int = 0
+    room: int = 0
+    values: np.ndarray | None = None
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.dtype.kind == "c" else 1
+
+    @property
+    def real(self) -> np.dtype:
+        """The type of the numbers that it is made of."""
+        return np.finfo(self.dtype).dtype if self.parts == 2 else self.dtype
+
+
+@_record
+class Allocate:
+    """Brings a buffer of a lane or a group into scope. It starts with no value."""
+
+    buffer: Buffer
+
+
+class Pattern(enum.Enum):
+    """How a varying offset differs from one lane of a vector to the next."""
+
+    ANY = enum.auto()
+    NEAR = enum.auto()  # Most often by 0 or by 1.
+    NEXT = enum.auto()  # Always by 1.
+
+
+@_record
+class Load:
+    """Reads neighbouring numbers. A thread reads them at once, so they are aligned to their size.
+
+    Attributes:
+      inlined: for an access that a vector makes lane by lane, whether its code is written out.
+    """
+
+    results: tuple[Value, ...]
+    buffer: Buffer
+    offset: Offset
+    pattern: Pattern = Pattern.ANY
+    inlined: bool = False
+
+
+@_record
+class Store:
+    """Writes neighbouring numbers, as `Load` reads them, or adds to one that no other lane has."""
+
+    values: tuple[Value, ...]
+    buffer: Buffer
+    offset: Offset
+    mask: Value | None = None
+    adds: bool = False
+    inlined: bool = False
+
+
+@_record
+class Sum:
+    """Each lane that holds an element adds to an entry, which other lanes may be adding to."""
+
+    value: Value
+    buffer: Buffer
+    offset: Offset
+    mask: Value | None = None
+
+
+@_record
+class Copy:
+    """Fills a lane's buffer from another, or with zeros."""
+
+    to: Buffer
+    source: Buffer | None
+
+
+class Fetch(enum.Enum):
+    AHEAD = enum.auto()  # Further along the row.
+    NEXT_ROW = enum.auto()
+    OUTPUT = enum.auto()  # This element, which a later sweep will write.
+
+
+@_record
+class Prefetch:
+    """Asks the cache for entries: always, or only if the arrays are too large for it."""
+
+    wanted: tuple[tuple[Buffer, Fetch], ...]
+    always: bool
+
+
+class Kind(enum.Enum):
+    """Who runs the steps of a loop."""
+
+    SERIAL = enum.auto()
+    LANES = enum.auto()  # The lanes of vectors. The runtime gives the elements or the items.
+    BLOCKS = enum.auto()  # The blocks of a grid, in any order.
+    THREADS = enum.auto()  # The threads of a block.
+
+
+@_record
+class Carry:
+    """`variable` is `start` in the first step, and then the last step's `following`."""
+
+    variable: Value
+    start: Value
+    following: Value
+    final: Value
+
+
+@_record
+class Total:
+    """`term` reduced over every element of a loop over lanes, in an order that repeats."""
+
+    result: Value
+    op: Op
+    term: Value
+
+
+@_record
+class Loop:
+    """Runs its body `count` times. A loop over lanes has no index and no count.
+
+    Attributes:
+      unroll: how many vectors one turn takes, one after the other.
+      interleave: how many vectors go through each statement side by side.
+      peeled: whether whole vectors have a copy of the body that is spared the masks.
+    """
+
+    kind: Kind
+    body: list[Statement]
+    index: Value | None = None
+    count: Value | None = None
+    carries: tuple[Carry, ...] = ()
+    totals: tuple[Total, ...] = ()
+    unroll: int = 1
+    interleave: int = 1
+    peeled: bool = False
+
+
+@_record
+class While:
+    """Runs its body for as long as the first carry holds."""
+
+    body: list[Statement]
+    carries: tuple[Carry, ...]
+
+
+@_record
+class If:
+    """Each result is its value in the body, or zero if the body is skipped.
+
+    Attributes:
+      results: pairs of a result and that value.
+    """
+
+    condition: Value
+    body: list[Statement]
+    results: tuple[tuple[Value, Value], ...] = ()
+
+
+@_record
+class Reduce:
+    """Reduces across the threads of a warp whose numbers differ only in `bits`. All get the result.
+
+    Every thread of the block must reach it.
+    """
+
+    result: Value
+    op: Op
+    value: Value
+    bits: int
+
+
+@_record
+class Barrier:
+    """Waits for every thread of the block, and then sees what they have written."""
+
+
+@_record
+class Function:
+    """Arithmetic that is compiled once, however often it is called."""
+
+    params: tuple[Value, ...]
+    body: list[Statement]
+    result: Value
+
+
+@_record
+class Call:
+    result: Value
+    function: Function
+    args: tuple[Value, ...]
+
+
+Statement = (
+    Value
+    | Allocate
+    | Load
+    | Store
+    | Sum
+    | Copy
+    | Prefetch
+    | Loop
+    | While
+    | If
+    | Reduce
+    | Barrier
+    | Call
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Vectors:
+    """What a CPU's kernel says of itself, for the runtime to cut the work by.
+
+    Attributes:
+      lane_bytes: the size of its widest type, which sets how many lanes a vector has.
+      most_bytes: a limit on the size of a vector, below the instruction set's own.
+      cost: rough instructions for one vector of elements.
+      rowwise: whether it must see whole rows.
+    """
+
+    lane_bytes: int
+    most_bytes: int | None
+    cost: int
+    rowwise: bool = False
+
+
+@_record
+class Kernel:
+    """On a CPU the body has loops over lanes. On a GPU it is one over blocks, of one over threads.
+
+    Attributes:
+      arguments: those that are `Use.WRITE` or `Use.SUM` come after those that are only read.
+    """
+
+    arguments: Sequence[Buffer]
+    body: list[Statement]
+    vectors: Vectors | None = None
+    functions: Sequence[Function] = ()
+
+    def count(self, kind: Kind) -> int:
+        """How many blocks it has, or how many threads in each."""
+        loop = next(x for x in walk(self.body) if isinstance(x, Loop) and x.kind is kind)
+        assert loop.count
+        return int(loop.count.attr)
+
+    def bytes_in(self, place: Place) -> int:
+        """The memory that a block or a lane needs there."""
+        return max((end for x, end in _ends(self.body, 1) if x.place is place), default=0)
+
+
+def _ends(body: Sequence[Statement], copies: int) -> Iterator[tuple[Buffer, int]]:
+    for x in body:
+        if isinstance(x, Allocate | Store):
+            yield x.buffer, x.buffer.start + x.buffer.room * (copies if type(x) is Allocate else 1)
+        elif isinstance(x, Loop | While | If):
+            yield from _ends(x.body, copies * (x.interleave if isinstance(x, Loop) else 1))
+
+
+def walk(body: Sequence[Statement]) -> Iterator[Statement]:
+    """The statements, and those in their bodies."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, Loop | While | If):
+            yield from walk(statement.body)
+
+
+def is_varying(offset: Offset) -> bool:
+    return any(x.varying for x, _ in offset.terms)

@@ -1,0 +1,53 @@
+"""Turns a graph into the loop IR, for a `Target`. Each function here is a list of passes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxkern.frontend.program import Call
+from jaxkern.ir.graph import Graph
+from jaxkern.ir.loops import Kernel
+from jaxkern.ir.verify_loops import verify_loops
+from jaxkern.schedule.items import Domain, choose_lanes, item_in_each_lane
+from jaxkern.schedule.outlining import outline_maths
+from jaxkern.schedule.stages import whole_task
+from jaxkern.schedule.sweeps import hoist_scalars, sweep_rows
+from jaxkern.schedule.target import Target, ThreadTarget, VectorTarget
+from jaxkern.schedule.threads import Stage, assign_threads
+from jaxkern.schedule.tiling import cut_into_tiles
+
+
+def rows_on_vectors(
+    graph: Graph, rowwise: bool, scalars: Sequence[bool], target: VectorTarget
+) -> Kernel:
+    """`scalars` says which operands have one element. It is empty for a kernel of any shapes."""
+    graph = hoist_scalars(graph, scalars, target)
+    kernel = sweep_rows(graph, rowwise, target)
+    _finish(kernel, target)
+    return kernel
+
+
+def items_on_vectors(
+    call: Call, graph: Graph, operands: Sequence[Any], target: VectorTarget
+) -> tuple[Kernel, Domain]:
+    layouts = call.operand_layouts(operands), call.result_layouts()
+    domain = choose_lanes(graph, call.shape, *layouts, target)
+    kernel = item_in_each_lane(graph, domain, call.really_summed, len(call.program.sampled), target)
+    _finish(kernel, target)
+    return kernel, domain
+
+
+def on_threads(
+    call: Call, graph: Graph, operands: Sequence[Any], target: ThreadTarget
+) -> list[Stage]:
+    """The kernels to launch in turn: one, unless rows are better shared among blocks."""
+    task = whole_task(call, graph, operands)
+    tilings = cut_into_tiles(task, target)
+    stages = [assign_threads(tiling, target) for tiling in tilings]
+    for stage in stages:
+        _finish(stage.kernel, target)
+    return stages
+
+
+def _finish(kernel: Kernel, target: Target) -> None:
+    outline_maths(kernel, target)
+    verify_loops(kernel)

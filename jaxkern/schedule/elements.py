@@ -1,0 +1,116 @@
+"""The statements of one element or item in a GPU's thread."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from jaxkern.ir.graph import Node, ordered
+from jaxkern.ir.loops import WARP, Allocate, Buffer, Kind, Place, Store, Use, Value, is_varying
+from jaxkern.ir.memory import Storage
+from jaxkern.ir.offsets import Offset, row_major
+from jaxkern.ir.ops import BOOL, I32, Op
+from jaxkern.schedule import folds
+from jaxkern.schedule.arguments import Arguments
+from jaxkern.schedule.positions import Positions, Slot
+from jaxkern.schedule.stages import Array
+from jaxkern.schedule.statements import Statements, View
+
+
+class Element(Statements):
+    """Its scalar operands are loaded for it, with those of the thread's other slots.
+
+    What `outer` knows, which is the same for all of a row, it knows too.
+    """
+
+    def __init__(
+        self,
+        positions: Positions,
+        slot: Slot,
+        arguments: Arguments,
+        varying: Collection[Node],
+        outer: "Element | None" = None,
+    ) -> None:
+        self._task = positions.tiling.task
+        super().__init__(positions.code, self._task.memory, varying)
+        self._positions, self._slot, self._arguments = positions, slot, arguments
+        if outer:
+            self.known = outer.known.new_child()
+
+    def values(self, roots: Collection[Node]) -> list[Value]:
+        self.compute(ordered(roots, self.known.__contains__, self.memory.after))
+        return [self.value(x) for x in roots if not x.shape]
+
+    def source(self, node: Node) -> Value:
+        code, task = self.code, self._task
+        if node.op is Op.LENGTH:
+            return code.const(math.prod(task.row.values()), node.dtype)
+        if node.op is Op.INPUT:
+            return self.known[node]
+        row = tuple(task.row.get(d, 1) for d in range(len(task.shape)))
+        offset = self._positions.offset(row, self._slot)
+        index = code.const(offset.constant, node.dtype)
+        for x, factor in offset.terms:
+            index = code(Op.ADD, index, code(Op.MUL, code.cast(x, node.dtype), factor))
+        return index
+
+    def array(self, node: Node) -> View:
+        return self._item(*self._task.sources[node])
+
+    def result(self, storage: Storage) -> View | None:
+        if found := self.memory.results().get(storage):
+            return self._item(self._task.results[found[0]], found[1])
+        return None
+
+    def _item(self, array: Array, part: int) -> View:
+        buffer, layout = self._arguments.buffers[array], array.layout
+        start = self._positions.offset(layout.domain, self._slot) * math.prod(layout.after)
+        strides = tuple(n * buffer.parts for n in layout.item_strides)
+        return View(buffer, strides, start * buffer.parts + part)
+
+    def allocate(self, storage: Storage) -> View:
+        positions, threads = self._positions, self._positions.tiling.threads
+        if buffer := self._arguments.scratch.get(storage):
+            start = Offset(((positions.block, storage.size * threads), (positions.thread, 1)))
+            return View(buffer, tuple(n * threads for n in row_major(storage.shape)), start)
+        self.code.add(Allocate(buffer := Buffer(Place.LANE, storage.dtype, storage.size)))
+        return View(buffer, row_major(storage.shape))
+
+    def fill(self, to: View, source: View | None, storage: Storage) -> None:
+        code = self.code
+        with code.loop(Kind.SERIAL, code.const(storage.size, I32)) as i:
+
+            def entry(view: View) -> Offset:
+                return view.start + Offset(((i, view.strides[-1]),))
+
+            zero = (code.const(0, storage.dtype),)
+            value = code.load(source.buffer, entry(source), True) if source else zero
+            code.add(Store(value, to.buffer, entry(to)))
+
+    def offset(self, view: View, index: Any, opens_sums: bool = True) -> Offset:
+        """An open sum shows the compiler which accesses are neighbours, and their alignment."""
+        return super().offset(view, index, opens_sums)
+
+    def running(self, flag: Value) -> Value:
+        """A thread that is in the body is running, so the selects that freeze carries fold away."""
+        return self.code.const(True, BOOL)
+
+    def parts(self, region: Node) -> bool:
+        return may_part(region)
+
+    def put(
+        self, node: Node, buffer: Buffer, offset: Offset, x: Value, mask: Value | None, **how: Any
+    ) -> None:
+        code, positions = self.code, self._positions
+        if self._task.is_cooperative and self.memory.home[node] in self.memory.results():
+            mask = code.all_of(mask, positions.real(range(len(self._slot)), self._slot))
+        # A warp whose threads all add to one entry, as in a loop over a cloud, adds to it once.
+        if buffer.use is Use.SUM and not (is_varying(offset) or code.diverged):
+            x = folds.in_warp(code, Op.ADD, code.where(mask, x, 0), WARP - 1)
+            leads = code(Op.EQ, code(Op.AND, positions.thread, WARP - 1), 0)
+            mask = code.all_of(leads, code(Op.NE, x, 0))
+        super().put(node, buffer, offset, x, mask)
+
+
+def may_part(region: Node) -> bool:
+    """Whether threads may go different ways through a loop or a branch."""
+    return region.op is not Op.FOR or region.args[0].op is not Op.CONST

@@ -1,0 +1,29 @@
+"""Makes functions of a kernel's long maths, if writing out every use would slow the compiler."""
+
+import numpy as np
+
+from jaxkern.ir.code import Code, variable
+from jaxkern.ir.loops import Call, Function, If, Kernel, Loop, Value, While, walk
+from jaxkern.ir.ops import Op
+from jaxkern.schedule.target import Target
+
+
+def outline_maths(kernel: Kernel, target: Target) -> None:
+    uses = {x for x in walk(kernel.body) if isinstance(x, Value) and x.op in target.long_maths}
+    if len(uses) <= target.inlined_maths:
+        return
+    functions: dict[tuple[Op, np.dtype], Function] = {}
+    bodies = [x.body for x in walk(kernel.body) if isinstance(x, Loop | While | If)]
+    for body in (kernel.body, *bodies):
+        for i, x in enumerate(body):
+            if isinstance(x, Value) and x in uses:
+                if (key := (x.op, x.dtype)) not in functions:
+                    functions[key] = _function(*key)
+                body[i] = Call(x, functions[key], x.args)
+                x.op, x.args = Op.PARAM, ()
+    kernel.functions = list(functions.values())
+
+
+def _function(op: Op, dtype: np.dtype) -> Function:
+    code, params = Code(), tuple(variable(dtype, True) for _ in range(op.spec.arity))
+    return Function(params, code.body, code.op(op, dtype, *params))

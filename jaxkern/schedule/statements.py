@@ -1,0 +1,179 @@
+"""Puts a graph's nodes in order as statements, with its loops, branches, buffers and copies.
+
+This is the part of scheduling that every machine shares. A subclass says where the operands and
+the scratch lie.
+"""
+
+import abc
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from jaxkern.ir.code import Code, variable
+from jaxkern.ir.graph import Node, Shape, ordered
+from jaxkern.ir.loops import Buffer, If, Store, Sum, Use, Value, is_varying
+from jaxkern.ir.memory import Copy, Memory, Storage
+from jaxkern.ir.offsets import Offset, offset_of
+from jaxkern.ir.ops import Form, Op
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """One lane's array, within a buffer."""
+
+    buffer: Buffer
+    strides: Shape
+    start: Offset = dataclasses.field(default_factory=Offset)
+
+
+class Statements(abc.ABC):
+    """The statements of one lane.
+
+    Attributes:
+      varying: the nodes that may differ between lanes.
+      known: the values of the nodes that are in scope, and the views of the storages.
+    """
+
+    def __init__(self, code: Code, memory: Memory, varying: Collection[Node]) -> None:
+        self.code = code
+        self.memory = memory
+        self.varying = varying
+        self.known: collections.ChainMap[Node | Storage, Any] = collections.ChainMap()
+
+    @abc.abstractmethod
+    def source(self, node: Node) -> Value:
+        """A scalar operand, the position in the row, or the row's length."""
+
+    @abc.abstractmethod
+    def array(self, node: Node) -> View:
+        """An operand's array, or a table."""
+
+    @abc.abstractmethod
+    def result(self, storage: Storage) -> View | None:
+        """The part of an output that a storage is, unless it is scratch."""
+
+    @abc.abstractmethod
+    def allocate(self, storage: Storage) -> View: ...
+
+    @abc.abstractmethod
+    def fill(self, to: View, source: View | None, storage: Storage) -> None:
+        """Copies scratch, or clears it."""
+
+    def running(self, flag: Value) -> Value:
+        """The mask of running lanes in the body of a `WHILE`, given the loop's own flag."""
+        return flag
+
+    def value(self, node: Node) -> Value:
+        return self.code.const(node.attr, node.dtype) if node.op is Op.CONST else self.known[node]
+
+    def compute(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            if node.is_ambient or node in self.known.maps[0]:
+                continue
+            for copy in self.memory.opening.get(node, ()):
+                self._copy(copy)
+            self.known[node] = self._statement(node)
+
+    def _statement(self, node: Node) -> Any:
+        """A scalar's value, or a region's results by their position."""
+        match node.op.spec.form:
+            case Form.SOURCE:
+                return self.source(node)
+            case Form.READ:
+                return self.load(node)
+            case Form.WRITE:
+                return self.write(node)
+            case Form.REGION:
+                return self._branch(node) if node.op is Op.WHEN else self._loop(node)
+            case Form.GET:
+                return self.known[node.args[0]].get(node.attr)
+        return self.code.op(node.op, node.dtype, *map(self.value, node.args), attr=node.attr)
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        self.known = self.known.new_child()
+        yield
+        self.known = self.known.parents
+
+    def view(self, buffer: Node) -> View:
+        if not buffer.is_scratch:
+            return self.array(buffer)
+        storage = self.memory.home[buffer]
+        return self.result(storage) or self.known[storage]
+
+    def offset(self, view: View, index: Sequence[Node], opens_sums: bool = False) -> Offset:
+        """A uniform index is always opened, as its sums are then scalar arithmetic."""
+        opens_sums |= not any(x in self.varying for x in index)
+        nodes = offset_of(index, view.strides, opens_sums)
+        terms = tuple((self.value(x), n) for x, n in nodes.terms)
+        return view.start + Offset(terms, nodes.constant)
+
+    def load(self, node: Node, **how: Any) -> Value:
+        view = self.view(node.args[0])
+        offset = self.offset(view, node.args[1:])
+        varying = node in self.varying or is_varying(offset)
+        return self.code.load(view.buffer, offset, varying, **how)[0]
+
+    def write(self, node: Node) -> None:
+        _, mask, value, *index = node.args
+        view, where = self.view(node), None if mask.op is Op.CONST else self.value(mask)
+        self.put(node, view.buffer, self.offset(view, index), self.value(value), where)
+
+    def put(
+        self, node: Node, buffer: Buffer, offset: Offset, x: Value, mask: Value | None, **how: Any
+    ) -> None:
+        if buffer.use is Use.SUM:
+            self.code.add(Sum(x, buffer, offset, mask))
+        else:
+            self.code.add(Store((x,), buffer, offset, mask, node.op is Op.ACCUMULATE, **how))
+
+    def _copy(self, copy: Copy) -> None:
+        to, source = copy.to, copy.source
+        if self.result(to):
+            return
+        if to not in self.known:
+            self.known[to] = self.allocate(to)
+        if source is not Op.EMPTY:
+            self.fill(self.known[to], self.known[source] if isinstance(source, Storage) else None, to)
+
+    def _body(self, node: Node, given: dict[Node, Value]) -> list[Value]:
+        """The scalars among a region's roots, after one run of its body."""
+        region, inside = node.attr, set(node.attr.nodes)
+        with self.scope():
+            self.known.update(given.items())
+            self.compute(ordered(region.roots, lambda x: x not in inside, self.memory.after))
+            for copy in self.memory.closing.get(node, ()):
+                self._copy(copy)
+            return [self.value(x) for x in region.roots if not x.shape]
+
+    def _branch(self, node: Node) -> dict[int, Value]:
+        condition = self.value(node.args[0])
+        with self.code.block(condition) as body:
+            inner = self._body(node, {})
+        pairs = zip(inner, node.attr.results, strict=True)
+        results = [variable(x.dtype, y in self.varying or self.parts(node)) for x, y in pairs]
+        self.code.add(If(condition, body, tuple(zip(results, inner, strict=True))))
+        return dict(enumerate(results))
+
+    def _loop(self, node: Node) -> dict[int, Value]:
+        region, first = node.attr, self.value(node.args[0])
+        scalars = [i for i, x in enumerate(region.carries) if not x.shape]
+        carries = [region.head] * bool(region.test) + [region.carries[i] for i in scalars]
+        starts = [first] * bool(region.test) + [self.value(node.args[1 + i]) for i in scalars]
+
+        def step(head: Value, *values: Value) -> list[Value]:
+            head = self.running(head) if region.test else head
+            variables = region.head, *(region.carries[i] for i in scalars)
+            return self._body(node, dict(zip(variables, (head, *values), strict=True)))
+
+        varying = [x in self.varying for x in carries]
+        finals = self.code.carrying(None if region.test else first, starts, varying, step)
+        for x in finals:
+            x.varying |= self.parts(node)
+        return dict(zip(scalars, finals[bool(region.test) :], strict=True))
+
+    def parts(self, region: Node) -> bool:
+        """Whether lanes may go different ways through a region. Those of a vector never do."""
+        return False

@@ -1,0 +1,83 @@
+"""What the scheduler asks of a machine. Each back end's `target.py` gives the numbers, and why."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jaxkern.ir.ops import Op
+
+# Pairs of a limit and what is chosen up to that limit, with the limits ascending.
+Ladder = Sequence[tuple[int, int]]
+
+
+def climb(ladder: Ladder, amount: int, beyond: int) -> int:
+    return next((choice for limit, choice in ladder if amount <= limit), beyond)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Target:
+    long_maths: frozenset[Op]
+    inlined_maths: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VectorTarget(Target):
+    """A CPU: each thread runs vectors, whose lanes go in step."""
+
+    narrowest_vector: int
+    widest_vector: int
+    # Sweeps along a row.
+    worth_keeping: int
+    worth_hoisting: int
+    unrolling: Ladder
+    unrolled_stores: int
+    unrolled_passes: int
+    long_chain: range
+    abreast: int
+    hides_prefetch: int
+    # Loops and items.
+    together: Ladder
+    peeled_operations: int
+    inlined_accesses: int
+    long_run: int
+    least_groups: int
+    run_bytes: int
+    lane_sums: int
+    # Memory.
+    written_table: int
+    longest_table: int
+    cache_ways: int
+    cache_way_bytes: int
+    hides_misses: int
+    long_buffer: int
+    buffer_gap: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ThreadTarget(Target):
+    """A GPU: blocks of threads, each of which goes its own way."""
+
+    # Blocks.
+    least_threads: int
+    most_threads: int
+    few_blocks: int
+    many_blocks: int
+    most_blocks: int
+    # What one thread takes.
+    access_bytes: int
+    flight_bytes: int
+    most_elements: int
+    held_bytes: int
+    unrolled_cost: int
+    cheap_cost: int
+    # Coalescing.
+    least_run_bytes: int
+    good_run_bytes: int
+    # Sums.
+    least_depth: int
+    most_steps: int
+    few_partials: int
+    # Memory.
+    group_bytes: int
+    stack_bytes: int
+    ample_scratch: int
+    most_scratch: int

@@ -1,0 +1,268 @@
+"""A tiling as the kernel that each thread runs: its loads, passes, loop, folds and stores."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from jaxkern.ir.code import Code
+from jaxkern.ir.graph import Node, dependents, ordered
+from jaxkern.ir.loops import Barrier, Buffer, Kernel, Kind, Use, Value
+from jaxkern.ir.ops import U32, Op, identity
+from jaxkern.ir.passes import Pass
+from jaxkern.schedule import folds
+from jaxkern.schedule.arguments import Arguments
+from jaxkern.schedule.elements import Element, may_part
+from jaxkern.schedule.positions import Leftovers, Positions, Slot
+from jaxkern.schedule.stages import Array, Output
+from jaxkern.schedule.target import ThreadTarget
+from jaxkern.schedule.tiling import Tiling
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """One launch. `buffers` says which argument each array is; the other arguments are scratch."""
+
+    kernel: Kernel
+    tiling: Tiling
+    buffers: Mapping[Array, Buffer]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fold:
+    """One total that a thread has a share in: a node over some groups, at a slot of the others."""
+
+    node: Node
+    op: Op
+    groups: tuple[int, ...]
+    slot: Slot
+
+
+Elements = Mapping[Slot, Element]
+Totals = Mapping[_Fold, Value]
+
+
+def assign_threads(tiling: Tiling, target: ThreadTarget) -> Stage:
+    code = Code()
+    arguments = Arguments(code, tiling, target)
+    with (
+        code.loop(Kind.BLOCKS, code.const(tiling.blocks, U32)) as block,
+        code.loop(Kind.THREADS, code.const(tiling.threads, U32)) as thread,
+    ):
+        _Thread(Positions(code, tiling, block, thread), arguments, target).run()
+    return Stage(Kernel(arguments.in_order(), code.body), tiling, arguments.buffers)
+
+
+class _Thread:
+    def __init__(self, positions: Positions, arguments: Arguments, target: ThreadTarget) -> None:
+        self._start, self._arguments, self._target = positions, arguments, target
+        self._code, self._tiling, self._task = positions.code, positions.tiling, positions.tiling.task
+        self._all = range(len(self._tiling.groups))
+        self._rows = tuple(self._tiling.rows)
+        self._batch = [g for g in self._all if g not in self._rows]
+        roots = [x for output in self._task.outputs for x in output.nodes]
+        self._varying = dependents(ordered(roots), self._differs)
+
+    def _differs(self, node: Node) -> bool:
+        if node in self._task.sources:
+            return math.prod(self._task.sources[node][0].layout.domain) > 1 or node.op is Op.REDUCE
+        is_parted = node.op is Op.GET and may_part(node.args[0])
+        return is_parted or node.is_scratch or node.op in (Op.INDEX, Op.REDUCE)
+
+    def run(self) -> None:
+        start, stepped, outputs = self._start, self._tiling.stepped, self._task.outputs
+        if not self._task.is_cooperative:
+            self._alone()
+        elif stepped is None:
+            self._in_one_step(start, outputs)
+        elif stepped in self._rows and not any(x.folded for x in outputs):
+            self._along_rows()
+        else:
+            summed = [x for x in outputs if stepped in self._tiling.folded(x)]
+            others = [x for x in outputs if x not in summed]
+            wanted = self._folds_of(summed)
+            shares = self._accumulate(wanted, lambda at: self._in_one_step(at, others))
+            self._store(start, {}, summed, self._finish(shares))
+
+    def _alone(self) -> None:
+        """A thread past the end does nothing."""
+        start, code, (group,) = self._start, self._code, self._tiling.groups
+
+        def step(at: Positions) -> None:
+            with code.only_if(at.real([0], (0,))):
+                self._in_one_step(at, self._task.outputs)
+
+        self._each_step(step)
+        if group.size % group.vector:
+            leftovers = Leftovers(code, self._tiling, start.block, start.thread)
+            with code.only_if(leftovers.is_taken):
+                self._in_one_step(leftovers, self._task.outputs)
+
+    def _along_rows(self) -> None:
+        """Each pass is a loop, which loads its elements again."""
+        start, outputs = self._start, self._task.outputs
+        rows = self._row_elements(start)
+
+        def sweep(each: Pass, wanted: Sequence[_Fold]) -> Totals:
+            roots = [x.args[0] for x in each.reductions]
+            return self._accumulate(wanted, lambda at: self._elements(at, rows, roots))
+
+        self._reduce(rows, sweep)
+        if stored := [x for x in outputs if not x.per_row]:
+            roots = [x for output in stored for x in output.nodes]
+            self._each_step(lambda at: self._store(at, self._elements(at, rows, roots), stored, {}))
+        self._store(start, rows, [x for x in outputs if x.per_row], {})
+
+    def _in_one_step(self, at: Positions, outputs: Sequence[Output]) -> Elements:
+        rows = self._row_elements(at) if self._task.passes else {}
+        elements = self._elements(at, rows, [x for y in self._task.outputs for x in y.nodes])
+        self._reduce(rows, lambda _, wanted: self._shares(at, elements, wanted))
+        shares = self._shares(at, elements, self._folds_of(outputs))
+        self._store(at, elements, outputs, self._finish(shares))
+        return elements
+
+    def _each_step(self, step: Callable[[Positions], object]) -> None:
+        if (g := self._tiling.stepped) is None:
+            step(self._start)
+            return
+        with self._code.loop(Kind.SERIAL, self._code.const(self._tiling.groups[g].steps, U32)) as i:
+            step(self._start.at(i))
+
+    def _row_elements(self, at: Positions) -> Elements:
+        """For what is computed once for each of the thread's rows."""
+        rows = {x: Element(at, x, self._arguments, self._varying) for x in at.slots(self._batch)}
+        self._load(at, rows, {x for each in self._task.passes for x in each.before})
+        return rows
+
+    def _elements(self, at: Positions, rows: Elements, roots: Sequence[Node]) -> Elements:
+        """All loads come first. They are then in flight together, and precede any store over them."""
+        elements = {}
+        for slot in at.slots(self._all):
+            row = rows.get(tuple(0 if g in self._rows else n for g, n in enumerate(slot)))
+            elements[slot] = Element(at, slot, self._arguments, self._varying, row)
+        known = next(iter(elements.values())).known
+
+        def is_given(x: Node) -> bool:
+            return x in known or x in self._task.sources
+
+        read = {*roots, *(x for node in ordered(roots, is_given) for x in node.args)}
+        self._load(at, elements, {x for x in read if x not in known})
+        return elements
+
+    def _load(self, at: Positions, elements: Elements, wanted: Collection[Node]) -> None:
+        parts: dict[Array, dict[int, Node]] = {}
+        for node, (array, part) in self._task.sources.items():
+            if node in wanted and not node.shape:
+                parts.setdefault(array, {})[part] = node
+        for array, nodes in parts.items():
+            buffer = self._arguments.buffers[array]
+            starts = {x: at.offset(array.layout.domain, x) * buffer.parts for x in elements}
+            offsets = [x + part for x in starts.values() for part in range(buffer.parts)]
+            values = self._arguments.load(buffer, offsets)
+            for slot, start in starts.items():
+                elements[slot].known.update((x, values[start + part]) for part, x in nodes.items())
+
+    def _reduce(self, rows: Elements, shares: Callable[[Pass, Sequence[_Fold]], Totals]) -> None:
+        """Runs the passes that reduce, until each row knows all its own values."""
+        for each in self._task.passes:
+            for row in rows.values():
+                row.values(each.before)
+            wanted = {
+                (x, slot): _Fold(x.args[0], x.attr, self._rows, slot)
+                for x in each.reductions
+                for slot in rows
+            }
+            totals = self._finish(shares(each, list(wanted.values()))) if wanted else {}
+            for (node, slot), fold in wanted.items():
+                rows[slot].known[node] = totals[fold]
+
+    def _folds_of(self, outputs: Sequence[Output]) -> list[_Fold]:
+        return [
+            self._fold(output, node, slot)
+            for output in outputs
+            if output.folded
+            for slot in self._start.slots(self._tiling.spanned(output.array.layout.domain))
+            for node in output.nodes
+        ]
+
+    def _fold(self, output: Output, node: Node, slot: Slot) -> _Fold:
+        return _Fold(node, output.fold, tuple(self._tiling.folded(output)), slot)
+
+    def _shares(
+        self, at: Positions, elements: Elements, wanted: Sequence[_Fold], earlier: Sequence[Value] = ()
+    ) -> Totals:
+        """A value counts once for each real slot, whether or not it varies along the groups."""
+        code, shares = self._code, {}
+        for fold, start in zip(wanted, earlier or self._identities(wanted), strict=True):
+            neutral = identity(fold.op, fold.node.dtype)
+            terms = [
+                code.where(at.real(fold.groups, x), *elements[x].values([fold.node]), neutral)
+                for x in at.slots(fold.groups, fold.slot)
+            ]
+            shares[fold] = folds.combined(code, fold.op, [start, folds.combined(code, fold.op, terms)])
+        return shares
+
+    def _identities(self, wanted: Sequence[_Fold]) -> list[Value]:
+        return [self._code.const(identity(x.op, x.node.dtype), x.node.dtype) for x in wanted]
+
+    def _accumulate(self, wanted: Sequence[_Fold], step: Callable[[Positions], Elements]) -> Totals:
+        """Each thread accumulates by itself, so that threads meet once, after the loop."""
+        wanted = list(dict.fromkeys(wanted))
+
+        def turn(i: Value, *earlier: Value) -> list[Value]:
+            at = self._start.at(i)
+            return list(self._shares(at, step(at), wanted, earlier).values())
+
+        steps = self._code.const(max(x.steps for x in self._tiling.groups), U32)
+        finals = self._code.carrying(steps, self._identities(wanted), [True] * len(wanted), turn)
+        return dict(zip(wanted, finals, strict=True))
+
+    def _finish(self, shares: Totals) -> Totals:
+        start = self._start
+        parts = [folds.Share(x.op, value, start.bits(x.groups)) for x, value in shares.items()]
+        values = folds.totals(self._code, parts, start.thread, self._tiling.threads, self._target)
+        return dict(zip(shares, values, strict=True))
+
+    def _store(
+        self, at: Positions, elements: Elements, outputs: Sequence[Output], totals: Totals
+    ) -> None:
+        for element in elements.values():
+            element.values([x for y in outputs if y.array.has_items for x in y.nodes])
+        outputs = [x for x in outputs if not x.array.has_items]
+        stores = [self._prepare(at, elements, x, totals) for x in outputs]
+        # Several threads have loaded an element that one of them is about to overwrite.
+        if any(self._is_overwritten_by_one(x) for x in outputs):
+            self._code.add(Barrier())
+        for store in stores:
+            store()
+
+    def _is_overwritten_by_one(self, output: Output) -> bool:
+        is_update = self._arguments.buffers[output.array].use is Use.UPDATE
+        return is_update and self._task.is_cooperative and bool(self._start.bits(self._lacked(output)))
+
+    def _lacked(self, output: Output) -> list[int]:
+        return [g for g in self._all if g not in self._tiling.spanned(output.array.layout.domain)]
+
+    def _prepare(
+        self, at: Positions, elements: Elements, output: Output, totals: Totals
+    ) -> Callable[[], None]:
+        """Computes an output's values, and returns what stores them."""
+        code, buffer, shape = self._code, self._arguments.buffers[output.array], output.array.layout.domain
+        spanned, stores = self._tiling.spanned(shape), {}
+        copy = at.copy_of(math.prod(shape), self._tiling.folded(output))
+        for slot in at.slots(spanned):
+            if output.folded:
+                values = [totals[self._fold(output, x, slot)] for x in output.nodes]
+            else:
+                values = elements[slot].values(output.nodes)
+            mask = None
+            if self._task.is_cooperative:
+                mask = code.all_of(at.real(spanned, slot), at.leads(self._lacked(output)))
+            start = (at.offset(shape, slot) + copy) * buffer.parts
+            stores.setdefault(mask, {}).update((start + i, x) for i, x in enumerate(values))
+        return functools.partial(self._write, buffer, stores)
+
+    def _write(self, buffer: Buffer, stores: Mapping[Value | None, dict]) -> None:
+        for mask, values in stores.items():
+            with self._code.only_if(mask):
+                self._arguments.store(buffer, values)

@@ -65,3 +65,8 @@ def simd() -> str | None:
 def huge_pages() -> bool:
     """Whether large outputs are offered to the kernel for transparent huge pages."""
     return os.environ.get("JAXKERN_HUGE_PAGES") != "0"
+
+
+def unaligned_operands() -> bool:
+    """Whether a GPU's kernels must take operands that are not aligned to 256 bytes."""
+    return os.environ.get("JAXKERN_GPU_UNALIGNED") == "1"

@@ -12,30 +12,24 @@ from jax import lax
 
 import jaxkern as jk
 from jaxkern.cpu.expressions import EXPRESSIONS
-from jaxkern.cpu.statements import STATEMENTS
 from jaxkern.frontend import registry, steps
 from jaxkern.frontend.expand import graph_of
-from jaxkern.gpu import triton
-from jaxkern.gpu.lanes import EVALUATED
 from jaxkern.ir.attributes import Part
 from jaxkern.ir.builder import Builder
 from jaxkern.ir.graph import Graph, Node, Port
 from jaxkern.ir.memory import Memory, Storage
-from jaxkern.ir.ops import BOOL, F32, I32, Op
+from jaxkern.ir.ops import ARITHMETIC, BOOL, F32, I32, Op
 from jaxkern.ir.verify import InvalidGraph, verify
 
 # Each may import only those after it.
-LAYERS = ["ops", "twins", "kernel", "items", "primitive", "cpu", "gpu", "frontend", "maths", "ir"]
+LAYERS = ["ops", "twins", "kernel", "items", "primitive", "gpu", "cpu", "schedule"]
+LAYERS += ["frontend", "maths", "ir"]
 
 
 class TablesTest(parameterized.TestCase):
-    def test_the_cpu_back_end_has_each_operation_once(self):
-        self.assertCountEqual([*EXPRESSIONS, *STATEMENTS], Op)
-
-    def test_the_gpu_back_end_has_each_operation_for_each_type(self):
-        for op in set(Op) - EVALUATED.keys() - triton.CONVERSIONS.keys():
-            tables = [triton.PLAIN] + [triton.ON_FLOATS] * (op.spec.kinds == "f")
-            self.assertTrue(any(op in table for table in tables), op)
+    def test_the_cpu_back_end_has_each_operation(self):
+        arithmetic = {op for op in Op if op.spec.form in ARITHMETIC} - {Op.REDUCE}
+        self.assertCountEqual(EXPRESSIONS, arithmetic | {Op.INDEX, Op.LENGTH})
 
     @parameterized.parameters("float32", "int32")
     def test_folding_gives_the_bits_that_a_kernel_does(self, dtype):

@@ -1,12 +1,13 @@
-"""Compiles kernels for an H100 without one, and reads their PTX for what the interpreter hides.
+"""Compiles kernels for a GPU without one, and reads their PTX for what the interpreter hides.
 
-It needs a CUDA toolkit and JAX's CUDA plugin, either installed or in the folder named by
-JAXKERN_TEST_CUDA_PLUGIN. A subprocess compiles the cases, because XLA reads its flags only once.
+It needs ptxas and JAX's CUDA plugin, either installed or in the folder named by
+JAXKERN_TEST_CUDA_PLUGIN. If that is set, nothing is skipped for want of them. A subprocess compiles
+the cases, because XLA reads its flags only once.
 """
 
 import collections
+import dataclasses
 import functools
-import importlib.machinery
 import json
 import os
 import pathlib
@@ -29,13 +30,11 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jaxkern as jk
-from jaxkern.gpu.interpreter import Interpreter
-from jaxkern.gpu.triton import Triton
 from jaxkern.ir.ops import MATHS
 from jaxkern.maths.fma import fma
 
 _INSTRUCTION = re.compile(r"(?:^|;)\s*(?:@!?%\w+\s+)?([a-z]\w*(?:\.[\w:]+)+)\s", re.MULTILINE)
-_SIGN_EXTENSION = r"^(cvt\.s64\.s32|(mul|mad)\.wide\.s32)"
+_ATOMIC = r"^(atom|red)\."
 _PTX_FLOATS = {"float32": "f32", "float64": "f64"}
 
 
@@ -78,8 +77,23 @@ def look_up(table):
     return jk.vmap(lambda i: table[i * i % table.size] ** 2)(jnp.arange(2**17))
 
 
+def pairs(x, y):
+    return jk.vmap(lambda p: jnp.exp(-((p - y) ** 2).sum(-1)).sum())(x)
+
+
+def steps(x, count):
+    return lax.fori_loop(0, count, lambda _, y: y * y - x, x)
+
+
+def odd_name(x):
+    return x + 1
+
+
+odd_name.__name__ = '"); .entry ../é\n{' + "x" * 999
+
+
 def _cases():
-    big, row = array(2**14, 1024), array(1024)
+    big, row, big_cloud = array(2**14, 1024), array(1024), array(2**14, 3)
     cases = {
         "subtract": (jk.subtract, array(2**28), array(2**28)),
         "odd length": (jk.subtract, array(2**20 + 1), array(2**20 + 1)),
@@ -96,16 +110,18 @@ def _cases():
         "donated": (functools.partial(jk.softmax, donate=True), big),
         "past 2**31 floats": (jk.add, array(2**21 + 1, 1024), row),
         "past 2**31 bytes": (jk.add, array(2**31 + 64, dtype="int8"), array(dtype="int8")),
-        "past 2**31 bytes, unpadded": (
-            jk.subtract,
-            array(2**31 + 64, dtype="int8"),
-            array(dtype="int8"),
-        ),
+        "past 2**32 bytes": (jk.add, *[array(2**32 + 64, dtype="int8")] * 2),
         "loop": (loop_and_branch, array(1000)),
         "complex": (jk.divide, *[array(1000, dtype="complex64")] * 2),
         "bool": (jk.logical_xor, *[array(2**20, dtype="bool")] * 2),
         "row max": (jk.rowwise(lambda x: x.max()), big),
-        "before Ampere": (jk.add, row, row),
+        "unaligned": (jk.subtract, big, big),
+        "functions": (jk.elementwise(lambda x: sum(jnp.sin(i * x) for i in range(70))), row),
+        "odd name": (jk.elementwise(odd_name), row),
+        "small items": (jk.vmap(lambda a, b: a @ b), *[array(2**16, 4, 4)] * 2),
+        "tape": (pullback(jk.vmap(lambda x: steps(x, 1000))), row, row),
+        "short tape": (pullback(jk.vmap(lambda x: steps(x, 400))), row, row),
+        "cloud gradient": (pullback(pairs), big_cloud, big_cloud, array(2**14)),
         "table gradient": (pullback(look_up), array(5000), array(2**17)),
     }
     for dtype in ("bool", "int8", "uint16", "int32", "uint64", "bfloat16", "float32", "float64"):
@@ -115,7 +131,6 @@ def _cases():
         "arithmetic": lambda a, b: (a * b + a, a / b, jnp.sqrt(a), lax.rsqrt(b), jnp.round(a)),
         "fma": lambda a, b: fma(a, b, b),
         "signs": lambda a, b: (-a, lax.max(a, b), lax.min(a, b)),
-        "fmod": lambda a, b: lax.rem(a, b),
         "logarithms": lambda a, b: (jnp.log(a), jnp.log2(b), jnp.sin(a), jnp.cos(b)),
         "exp": lambda a, b: jnp.exp(a),
     }
@@ -130,100 +145,128 @@ ITEMS = {
     name: (item.mapped(jk.vmap), *item.operands(np.random.default_rng(0)))
     for name, item in item_table.PROGRAMS.items()
 }
-GROUPS = {"kernels": CASES, "items": ITEMS}
-_OPTIONS = {
-    "donated": {"donate_argnums": 0},
-    "before Ampere": {"backend": "auto", "name": "Tesla T4", "capability": (7, 5)},
+# One of each kind.
+KINDS = ["odd length", "softmax", "wide rows", "one huge row", "layer norm backward", "donated"]
+KINDS += ["loop", "tape", "table gradient", "cloud gradient", "small items", "functions", "complex"]
+KINDS += ["operations bfloat16", "reductions bool", "reductions float32", "reductions float64"]
+_ALL = CASES | ITEMS
+# What is compiled in one process, and for which compute capability.
+GROUPS = {
+    "sm_90": (list(CASES), (9, 0)),
+    "items": (list(ITEMS), (9, 0)),
+    "sm_80": (KINDS, (8, 0)),
+    "sm_75": (["softmax", "operations bfloat16"], (7, 5)),
 }
+_WITH_ATOMICS = ("table gradient", "cloud gradient")
+_COMPILES_FOR_AMPERE = jax.__version_info__ >= (0, 11)
+
+
+def _compile(name, capability, folder):
+    options = {"donate_argnums": 0} if name == "donated" else {}
+    with (
+        jax.enable_x64("2**3" not in name and name not in _WITH_ATOMICS),
+        mock.patch.dict(os.environ, JAXKERN_GPU_UNALIGNED=str(int(name == "unaligned"))),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        backend = "native" if capability >= (9, 0) else "auto"
+        executable = h100.build(*_ALL[name], backend=backend, capability=capability, **options)
+    return {
+        "kernels": list(map(dataclasses.asdict, h100.take_kernels(folder))),
+        "warnings": [str(x.message) for x in caught if x.category is jk.FallbackWarning],
+        "cubin": b"\x7fELF" in executable.runtime_executable().serialize(),
+        "temporary bytes": executable.memory_analysis().temp_size_in_bytes,
+        "copies": executable.as_text().count(" copy("),
+    }
 
 
 def _compile_every_case(group, folder):
     """Runs in the subprocess."""
-    reports = {}
-    for name, (function, *operands) in GROUPS[group].items():
-        allocation = Interpreter.allocation if "unpadded" in name else Triton.allocation
+    (names, capability), reports = GROUPS[group], {}
+    for name in names:
         try:
-            with (
-                jax.enable_x64("2**31" not in name and name != "table gradient"),
-                mock.patch.object(Triton, "allocation", allocation),
-                warnings.catch_warnings(record=True) as caught,
-            ):
-                executable = h100.build(function, *operands, **_OPTIONS.get(name, {}))
+            reports[name] = _compile(name, capability, folder)
         except Exception:
             reports[name] = {"error": traceback.format_exc()}
-            continue
-        texts = []
-        for path in folder.glob("*.ptx"):
-            texts.append(path.read_text())
-            path.unlink()
-        reports[name] = {
-            "ptx": "".join(text for text in texts if ".entry jaxkern_" in text),
-            "warnings": [str(x.message) for x in caught],
-            "cubin": b"\x7fELF" in executable.runtime_executable().serialize(),
-            "temporary bytes": executable.memory_analysis().temp_size_in_bytes,
-            "copies": executable.as_text().count(" copy("),
-        }
     (folder / "reports.json").write_text(json.dumps(reports))
 
 
 @functools.cache
-def _reports(group, path):
+def _reports(group):
     with tempfile.TemporaryDirectory() as folder:
-        done = subprocess.run(
-            [sys.executable, __file__, "--compile", group, folder],
-            env={**os.environ, **h100.dumping_ptx(folder), "PYTHONPATH": path},
-            capture_output=True,
-            text=True,
-        )
+        command = [sys.executable, __file__, "--compile", group, folder]
+        done = subprocess.run(command, env=h100.environment(folder), capture_output=True, text=True)
         if done.returncode:
-            return {name: {"error": done.stderr} for name in GROUPS[group]}
+            return {name: {"error": done.stderr} for name in GROUPS[group][0]}
         return json.loads(pathlib.Path(folder, "reports.json").read_text())
 
 
 class CubinTest(parameterized.TestCase):
-    def report(self, name):
-        path = [*filter(None, [os.getenv("JAXKERN_TEST_CUDA_PLUGIN")]), *sys.path]
-        if not h100.HAS_TRITON:
-            self.skipTest("this JAX has no Triton back end")
-        if not h100.toolkit():
-            self.skipTest("there is no CUDA toolkit: set CUDA_ROOT")
-        find = importlib.machinery.PathFinder.find_spec
-        if not any(find(f"jax_cuda{version}_plugin", path) for version in (12, 13)):
-            self.skipTest("there is no CUDA plugin for JAX: set JAXKERN_TEST_CUDA_PLUGIN")
-        report = _reports("kernels" if name in CASES else "items", os.pathsep.join(path))[name]
+    def setUp(self):
+        super().setUp()
+        if missing := h100.missing():
+            (self.fail if os.getenv("JAXKERN_TEST_CUDA_PLUGIN") else self.skipTest)(missing)
+
+    def report(self, name, group="sm_90"):
+        report = _reports(group)[name]
         if "error" in report:
             self.fail(report["error"])
         return report
 
-    def instructions(self, name, pattern):
-        found = _INSTRUCTION.findall(self.report(name)["ptx"])
+    def kernels(self, name, group="sm_90"):
+        return [h100.Compiled(**x) for x in self.report(name, group)["kernels"]]
+
+    def instructions(self, name, pattern, group="sm_90"):
+        """A load counts the same whether or not it may use the cache for constants."""
+        ptx = "".join(x.ptx for x in self.kernels(name, group)).replace(".global.nc.", ".global.")
+        found = _INSTRUCTION.findall(ptx)
         self.assertNotEmpty(found)
         return collections.Counter(x for x in found if re.search(pattern, x))
 
-    @parameterized.parameters(x for x in CASES if x not in ("before Ampere", "table gradient"))
-    def test_compiles_to_a_cubin_without_atomics(self, name):
-        self.assertCompiles(name)
+    def assertCompiles(self, name, group):
+        report, target = self.report(name, group), "sm_{}{}".format(*GROUPS[group][1])
+        self.assertEqual((report["cubin"], report["warnings"]), (True, []))
+        self.assertIn(f".target {target}", self.kernels(name, group)[0].ptx)
+        self.assertEqual(bool(self.instructions(name, _ATOMIC, group)), name in _WITH_ATOMICS)
 
-    def assertCompiles(self, name):
-        self.assertTrue(self.report(name)["cubin"])
-        self.assertIn(".target sm_90", self.report(name)["ptx"])
-        self.assertEmpty(self.instructions(name, r"^(atom|red)\."))
+    def assertFallsBack(self, group, cause):
+        reports = [self.report(name, group) for name in GROUPS[group][0]]
+        self.assertEqual([x["kernels"] for x in reports], [[]] * len(reports))
+        self.assertRegex(*(x for report in reports for x in report["warnings"]), cause)
 
-    @harness.exhaustive
+    @parameterized.parameters(*CASES)
+    def test_compiles_to_a_cubin_with_atomics_only_where_meant(self, name):
+        self.assertCompiles(name, "sm_90")
+
+    @harness.slow
     def test_every_kind_of_item_compiles(self):
         for name in ITEMS:
             with self.subTest(name):
-                self.assertCompiles(name)
+                self.assertCompiles(name, "items")
 
-    def test_a_large_table_has_its_gradient_added_atomically_in_float64(self):
-        (atomic,) = self.instructions("table gradient", r"^(atom|red)\.")
-        self.assertEndsWith(atomic, "add.f64")
-        self.assertLess(self.report("table gradient")["temporary bytes"], 2**20)
+    @harness.slow
+    def test_older_gpus_compile_or_fall_back_with_one_warning(self):
+        for group in ("sm_80", "sm_75"):
+            if not _COMPILES_FOR_AMPERE:
+                self.assertFallsBack(group, "install JAX 0.11")
+                continue
+            for name in GROUPS[group][0]:
+                with self.subTest(f"{group} {name}"):
+                    self.assertCompiles(name, group)
+            self.assertSixteenBytes("softmax", group)
 
-    def test_an_older_gpu_runs_plain_xla(self):
-        report = self.report("before Ampere")
-        self.assertEqual((report["cubin"], report["ptx"]), (True, ""))
-        self.assertRegex(*report["warnings"], "compute capability 7.5.*use an Ampere")
+    @parameterized.parameters(*_WITH_ATOMICS)
+    def test_a_large_gradient_is_added_in_float64_with_no_ordering(self, name):
+        (atomic,) = self.instructions(name, _ATOMIC)
+        self.assertRegex(atomic, r"^(?!.*(acq|rel\b|release|sys)).*add\.f64$")
+        self.assertLess(self.report(name)["temporary bytes"], 2**20)
+
+    def test_a_warp_adds_to_a_clouds_point_once(self):
+        self.assertGreaterEqual(self.instructions("cloud gradient", r"^shfl.*bfly").total(), 15)
+
+    def assertSixteenBytes(self, name, group="sm_90"):
+        accesses = self.instructions(name, r"^(ld|st)\.global", group)
+        kinds = {re.sub(r"v4\.[bf]32|v2\.[bf]64", "16", x) for x in accesses}
+        self.assertEqual(kinds, {"ld.global.16", "st.global.16"})
 
     @parameterized.parameters(
         "subtract",
@@ -234,49 +277,65 @@ class CubinTest(parameterized.TestCase):
         "wide rows",
         "leading axis",
         "past 2**31 floats",
+        "past 2**32 bytes",
+        "complex",
+        "donated",
+        "small items",
     )
     def test_every_access_moves_16_bytes(self, name):
-        accesses = self.instructions(name, r"^(ld|st)\.global")
-        self.assertEqual(set(accesses), {"ld.global.v4.b32", "st.global.v4.b32"})
+        self.assertSixteenBytes(name)
 
     @parameterized.parameters("odd length", "short inner axis", "layer norm backward")
     def test_the_bulk_moves_in_vectors(self, name):
-        self.assertLen(self.instructions(name, r"^(ld|st)\.global\.v4"), 2)
+        wide = self.instructions(name, r"^(ld|st)\.global\.(v4\..32|v2\..64)")
+        self.assertEqual({x[:2] for x in wide}, {"ld", "st"})
+
+    def test_a_row_that_fits_is_loaded_once(self):
+        # Each of 128 threads has two vectors of the 1,000 elements.
+        self.assertEqual(self.instructions("softmax", r"^ld\.global").total(), 2)
+
+    @parameterized.parameters(
+        *("subtract", "odd length", "softmax", "short rows", "wide rows", "leading axis", "loop"),
+        *("layer norm backward", "outer product backward", "small items", "tape", "cloud gradient"),
+    )
+    def test_needs_no_local_memory(self, name):
+        self.assertEqual({(x.frame, x.spilled) for x in self.kernels(name)}, {(0, 0)})
+
+    def test_a_short_tape_is_on_the_stack(self):
+        self.assertBetween(self.kernels("short tape")[0].frame, 1600, 2048)
+        self.assertEqual(self.report("short tape")["temporary bytes"], 0)
+
+    def test_a_function_is_compiled_once(self):
+        self.assertEqual(self.instructions("functions", r"^call\.").total(), 70)
 
     @parameterized.parameters("subtract", "short inner axis", "short rows", "loop")
     def test_warps_do_not_wait_for_each_other(self, name):
-        self.assertEmpty(self.instructions(name, r"^bar\.|\.shared"))
+        self.assertEmpty(self.instructions(name, r"\.shared"))
+        # Mosaic's prologue has some in every kernel.
+        self.assertEqual(*(self.instructions(x, r"^bar") for x in (name, "odd name")))
 
     @parameterized.parameters(_PTX_FLOATS.items())
     def test_arithmetic_is_ieee_and_is_not_contracted(self, dtype, f):
         used = set(self.instructions(f"arithmetic {dtype}", rf"\.{f}$"))
         exact = {f"{op}.rn.{f}" for op in ("mul", "div", "sqrt")} | {f"cvt.rni.{f}.{f}"}
-        self.assertEqual(used - {f"add.{f}", f"add.rn.{f}"}, exact)
+        self.assertEqual(used - {f"add.rn.{f}", f"rcp.rn.{f}"}, exact)
 
     @parameterized.parameters(_PTX_FLOATS.items())
     def test_fma_fuses(self, dtype, f):
         self.assertEqual(set(self.instructions(f"fma {dtype}", rf"\.{f}$")), {f"fma.rn.{f}"})
 
-    @parameterized.parameters(_PTX_FLOATS.items())
-    def test_nothing_drops_a_nan_or_the_sign_of_zero(self, dtype, f):
-        self.assertEmpty(self.instructions(f"signs {dtype}", rf"^(max|min|sub|add).*\.{f}$"))
-        self.assertNotEmpty(self.instructions(f"signs {dtype}", r"^setp\.(nan|num|gtu|ltu)"))
-
-    def test_a_row_max_compares_integers(self):
-        self.assertEmpty(self.instructions("row max", r"^max.*\.f32"))
-        self.assertNotEmpty(self.instructions("row max", r"^redux\.sync\.max\.s32"))
-
-    @parameterized.parameters(_PTX_FLOATS.items())
-    def test_fmod_takes_exact_steps(self, dtype, f):
-        used = self.instructions(f"fmod {dtype}", rf"^(div|cvt|fma).*\.{f}$")
-        self.assertEqual(set(used), {f"div.rn.{f}", f"cvt.rni.{f}.{f}", f"fma.rn.{f}"})
+    def test_nothing_drops_a_nan_or_the_sign_of_zero(self):
+        used = set(self.instructions("signs float32", r"\.f32$"))
+        self.assertEqual(used, {"max.NaN.f32", "min.NaN.f32", "neg.f32"})
+        self.assertEqual(set(self.instructions("row max", r"^max")), {"max.NaN.f32"})
+        self.assertNotEmpty(self.instructions("signs float64", r"^setp\.(nan|num)"))
 
     @parameterized.parameters(*_PTX_FLOATS)
     def test_logarithms_and_sines_are_not_the_approximate_instructions(self, dtype):
         self.assertEmpty(self.instructions(f"logarithms {dtype}", r"^(lg2|sin|cos)\."))
 
     def test_exp_reduces_its_argument_first(self):
-        # Triton's own is one product and ex2.approx, whose error grows with the argument.
+        # One product and ex2.approx would have an error that grows with the argument.
         self.assertGreaterEqual(self.instructions("exp float32", r"^fma\.").total(), 3)
 
     @parameterized.parameters(("bfloat16", "bf16"), ("float16", "f16"))
@@ -286,14 +345,22 @@ class CubinTest(parameterized.TestCase):
         for instruction in roundings:
             self.assertIn(".rn.", instruction)
 
-    @parameterized.parameters("past 2**31 floats", "past 2**31 bytes")
+    @parameterized.parameters("past 2**31 floats", "past 2**31 bytes", "past 2**32 bytes")
     def test_large_offsets_are_never_signed_32_bit(self, name):
-        self.assertEmpty(self.instructions(name, _SIGN_EXTENSION))
+        self.assertEmpty(self.instructions(name, r"^(cvt\.s64\.s32|(mul|mad)\.wide\.s32)"))
 
-    def test_large_byte_arrays_still_need_their_padding(self):
-        self.assertNotEmpty(self.instructions("past 2**31 bytes, unpadded", _SIGN_EXTENSION))
+    def test_operands_that_may_be_unaligned_are_copied(self):
+        self.assertEqual(self.report("unaligned")["copies"], 2)
 
-    @parameterized.parameters("subtract", "short inner axis", "leading axis", "donated")
+    @parameterized.parameters(
+        "subtract",
+        "short inner axis",
+        "leading axis",
+        "donated",
+        "complex",
+        "bool",
+        "past 2**31 bytes",
+    )
     def test_needs_no_other_buffer(self, name):
         self.assertEqual(
             (self.report(name)["temporary bytes"], self.report(name)["copies"]), (0, 0)

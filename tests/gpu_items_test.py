@@ -1,5 +1,6 @@
-"""Whole items as Pallas kernels, on a GPU if there is one and otherwise interpreted."""
+"""Whole items as GPU kernels, on a GPU if there is one and otherwise interpreted."""
 
+import dataclasses
 import re
 from unittest import mock
 
@@ -13,7 +14,7 @@ from absl.testing import absltest
 from jax import lax
 
 import jaxkern as jk
-from jaxkern.gpu import tiling
+from jaxkern.gpu import launcher
 from jaxkern.primitive import forms
 
 QUICK = ("small arrays", "buffer")
@@ -46,7 +47,7 @@ class ItemsTest(harness.TestCase):
 
     @harness.sweep(
         harness.product(name=["table", "pairwise product", "pairwise masked", "interp"]),
-        quick=lambda name: name in ("table", "pairwise product"),
+        quick=lambda name: name == "table",
     )
     def test_gradients_by_atomics(self, name):
         self.use_atomics()
@@ -64,15 +65,24 @@ class ItemsTest(harness.TestCase):
         self.assertClose(gradient(jk.vmap), want, scale=harness.typical(want))
 
     def test_blocks_reuse_their_scratch(self):
-        self.enterContext(mock.patch.object(tiling, "_AMPLE_SCRATCH", 1))
-        self.assertIn("grid (1,), blocks (32,) in 2 steps", self.check("scan"))
+        target = dataclasses.replace(launcher.TARGET, ample_scratch=1, stack_bytes=0)
+        self.enterContext(mock.patch.object(launcher, "TARGET", target))
+        self.enterContext(mock.patch.object(item_table, "ITEMS", 300))
+        for name in ("scan", "buffer"):
+            self.assertIn("1 block of 128 threads in 3 steps", self.check(name))
+
+    def test_a_warp_adds_to_a_shared_entry_once(self):
+        self.use_atomics()
+        self.assertRegex(self.check("pairwise product"), r"add v\d+ across 0b11111")
 
 
 class PlanTest(harness.TestCase):
     backend = "interpret"
 
     def test_a_thread_has_one_item(self):
-        self.assertIn("(128,), num_warps 4", jk.vmap(lambda a: a @ a).explain(array(999, 3, 3)))
+        self.assertIn(
+            "8 blocks of 128 threads,", jk.vmap(lambda a: a @ a).explain(array(999, 3, 3))
+        )
 
     def test_a_pairwise_gradient_holds_no_array_of_pairs(self):
         n = 100_000
@@ -98,7 +108,7 @@ class PlanTest(harness.TestCase):
 
         for function, size, calls in ((loop, 4096, 1), (pairs, 4096, 1), (chain, 2**20, 0)):
             text = h100.lower(jk.fuse(function), array(size))
-            self.assertEqual(text.count(h100.TRITON_CALL), calls, function)
+            self.assertEqual(text.count(h100.KERNEL_CALL), calls, function)
 
 
 if __name__ == "__main__":

@@ -1,22 +1,25 @@
-"""Lowers and compiles for an H100 on a machine that has none."""
+"""Lowers and compiles for an H100, or for another GPU, on a machine that has none.
 
-import contextlib
+Lowering needs nothing but JAX. Compiling needs ptxas, libdevice and JAX's CUDA plugin, in a process
+that has started with `environment()`.
+"""
+
+import dataclasses
 import functools
-import glob
-import importlib.util
+import importlib.machinery
 import os
+import pathlib
+import re
 import shutil
-import unittest
+import sys
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxkern as jk
 
-TRITON_CALL = "__gpu$xla.gpu.triton"
-HAS_TRITON = bool(importlib.util.find_spec("jax.experimental.pallas.triton"))
-_NAME = "NVIDIA H100 80GB HBM3"
+KERNEL_CALL = "custom_call @mosaic_gpu"
 _TARGET = """
 gpu_device_info {
   threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
@@ -31,48 +34,84 @@ platform_name: "CUDA" dnn_version_info { major: 9 minor: 10 } device_description
 """
 
 
-def toolkit():
-    """The folder of a CUDA toolkit, if there is one."""
-    nvcc = shutil.which("nvcc")
-    beside_nvcc = nvcc and os.path.dirname(os.path.dirname(os.path.realpath(nvcc)))
-    folders = [os.getenv("CUDA_ROOT"), os.getenv("CUDA_HOME"), beside_nvcc, "/usr/local/cuda"]
-    return next((x for x in folders if x and glob.glob(f"{x}/bin/ptxas")), None)
-
-
-def dumping_ptx(folder):
-    """The environment in which XLA compiles with the toolkit, and writes its PTX to a folder."""
-    flags = f"--xla_gpu_cuda_data_dir={toolkit()} --xla_dump_to={folder} --xla_dump_emitter_re=ptx"
-    return {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "0", "XLA_FLAGS": flags}
-
-
-@contextlib.contextmanager
-def _targeted(backend, name):
-    mesh = AbstractMesh((), (), abstract_device=name and AbstractDevice(name, 132, "gpu"))
-    with jax.sharding.use_abstract_mesh(mesh), jk.backend(backend):
-        yield
-
-
-def lower(function, *operands, backend="native", name=_NAME):
-    """The StableHLO for CUDA. This needs neither the toolkit nor JAX's plugin."""
-    if not HAS_TRITON:
-        raise unittest.SkipTest("this JAX has no Triton back end")
-    with _targeted(backend, name):
+def lower(function, *operands, backend="native"):
+    """The StableHLO for CUDA."""
+    with jk.backend(backend):
         return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
 
 
+def _path():
+    return [*filter(None, [os.getenv("JAXKERN_TEST_CUDA_PLUGIN")]), *sys.path]
+
+
+def _toolkit():
+    """NVIDIA's wheels, or else an installed toolkit."""
+    nvcc = shutil.which("nvcc")
+    folders = [f"{x}/nvidia/cu13" for x in _path()]
+    folders += [os.getenv("CUDA_ROOT"), os.getenv("CUDA_HOME")]
+    folders += [nvcc and pathlib.Path(nvcc).resolve().parents[1], "/usr/local/cuda"]
+    return next((x for x in folders if x and pathlib.Path(x, "bin/ptxas").exists()), None)
+
+
+def missing():
+    """What keeps this machine from compiling, if anything."""
+    find = importlib.machinery.PathFinder.find_spec
+    if not any(find(f"jax_cuda{version}_plugin", _path()) for version in (12, 13)):
+        return "there is no CUDA plugin for JAX: set JAXKERN_TEST_CUDA_PLUGIN"
+    return None if _toolkit() else "there is no CUDA toolkit: set CUDA_ROOT"
+
+
+def environment(folder):
+    """In which Mosaic writes each kernel's PTX, and ptxas's report on it, to a folder."""
+    toolkit = _toolkit()
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(_path()),
+        "PATH": f"{toolkit}/bin{os.pathsep}{os.getenv('PATH', '')}",
+        "CUDA_ROOT": str(toolkit),
+        "XLA_FLAGS": f"--xla_gpu_cuda_data_dir={toolkit}",
+        "JAX_PLATFORMS": "cpu",
+        "JAX_ENABLE_COMPILATION_CACHE": "0",
+        "MOSAIC_GPU_DUMP_TO": str(folder),
+        "MOSAIC_GPU_DUMP_PTX": "1",
+        "MOSAIC_GPU_DUMP_PTXAS": "1",
+    }
+
+
 @functools.cache
-def _sharding(name, capability):
-    target = _TARGET % (*capability, name)
+def _sharding(capability):
+    target = _TARGET % (*capability, "NVIDIA H100 80GB HBM3")
     topology = topologies.get_topology_desc("gpu", "cuda", target_config=target, topology="1x1x1")
     return NamedSharding(Mesh(topology.devices, ("gpu",)), PartitionSpec())
 
 
-def build(function, *operands, backend="native", name=_NAME, capability=(9, 0), **jit_options):
-    """The executable, from XLA's own Triton and the toolkit's ptxas."""
-    sharding = _sharding(name, capability)
+def build(function, *operands, backend="native", capability=(9, 0), **jit_options):
+    """The executable."""
     types = jax.eval_shape(lambda *args: args, *operands)
     placed = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), types
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_sharding(capability)), types
     )
-    with _targeted(backend, name):
+    with jk.backend(backend):
         return jax.jit(function, **jit_options).lower(*placed).compile()
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    """One kernel. The last two are in bytes."""
+
+    ptx: str
+    registers: int
+    frame: int
+    spilled: int
+
+
+def take_kernels(folder):
+    """Those that have been dumped since the last call."""
+    kernels = []
+    for path in sorted(pathlib.Path(folder).glob("*.ptx")):
+        report = path.with_suffix(".ptxas").read_text()
+        patterns = r"Used (\d+) registers", r"(\d+) bytes stack frame", r"(\d+) bytes spill stores"
+        figures = (max(map(int, re.findall(pattern, report))) for pattern in patterns)
+        kernels.append(Compiled(path.read_text(), *figures))
+    for path in pathlib.Path(folder).iterdir():
+        path.unlink()
+    return kernels

@@ -1,6 +1,6 @@
-"""Prints the registers and spills of the benchmark's programs on an H100, from ptxas.
+"""Compiles the benchmark's programs for an H100, and prints the time that it takes and ptxas's report.
 
-It needs a CUDA toolkit and JAX's CUDA plugin, but no GPU. An argument filters the programs' names.
+It needs ptxas and JAX's CUDA plugin, but no GPU: see docs/gpu.md. An argument filters the names.
 """
 
 import importlib
@@ -9,53 +9,67 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+
+import jax
+
+import jaxkern as jk
 
 _ROOT = Path(__file__).resolve().parents[1]
-_FIGURES = (r"Used (\d+) registers", r"(\d+) bytes spill stores")
+sys.path += [str(_ROOT), str(_ROOT / "tests")]
+h100 = importlib.import_module("h100")
 
 
-def _usage(toolkit: str, ptx: Path) -> list[int]:
-    command = [f"{toolkit}/bin/ptxas", "-v", "-arch=sm_90a", "-o", os.devnull, str(ptx)]
-    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    return [max(map(int, re.findall(pattern, report))) for pattern in _FIGURES]
+def _programs(pattern: str) -> Iterator[tuple[str, Callable[..., Any], tuple[Any, ...]]]:
+    """Each program once, at its first size."""
+    from benchmarks.programs import cases, compiling
+
+    x, w = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((2**14, 1024), (1024,)))
+    # The first kernel also pays for importing Pallas and starting the compiler.
+    yield "the first kernel of a process", jk.add, (x, x)
+    for op, args in ((jk.pow, (x, x)), (jk.softmax, (x,)), (jk.layer_norm, (x, w, w))):
+        yield op.__name__, op, args
+        gradient = jax.grad(lambda *args, op=op: (op(*args) * args[0]).sum(), range(len(args)))
+        yield f"{op.__name__}, with its gradient", gradient, args
+    seen = set()
+    for case in cases.CASES:
+        if re.search(pattern, case.name) and not case.missing_library and case.program not in seen:
+            seen.add(case.program)
+            yield case.title, *compiling.function_of(case, case.program, getattr(jk, case.twin))
 
 
-def main(pattern: str = "") -> None:
-    sys.path += [str(_ROOT), str(_ROOT / "tests")]
-    h100 = importlib.import_module("h100")
-    toolkit = h100.toolkit() or sys.exit("There is no CUDA toolkit: set CUDA_ROOT.")
-    with tempfile.TemporaryDirectory() as folder:
-        # XLA reads these when it starts its first device.
-        os.environ.update(h100.dumping_ptx(folder))
-        # The callback of a run-time check lowers only where there is a GPU.
-        os.environ["EQX_ON_ERROR"] = "nan"
-        import jax
-
-        import jaxkern as jk
-        from benchmarks.programs import cases, compiling
-
-        jax.config.update("jax_platforms", "cpu")
-        print("| program | registers of each kernel | bytes spilled | compile, s |")
-        print("| --- " * 4 + "|")
-        chosen: dict[str, cases.Case] = {}
-        for case in cases.CASES:
-            if re.search(pattern, case.name) and not case.missing_library:
-                chosen.setdefault(case.program, case)
-        for case in chosen.values():
-            function, args = compiling.function_of(case, case.program, getattr(jk, case.twin))
-            start = time.perf_counter()
+def _report(folder: str, pattern: str = "") -> None:
+    print("| program | processor time, s | registers of each kernel | stack, bytes | spilled |")
+    print("| --- " * 5 + "|")
+    for title, function, args in _programs(pattern):
+        start = sum(os.times()[:4])
+        try:
             h100.build(function, *args)
-            seconds, used = time.perf_counter() - start, []
-            for path in sorted(Path(folder).glob("*.ptx")):
-                if ".entry jaxkern_" in path.read_text():
-                    used.append(_usage(toolkit, path))
-                path.unlink()
-            if used:
-                columns = (", ".join(map(str, x)) for x in zip(*used, strict=True))
-                print("|", " | ".join([case.title, *columns, f"{seconds:.0f}"]), "|", flush=True)
+        except jax.errors.JaxRuntimeError as error:
+            # XLA tunes its own products and convolutions on a device.
+            print(
+                f"| {title} | XLA cannot compile it here: {str(error)[:60]!r} | | | |", flush=True
+            )
+            continue
+        seconds = sum(os.times()[:4]) - start
+        used = [(x.registers, x.frame, x.spilled) for x in h100.take_kernels(folder)]
+        columns = [", ".join(map(str, x)) for x in zip(*used, strict=True)] or ["no kernel", "", ""]
+        print("|", " | ".join([title, f"{seconds:.1f}", *columns]), "|", flush=True)
+
+
+def main() -> int | str:
+    if folder := os.environ.get("MOSAIC_GPU_DUMP_TO"):
+        _report(folder, *sys.argv[1:])
+        return 0
+    if missing := h100.missing():
+        return missing
+    # XLA reads its settings as it starts. The callback of a run-time check needs a device.
+    with tempfile.TemporaryDirectory() as folder:
+        environment = h100.environment(folder) | {"EQX_ON_ERROR": "nan"}
+        return subprocess.run([sys.executable, *sys.argv], env=environment).returncode
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main())

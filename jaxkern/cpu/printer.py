@@ -304,7 +304,9 @@ class _Rows(_Printer):
                 return self.body(loop.body)
         if count > 1:
             name = self.fresh()
-            with self.vectors_of(count, f"const i64 {name} = row.abreast(Range<{count}>{{}}, ", ");"):
+            with self.vectors_of(
+                count, f"const i64 {name} = row.abreast(Range<{count}>{{}}, ", ");"
+            ):
                 self.body(loop.body)
             ways, left = 0, f", {name}"
         with self.vectors_of(1, f"if (!row.map<{ways}>(", f"{left})) return;"):
@@ -354,7 +356,9 @@ class _Items(_Printer):
         )
         opening = "static void run(const jk_items* given) {"
         lines = [
-            *self.unit("items.h", opening, f"const Items<Mask, {len(self.numbers)}> items(*given);"),
+            *self.unit(
+                "items.h", opening, f"const Items<Mask, {len(self.numbers)}> items(*given);"
+            ),
             f"static const jk_item_port kItemPorts[] = {{{', '.join(ports)}}};",
             *self.description(self._together, 0, "0, nullptr, nullptr, kItemPorts, run"),
         ]

@@ -112,12 +112,16 @@ class Bytecode:
             case "gpu.barrier":
                 return self._add("barrier")
             case "llvm.alloca":
-                self.stacks.append(self.registers[args[0]] * _bits(attributes["elem_type"].value) // 8)
+                self.stacks.append(
+                    self.registers[args[0]] * _bits(attributes["elem_type"].value) // 8
+                )
                 return [_Pointer(self._memories + len(self.stacks) - 1)]
             case "llvm.getelementptr":
                 size = self._constant(_bits(attributes["elem_type"].value) // 8)
                 step = self._operation("arith.muli", [args[1], size])
-                return [_Pointer(args[0].memory, self._operation("arith.addi", [args[0].offset, step]))]
+                return [
+                    _Pointer(args[0].memory, self._operation("arith.addi", [args[0].offset, step]))
+                ]
             case "llvm.load" | "llvm.store" | "llvm.atomicrmw":
                 return self._access(op, args)
             case "llvm.mlir.undef":
@@ -125,7 +129,9 @@ class Bytecode:
             case "llvm.extractelement":
                 return [args[0][self.registers[args[1]]]]
             case "llvm.insertelement":
-                return [[args[1] if i == self.registers[args[2]] else x for i, x in enumerate(args[0])]]
+                return [
+                    [args[1] if i == self.registers[args[2]] else x for i, x in enumerate(args[0])]
+                ]
             case "llvm.call":
                 name = attributes["callee"].value
                 if len(blocks := self._functions[name].regions[0].blocks):
@@ -140,7 +146,9 @@ class Bytecode:
             case "arith.cmpi" | "arith.cmpf":
                 name += f" {_PREDICATES[name](attributes['predicate'].value)}"
             case "arith.extf" | "arith.truncf":
-                name += "".join(f" {x.type}" for x in (*op.operands, op.result) if _bits(x.type) == 16)
+                name += "".join(
+                    f" {x.type}" for x in (*op.operands, op.result) if _bits(x.type) == 16
+                )
         return [self._operation(name, args, _bits(op.operands[0].type), _bits(op.result.type))]
 
     def _access(self, op: ir.Operation, args: list[Any]) -> list[Any]:
@@ -148,7 +156,10 @@ class Bytecode:
         pointer, *values = args[::-1] if name == "store" else args
         kind = op.operands[0].type if name == "store" else op.result.type
         is_vector = isinstance(kind, ir.VectorType)
-        size, count = _bits(kind.element_type if is_vector else kind) // 8, kind.shape[0] if is_vector else 1
+        size, count = (
+            _bits(kind.element_type if is_vector else kind) // 8,
+            kind.shape[0] if is_vector else 1,
+        )
         registers = self._new(count)
         if values:
             self._assign(registers, values[0] if is_vector else values)
@@ -158,7 +169,9 @@ class Bytecode:
             name = "atomic_add"
         name = "invariant_load" if "invariant" in attributes else name
         # A GPU needs every access aligned to its size, whatever less is claimed of it.
-        alignment = max(attributes["alignment"].value if "alignment" in attributes else 1, size * count)
+        alignment = max(
+            attributes["alignment"].value if "alignment" in attributes else 1, size * count
+        )
         self._add(name, registers[0], pointer.offset, pointer.memory, size, count, alignment)
         return [registers if is_vector else registers[0]] * len(op.results)
 
@@ -178,7 +191,9 @@ class Bytecode:
         variables = self._new(1 + len(starts))
         self._assign(variables, [start, *starts])
         top = len(self.program)
-        leave = self._add("jump_unless", self._operation("arith.cmpi slt", [variables[0], stop], bits))
+        leave = self._add(
+            "jump_unless", self._operation("arith.cmpi slt", [variables[0], stop], bits)
+        )
         following = self._block(blocks[0], variables)
         index = self._operation("arith.addi", [variables[0], step], bits, bits)
         self._assign(variables, [index, *following])

@@ -79,7 +79,9 @@ def convert(x: ir.Value, old: np.dtype, new: np.dtype) -> ir.Value:
     if kinds == (_FLOAT, _FLOAT):
         return (arith.extf if grows else arith.truncf)(to, x)
     if _FLOAT not in kinds:
-        return (arith.trunci if not grows else arith.extsi if kinds[0] == _SIGNED else arith.extui)(to, x)
+        return (arith.trunci if not grows else arith.extsi if kinds[0] == _SIGNED else arith.extui)(
+            to, x
+        )
     if kinds[0] == _FLOAT:
         return (arith.fptosi if _SIGNED in kinds else arith.fptoui)(to, x)
     return (arith.sitofp if _SIGNED in kinds else arith.uitofp)(to, x)
@@ -93,7 +95,9 @@ def enclosing(*names: str) -> ir.Operation:
     return op
 
 
-def declare(name: str, result: ir.Type, params: Sequence[ir.Type], **options: object) -> llvm.LLVMFuncOp:
+def declare(
+    name: str, result: ir.Type, params: Sequence[ir.Type], **options: object
+) -> llvm.LLVMFuncOp:
     """A function of the enclosing module."""
     signature = ir.Type.parse(f"!llvm.func<{result} ({', '.join(map(str, params))})>")
     with ir.InsertionPoint.at_block_begin(enclosing("builtin.module").regions[0].blocks[0]):

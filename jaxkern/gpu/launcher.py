@@ -54,7 +54,9 @@ def launch(call: Call, operands: Sequence[Any], interpret: bool) -> Launch:
 def _runner(interpret: bool) -> Runner:
     """Pallas and MLIR's dialects are slow to import, so they wait for the first kernel."""
     try:
-        return importlib.import_module(f"jaxkern.gpu.{'interpreter' if interpret else 'mosaic'}").run
+        return importlib.import_module(
+            f"jaxkern.gpu.{'interpreter' if interpret else 'mosaic'}"
+        ).run
     except ImportError as error:
         raise UnsupportedHere(
             f"JAX {jax.__version__} lacks a part of Mosaic GPU ({error})",
@@ -67,7 +69,9 @@ def _run(runner: Runner, name: str, stages: Sequence[Stage], *operands: jax.Arra
     arrays: dict[Array, Any] = dict(zip(whole.operands, operands, strict=True))
     for stage in stages:
         task, arguments = stage.tiling.task, stage.kernel.arguments
-        arrays |= {x: node.attr.values for node, (x, _) in task.sources.items() if node.op is Op.TABLE}
+        arrays |= {
+            x: node.attr.values for node, (x, _) in task.sources.items() if node.op is Op.TABLE
+        }
         given = {stage.buffers[x]: arrays[x] for x, _ in task.sources.values()}
         started = [_start(x, given.get(x)) for x in arguments if x.use is not Use.WRITE]
         fresh = [_struct(x) for x in arguments if x.use is Use.WRITE]

@@ -9,6 +9,7 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxkern import config
 from jaxkern.gpu import printer
 from jaxkern.ir.loops import Kernel, Kind, Place, Use
 from jaxkern.ir.ops import U8
@@ -25,10 +26,12 @@ def run(
     kernel: Kernel, name: str, operands: Sequence[Any], fresh: Sequence[jax.ShapeDtypeStruct]
 ) -> list[jax.Array]:
     """From the arguments that start with values, to all that are written."""
-    pairs = zip(kernel.arguments, operands, strict=False)
-    operands = [x if buffer.use is Use.READ else jax.new_ref(x) for buffer, x in pairs]
+    # Mosaic raises at run time for a buffer that is not aligned to 256 bytes, as a DLPack view may
+    # be. XLA copies the caller's array before a kernel may write to it, and aligns the copy.
+    plain = [x.use is Use.READ and not config.unaligned_operands() for x in kernel.arguments]
+    operands = [x if flag else jax.new_ref(x) for x, flag in zip(operands, plain, strict=False)]
     shared = [plgpu.SMEM((size,), U8)] if (size := kernel.bytes_in(Place.GROUP)) else []
-    kinds = [plgpu.RefType(**(_ONLY_READ if x.use is Use.READ else {})) for x in kernel.arguments]
+    kinds = [plgpu.RefType(**(_ONLY_READ if flag else {})) for flag in plain]
     kinds += [plgpu.RefType()] * len(shared)
     inline = plgpu.inline_mgpu(arg_types=kinds)(lambda _, *refs: printer.emit(kernel, *refs))
 
@@ -47,4 +50,5 @@ def run(
     symbol = "jaxkern_" + re.sub(r"\W", "_", name[:_LONGEST_NAME], flags=re.ASCII)
     call = pl.kernel(body, out_type=list(fresh), mesh=mesh, name=symbol, compiler_params=options)
     made = call(*operands)
-    return [*(jax.freeze(x) for x in operands if isinstance(x, jax.Ref)), *made]
+    pairs = zip(kernel.arguments, operands, strict=False)
+    return [*(jax.freeze(x) for buffer, x in pairs if buffer.use is not Use.READ), *made]

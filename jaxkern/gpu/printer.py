@@ -8,7 +8,15 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm, memref, scf
 
-from jaxkern.gpu.expressions import apply, constant, convert, declare, enclosing, expression, type_of
+from jaxkern.gpu.expressions import (
+    apply,
+    constant,
+    convert,
+    declare,
+    enclosing,
+    expression,
+    type_of,
+)
 from jaxkern.ir import loops
 from jaxkern.ir.loops import WARP, Buffer, Kernel, Kind, Place, Statement, Use, Value
 from jaxkern.ir.offsets import Offset
@@ -25,7 +33,8 @@ _U64 = np.dtype(np.uint64)
 
 def emit(kernel: Kernel, *refs: ir.Value) -> None:
     """`refs` are the memrefs of the arguments, and then that of any shared memory."""
-    with ir.Location.unknown():
+    # LLVM refuses a call that has no place in a file.
+    with ir.Location.file("jaxkern", 1, 1):
         _Printer(kernel, refs).body(kernel.body)
 
 
@@ -90,7 +99,9 @@ class _Printer:
                     gpu.barrier()
                 case loops.Call():
                     result, name = type_of(x.result.dtype), self._functions[x.function]
-                    self._values[x.result] = llvm.call(result, self.values(x.args), [], [], callee=name)
+                    self._values[x.result] = llvm.call(
+                        result, self.values(x.args), [], [], callee=name
+                    )
                 case _:
                     raise NotImplementedError(type(x).__name__)
 
@@ -129,10 +140,20 @@ class _Printer:
         return pointer, math.gcd(known, offset.divisor * dtype.itemsize)
 
     def _load(self, buffer: Buffer, offset: Offset, like: Sequence[Value]) -> list[ir.Value]:
-        (pointer, alignment), dtype, count = self._address(buffer, offset), _stored(buffer), len(like)
+        (pointer, alignment), dtype, count = (
+            self._address(buffer, offset),
+            _stored(buffer),
+            len(like),
+        )
         kind = ir.VectorType.get([count], type_of(dtype)) if count > 1 else type_of(dtype)
-        loaded = llvm.load(kind, pointer, alignment=alignment, invariant=buffer.use is Use.READ or None)
-        entries = [loaded] if count == 1 else [llvm.extractelement(loaded, constant(i, I32)) for i in range(count)]
+        loaded = llvm.load(
+            kind, pointer, alignment=alignment, invariant=buffer.use is Use.READ or None
+        )
+        entries = (
+            [loaded]
+            if count == 1
+            else [llvm.extractelement(loaded, constant(i, I32)) for i in range(count)]
+        )
         if buffer.dtype == BOOL:
             return [apply(Op.NE, U8, x, constant(0, U8)) for x in entries]
         return [convert(x, dtype, like[0].dtype) for x in entries]
@@ -140,7 +161,9 @@ class _Printer:
     def _store(self, x: loops.Store) -> None:
         values, dtype = self.values(x.values), _stored(x.buffer)
         if x.adds:
-            values = [apply(Op.ADD, x.values[0].dtype, *self._load(x.buffer, x.offset, x.values), *values)]
+            values = [
+                apply(Op.ADD, x.values[0].dtype, *self._load(x.buffer, x.offset, x.values), *values)
+            ]
         stored, *others = entries = [convert(y, x.values[0].dtype, dtype) for y in values]
         if others:
             stored = llvm.mlir_undef(ir.VectorType.get([len(entries)], type_of(dtype)))
@@ -152,7 +175,10 @@ class _Printer:
     def _sum(self, x: loops.Sum) -> None:
         """Relaxed: nothing reads the sum until the kernel has ended."""
         pointer, _ = self._address(x.buffer, x.offset)
-        term, relaxed = convert(self.value(x.value), x.value.dtype, x.buffer.real), llvm.AtomicOrdering.monotonic
+        term, relaxed = (
+            convert(self.value(x.value), x.value.dtype, x.buffer.real),
+            llvm.AtomicOrdering.monotonic,
+        )
         llvm.atomicrmw(llvm.AtomicBinOp.fadd, pointer, term, relaxed, syncscope="device")
 
     @contextlib.contextmanager
@@ -166,7 +192,9 @@ class _Printer:
 
     def _branch(self, x: loops.If) -> None:
         results, inner = [y for y, _ in x.results], [y for _, y in x.results]
-        op = scf.IfOp(self.value(x.condition), [type_of(y.dtype) for y in results], has_else=bool(results))
+        op = scf.IfOp(
+            self.value(x.condition), [type_of(y.dtype) for y in results], has_else=bool(results)
+        )
         with ir.InsertionPoint(op.then_block):
             self.body(x.body)
             scf.yield_(self.values(inner))
@@ -218,7 +246,12 @@ def _exchanged(x: ir.Value, dtype: np.dtype, distance: int) -> ir.Value:
     word = BOOL if dtype == BOOL else np.dtype(f"u{dtype.itemsize}")
 
     def shuffled(bits: ir.Value) -> ir.Value:
-        args = [constant(-1, I32), convert(bits, word, U32), constant(distance, I32), constant(WARP - 1, I32)]
+        args = [
+            constant(-1, I32),
+            convert(bits, word, U32),
+            constant(distance, I32),
+            constant(WARP - 1, I32),
+        ]
         moved = llvm.call_intrinsic(type_of(U32), "llvm.nvvm.shfl.sync.bfly.i32", args, [], [])
         return convert(moved, U32, word)
 

@@ -160,7 +160,11 @@ class _Scope:
         if buffer.size is not None and not offset.terms:
             _require(0 <= offset.constant <= buffer.size - len(values), x, "is out of bounds")
         if self.within is Kind.THREADS:
-            _require(len(values).bit_count() == 1 and offset.divisor % len(values) == 0, x, "is not aligned")
+            _require(
+                len(values).bit_count() == 1 and offset.divisor % len(values) == 0,
+                x,
+                "is not aligned",
+            )
 
     def _loop(self, x: loops.Loop) -> None:
         self._read(x, x.count)

@@ -8,7 +8,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.typing import ArrayLike
 
-fma_p = Primitive("fmuladd")
+# Rules go by name, and from 0.12.2 JAX has a primitive `fmuladd` of its own.
+fma_p = Primitive("jaxkern_fma")
 
 
 def fma(a: jax.Array, b: ArrayLike, c: ArrayLike) -> jax.Array:

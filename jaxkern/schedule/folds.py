@@ -69,7 +69,9 @@ def _across_warps(code: Code, share: Share, buffer: Buffer, thread: Value) -> Va
     lanes, warps = [x for x in bits if x < WARP], [x for x in bits if x >= WARP]
     own = code(Op.AND, thread, (buffer.size or 0) - 1 - sum(warps))
     pairs = list(zip(lanes, warps, strict=False))
-    start = Offset(((own, 1), *((code(Op.AND, thread, lane), warp // lane) for lane, warp in pairs)))
+    start = Offset(
+        ((own, 1), *((code(Op.AND, thread, lane), warp // lane) for lane, warp in pairs))
+    )
     others = itertools.product(*((0, warp) for warp in warps[len(pairs) :]))
     fetched = [code.load(buffer, start + sum(x), True)[0] for x in others]
     total = combined(code, share.op, fetched)

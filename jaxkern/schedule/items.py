@@ -142,7 +142,11 @@ class _Items(VectorStatements):
         """
         target, shape = self.target, self._domain.shape
         lanes = min(shape[-1], -(-math.prod(shape) // target.least_groups))
-        apart = [(x, y) for x, y in zip(self.arguments, self._domain.layouts, strict=True) if (x.step or 0) > x.parts]
+        apart = [
+            (x, y)
+            for x, y in zip(self.arguments, self._domain.layouts, strict=True)
+            if (x.step or 0) > x.parts
+        ]
         entries = sum(math.prod(layout.before + layout.after) for _, layout in apart)
         # Items that lie a large power of two apart share few sets of the cache.
         for x, _ in apart if work < target.hides_misses * max(entries, 1) else ():
@@ -201,7 +205,9 @@ class _Items(VectorStatements):
             is_uniform = not any(x in self.varying for x in index)
             if is_uniform and _is_strided(view) and view.buffer.real.itemsize >= 4:
                 offset = view.start + offset_of(index, view.strides)
-                accesses[view.buffer, offset.terms if node.op is Op.LOAD else view.start][node] = offset
+                accesses[view.buffer, offset.terms if node.op is Op.LOAD else view.start][node] = (
+                    offset
+                )
         for (buffer, _), offsets in accesses.items():
             if is_read := buffer.use is Use.READ:
                 offsets = dict(sorted(offsets.items(), key=lambda item: item[1].constant))
@@ -219,7 +225,9 @@ class _Items(VectorStatements):
         is_near = bool(self._positions) and not view.buffer.step
         offset, pattern = self.offset(view, index, is_near), Pattern.ANY
         if is_near and is_varying(offset):
-            (x, factor), *others = (t for t in offset_of(index, view.strides).terms if t[0] in self.varying)
+            (x, factor), *others = (
+                t for t in offset_of(index, view.strides).terms if t[0] in self.varying
+            )
             counts = x.op is Op.INPUT and x.attr.port in self._positions
             pattern = Pattern.NEXT if counts and factor == 1 and not others else Pattern.NEAR
         how = {"pattern": pattern, "inlined": run[0] in self.inlined}

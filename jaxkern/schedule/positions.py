@@ -44,7 +44,9 @@ class Positions:
     def slots(self, groups: Collection[int], rest: Slot | None = None) -> list[Slot]:
         """Every slot along some groups, at the place of `rest` along the others."""
         pairs = enumerate(zip(self.tiling.groups, rest or itertools.repeat(0), strict=False))
-        return list(itertools.product(*(range(x.slots) if g in groups else [n] for g, (x, n) in pairs)))
+        return list(
+            itertools.product(*(range(x.slots) if g in groups else [n] for g, (x, n) in pairs))
+        )
 
     def bits(self, groups: Iterable[int]) -> int:
         """The bits of a thread's number that say where it is along some groups."""
@@ -109,12 +111,20 @@ class Positions:
         runs: list[tuple[int, int]] = []
         for d in axes:
             size, stride = self.tiling.task.shape[d], row_major(shape)[d] * (shape[d] != 1)
-            runs.append((size * runs.pop()[0] if runs and runs[-1][1] == size * stride else size, stride))
+            runs.append(
+                (size * runs.pop()[0] if runs and runs[-1][1] == size * stride else size, stride)
+            )
         return runs
 
     def _placed(self, index: Value, runs: Sequence[tuple[int, int]]) -> Offset:
         sizes = [size for size, _ in runs]
-        return Offset(tuple((self._digit(index, sizes, i), stride) for i, (_, stride) in enumerate(runs) if stride))
+        return Offset(
+            tuple(
+                (self._digit(index, sizes, i), stride)
+                for i, (_, stride) in enumerate(runs)
+                if stride
+            )
+        )
 
     def _unravel(self, index: Value, sizes: Sequence[int]) -> list[Value]:
         zero = self.code.const(0, index.dtype)

@@ -136,7 +136,9 @@ class Statements(abc.ABC):
         if to not in self.known:
             self.known[to] = self.allocate(to)
         if source is not Op.EMPTY:
-            self.fill(self.known[to], self.known[source] if isinstance(source, Storage) else None, to)
+            self.fill(
+                self.known[to], self.known[source] if isinstance(source, Storage) else None, to
+            )
 
     def _body(self, node: Node, given: dict[Node, Value]) -> list[Value]:
         """The scalars among a region's roots, after one run of its body."""

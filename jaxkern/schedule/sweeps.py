@@ -99,7 +99,9 @@ class _Sweeps(VectorStatements):
         with self.side_by_side(copies) as body:
             self._sweep(each)
             self._store(per_row=False)
-        self.code.add(Loop(Kind.LANES, body, unroll=ways or 1, interleave=copies, peeled=bool(ways)))
+        self.code.add(
+            Loop(Kind.LANES, body, unroll=ways or 1, interleave=copies, peeled=bool(ways))
+        )
 
     def _ways(self, each: Pass) -> int:
         """How many whole vectors one turn takes. With 0, the tail's masked body serves them all."""
@@ -113,7 +115,11 @@ class _Sweeps(VectorStatements):
         if len(self._passes) > self.target.unrolled_passes:
             return 1
         is_chain = cost(each.body) in self.target.long_chain
-        return self.target.abreast if is_chain and not any(x.shape for x in flattened(each.body)) else 1
+        return (
+            self.target.abreast
+            if is_chain and not any(x.shape for x in flattened(each.body))
+            else 1
+        )
 
     def _sweep(self, each: Pass) -> None:
         for node in each.recalls:

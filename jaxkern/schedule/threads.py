@@ -56,7 +56,11 @@ def assign_threads(tiling: Tiling, target: ThreadTarget) -> Stage:
 class _Thread:
     def __init__(self, positions: Positions, arguments: Arguments, target: ThreadTarget) -> None:
         self._start, self._arguments, self._target = positions, arguments, target
-        self._code, self._tiling, self._task = positions.code, positions.tiling, positions.tiling.task
+        self._code, self._tiling, self._task = (
+            positions.code,
+            positions.tiling,
+            positions.tiling.task,
+        )
         self._all = range(len(self._tiling.groups))
         self._rows = tuple(self._tiling.rows)
         self._batch = [g for g in self._all if g not in self._rows]
@@ -189,7 +193,11 @@ class _Thread:
         return _Fold(node, output.fold, tuple(self._tiling.folded(output)), slot)
 
     def _shares(
-        self, at: Positions, elements: Elements, wanted: Sequence[_Fold], earlier: Sequence[Value] = ()
+        self,
+        at: Positions,
+        elements: Elements,
+        wanted: Sequence[_Fold],
+        earlier: Sequence[Value] = (),
     ) -> Totals:
         """A value counts once for each real slot, whether or not it varies along the groups."""
         code, shares = self._code, {}
@@ -199,7 +207,9 @@ class _Thread:
                 code.where(at.real(fold.groups, x), *elements[x].values([fold.node]), neutral)
                 for x in at.slots(fold.groups, fold.slot)
             ]
-            shares[fold] = folds.combined(code, fold.op, [start, folds.combined(code, fold.op, terms)])
+            shares[fold] = folds.combined(
+                code, fold.op, [start, folds.combined(code, fold.op, terms)]
+            )
         return shares
 
     def _identities(self, wanted: Sequence[_Fold]) -> list[Value]:
@@ -238,7 +248,9 @@ class _Thread:
 
     def _is_overwritten_by_one(self, output: Output) -> bool:
         is_update = self._arguments.buffers[output.array].use is Use.UPDATE
-        return is_update and self._task.is_cooperative and bool(self._start.bits(self._lacked(output)))
+        return (
+            is_update and self._task.is_cooperative and bool(self._start.bits(self._lacked(output)))
+        )
 
     def _lacked(self, output: Output) -> list[int]:
         return [g for g in self._all if g not in self._tiling.spanned(output.array.layout.domain)]
@@ -247,7 +259,11 @@ class _Thread:
         self, at: Positions, elements: Elements, output: Output, totals: Totals
     ) -> Callable[[], None]:
         """Computes an output's values, and returns what stores them."""
-        code, buffer, shape = self._code, self._arguments.buffers[output.array], output.array.layout.domain
+        code, buffer, shape = (
+            self._code,
+            self._arguments.buffers[output.array],
+            output.array.layout.domain,
+        )
         spanned, stores = self._tiling.spanned(shape), {}
         copy = at.copy_of(math.prod(shape), self._tiling.folded(output))
         for slot in at.slots(spanned):

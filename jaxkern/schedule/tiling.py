@@ -104,7 +104,10 @@ class Tiling:
         return math.prod(self.groups[g].blocks for g in self.folded(output))
 
     def __str__(self) -> str:
-        threads, slots = (" x ".join(map(str, x)) for x in zip(*((x.threads, x.slots) for x in self.groups), strict=True))
+        threads, slots = (
+            " x ".join(map(str, x))
+            for x in zip(*((x.threads, x.slots) for x in self.groups), strict=True)
+        )
         steps = math.prod(x.steps for x in self.groups)
         text = f"{self.blocks:,} block{'s' * (self.blocks > 1)} of {threads} threads"
         text += f" that take {slots} elements each" * (self.slots > 1)
@@ -150,7 +153,9 @@ class _Cutter:
         # An item's own entries, or its loop, keep its thread busy and its registers full.
         is_busy = has_loops(task.nodes) or task.memory.scratch()
         is_busy = is_busy or any(x.has_items for x in (*task.operands, *task.results))
-        self._most = 1 if is_busy else min(target.most_elements, max(target.unrolled_cost // work, 1))
+        self._most = (
+            1 if is_busy else min(target.most_elements, max(target.unrolled_cost // work, 1))
+        )
         self._usual = min(target.flight_bytes // self._width, self._most)
         if work > target.cheap_cost and not task.passes:
             self._usual = 1
@@ -187,7 +192,9 @@ class _Cutter:
     def freely(self) -> Tiling:
         """With no rows to keep whole."""
         tiling, groups = self._tiling, self._groups
-        summed = [groups[g] for g in sorted({g for x in self._task.outputs for g in tiling.folded(x)})]
+        summed = [
+            groups[g] for g in sorted({g for x in self._task.outputs for g in tiling.folded(x)})
+        ]
         if any(x is self._last for x in summed):
             # A sum within a warp needs no barrier.
             self._widen(self._last, WARP, WARP)
@@ -203,7 +210,11 @@ class _Cutter:
         """Whole rows in registers, so that each element is loaded once."""
         task, tiling, target = self._task, self._tiling, self._target
         rows = [self._groups[g] for g in tiling.rows]
-        held = [x for x, (y, _) in task.sources.items() if set(self._spanned(y.layout.domain)) & set(tiling.rows)]
+        held = [
+            x
+            for x, (y, _) in task.sources.items()
+            if set(self._spanned(y.layout.domain)) & set(tiling.rows)
+        ]
         held += [x for y in task.outputs if y.folded and not y.per_row for x in y.nodes]
         size = sum(max(x.dtype.itemsize, 4) for x in held if not x.shape)
         most = min(self._most, max(target.held_bytes // max(size, 1), self._last.vector))
@@ -226,7 +237,9 @@ class _Cutter:
         self._hold(reversed(batch))
         self._step_sums()
         # Only one group has steps, so a sum over another may be left with too many partials.
-        sizes = (tiling.partials(x) * math.prod(x.array.layout.shape) for x in task.outputs if x.folded)
+        sizes = (
+            tiling.partials(x) * math.prod(x.array.layout.shape) for x in task.outputs if x.folded
+        )
         allowed = max(2 * math.prod(task.shape) // target.least_depth, target.few_partials)
         return tiling if max(sizes, default=0) <= allowed else None
 

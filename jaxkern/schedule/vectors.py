@@ -86,7 +86,9 @@ class VectorStatements(Statements):
     def side_by_side(self, copies: int) -> Iterator[list[Statement]]:
         """Opens the body of a loop over lanes that interleaves this many vectors."""
         self._copies = copies
-        self.inlined = set(itertools.islice(self._busiest(), self.target.inlined_accesses // copies))
+        self.inlined = set(
+            itertools.islice(self._busiest(), self.target.inlined_accesses // copies)
+        )
         with self.scope(), self.code.block() as body:
             yield body
         self._copies = 1
@@ -104,5 +106,3 @@ class VectorStatements(Statements):
         visit(self.top, 1)
         for _, body in sorted(bodies, key=lambda pair: -pair[0]):
             yield from filter(self.goes_by_lanes, body)
-
-

@@ -271,7 +271,8 @@ _rule("pow", _plain(_pow), cost=Op.POW.spec.cost)
 _rule("rem", _plain(_rem), cost=Op.FMOD.spec.cost)
 _rule("div", _div, cost=Op.DIV.spec.cost)
 _rule("mul", _binary(Op.MUL), params=("out_dtype",), inline=cast_first)
-_rule("fmuladd", _direct(Op.FMA))
+for _name in ("fmuladd", "jaxkern_fma"):
+    _rule(_name, _direct(Op.FMA))
 _rule("not", _direct(Op.NOT))
 for _op in (Op.NEG, Op.ABS):
     _rule(repr(_op), _direct(_op), sources=passes_on)

@@ -1,4 +1,4 @@
-"""Compiles the benchmark's programs for an H100, and prints the time that it takes and ptxas's report.
+"""Compiles the benchmark's programs for an H100, and prints the time taken and ptxas's figures.
 
 It needs ptxas and JAX's CUDA plugin, but no GPU: see docs/gpu.md. An argument filters the names.
 """
@@ -29,10 +29,10 @@ def _programs(pattern: str) -> Iterator[tuple[str, Callable[..., Any], tuple[Any
     x, w = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((2**14, 1024), (1024,)))
     # The first kernel also pays for importing Pallas and starting the compiler.
     yield "the first kernel of a process", jk.add, (x, x)
-    for op, args in ((jk.pow, (x, x)), (jk.softmax, (x,)), (jk.layer_norm, (x, w, w))):
-        yield op.__name__, op, args
+    for name, args in {"pow": (x, x), "softmax": (x,), "layer_norm": (x, w, w)}.items():
+        yield name, (op := getattr(jk, name)), args
         gradient = jax.grad(lambda *args, op=op: (op(*args) * args[0]).sum(), range(len(args)))
-        yield f"{op.__name__}, with its gradient", gradient, args
+        yield f"{name}, gradient", gradient, args
     seen = set()
     for case in cases.CASES:
         if re.search(pattern, case.name) and not case.missing_library and case.program not in seen:

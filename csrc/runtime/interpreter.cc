@@ -88,7 +88,8 @@ class Interpreter::Block {
   void run_warp(int first) {
     for (;;) {
       bool shuffles = false;
-      for (int i = 0; i < kWarp; ++i) shuffles |= run_thread(first + nth(i, kWarp)) == Code::kShuffle;
+      for (int i = 0; i < kWarp; ++i)
+        shuffles |= run_thread(first + nth(i, kWarp)) == Code::kShuffle;
       if (!shuffles) return;
       const auto& fields = meeting(first, kWarp, "shuffle").fields;
       for (int thread = first; thread < first + kWarp; ++thread) {

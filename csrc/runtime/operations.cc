@@ -71,10 +71,10 @@ uint64_t widened(In in) {
 
 #define JK_BITS(expression) [](In in) -> uint64_t { return expression; }
 // Of the floats `x` and `y`.
-#define JK_TEST(expression)                                            \
-  [](In in) -> uint64_t {                                              \
+#define JK_TEST(expression)                                               \
+  [](In in) -> uint64_t {                                                 \
     [[maybe_unused]] const double x = real(in, in.a), y = real(in, in.b); \
-    return expression;                                                 \
+    return expression;                                                    \
   }
 #define JK_REAL(expression) JK_TEST(rounded(in, expression))
 // The C library's double stands in for libdevice, whose last bits may differ.

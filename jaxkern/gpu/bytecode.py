@@ -97,7 +97,8 @@ class Bytecode:
         return [self._places[x] for x in last.operands]
 
     def _translate(self, op: ir.Operation, args: list[Any]) -> Sequence[Any]:
-        name, attributes = op.name, op.attributes
+        name = op.name
+        attributes: Any = op.attributes
         if name in _RENAMINGS:
             return args
         match name:
@@ -152,7 +153,8 @@ class Bytecode:
         return [self._operation(name, args, _bits(op.operands[0].type), _bits(op.result.type))]
 
     def _access(self, op: ir.Operation, args: list[Any]) -> list[Any]:
-        name, attributes = op.name.removeprefix("llvm."), op.attributes
+        name = op.name.removeprefix("llvm.")
+        attributes: Any = op.attributes
         pointer, *values = args[::-1] if name == "store" else args
         kind = op.operands[0].type if name == "store" else op.result.type
         is_vector = isinstance(kind, ir.VectorType)

@@ -58,8 +58,10 @@ def _load(kernel: Kernel) -> _runtime.Interpreter:
         module = ir.Module.create()
         # The printer takes only their addresses.
         types = [ir.Type.parse("memref<?xi8>")] * (len(kernel.arguments) + 1)
-        with ir.InsertionPoint(module.body):
-            func.FuncOp.from_py_func(*types, name="kernel")(lambda *x: printer.emit(kernel, *x))
+        function = func.FuncOp("kernel", (types, []), ip=ir.InsertionPoint(module.body))
+        with ir.InsertionPoint(body := function.add_entry_block()):
+            printer.emit(kernel, *body.arguments)
+            func.return_([])
         module.operation.verify()
         code = Bytecode(module, "kernel")
     grid = kernel.count(Kind.BLOCKS), kernel.count(Kind.THREADS), kernel.bytes_in(Place.GROUP)

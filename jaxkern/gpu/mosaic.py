@@ -19,7 +19,7 @@ _WARPGROUP = 128
 # The name becomes a symbol, and part of the name of any file that is dumped.
 _LONGEST_NAME = 64
 # From JAX 0.12.2 an operand that is not a Ref must be declared as only read.
-_ONLY_READ = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+_ONLY_READ: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 
 
 def run(

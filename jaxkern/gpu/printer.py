@@ -117,7 +117,7 @@ class _Printer:
 
     def _allocate(self, buffer: Buffer) -> ir.Value:
         if buffer.place is Place.GROUP:
-            return _advanced(*self._shared, constant(buffer.start, I64), U8)
+            return _advanced(self._shared[0], constant(buffer.start, I64), U8)
         # In the first block, so that the frame has a fixed size.
         entry = enclosing("gpu.launch", "func.func").regions[0].blocks[0]
         with ir.InsertionPoint.at_block_begin(entry):

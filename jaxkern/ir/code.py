@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxkern.ir.loops import Buffer, Carry, If, Kind, Load, Loop, Statement, Value, While
+from jaxkern.ir.loops import Buffer, Carry, If, Kind, Load, Loop, Pattern, Statement, Value, While
 from jaxkern.ir.offsets import Offset
 from jaxkern.ir.ops import BOOL, F32, Form, Op, is_half
 
@@ -84,11 +84,17 @@ class Code:
         return self(Op.OR, x, self.op(Op.NOT, BOOL, mask)) if otherwise else self(Op.AND, x, mask)
 
     def load(
-        self, buffer: Buffer, offset: Offset, varying: bool, count: int = 1, **how: Any
+        self,
+        buffer: Buffer,
+        offset: Offset,
+        varying: bool,
+        count: int = 1,
+        pattern: Pattern = Pattern.ANY,
+        inlined: bool = False,
     ) -> tuple[Value, ...]:
         dtype = F32 if is_half(buffer.real) else buffer.real
         results = tuple(variable(dtype, varying) for _ in range(count))
-        self.add(Load(results, buffer, offset, **how))
+        self.add(Load(results, buffer, offset, pattern, inlined))
         return results
 
     @contextlib.contextmanager

@@ -7,9 +7,9 @@ that holds an element needs to. A thread goes its own way.
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,8 @@ from jaxkern.ir.ops import Op
 # Threads that can exchange values with no barrier.
 WARP = 32
 
-_record = dataclasses.dataclass(eq=False, repr=False, slots=True)
 
-
-@_record
+@dataclass(eq=False, repr=False, slots=True)
 class Value:
     """A scalar. As a statement, it computes an operation of `ops.py` that touches no memory.
 
@@ -55,7 +53,7 @@ class Use(enum.Enum):
     SUM = enum.auto()  # It starts as zeros, and is touched only by `Sum`.
 
 
-@_record
+@dataclass(eq=False)
 class Buffer:
     """A flat array. Sizes and offsets count real numbers, of which a complex entry has two.
 
@@ -90,7 +88,7 @@ class Buffer:
         return np.finfo(self.dtype).dtype if self.parts == 2 else self.dtype
 
 
-@_record
+@dataclass(eq=False)
 class Allocate:
     """Brings a buffer of a lane or a group into scope. It starts with no value."""
 
@@ -105,7 +103,7 @@ class Pattern(enum.Enum):
     NEXT = enum.auto()  # Always by 1.
 
 
-@_record
+@dataclass(eq=False)
 class Load:
     """Reads neighbouring numbers. A thread reads them at once, so they are aligned to their size.
 
@@ -120,7 +118,7 @@ class Load:
     inlined: bool = False
 
 
-@_record
+@dataclass(eq=False)
 class Store:
     """Writes neighbouring numbers, as `Load` reads them, or adds to one that no other lane has."""
 
@@ -132,7 +130,7 @@ class Store:
     inlined: bool = False
 
 
-@_record
+@dataclass(eq=False)
 class Sum:
     """Each lane that holds an element adds to an entry, which other lanes may be adding to."""
 
@@ -142,7 +140,7 @@ class Sum:
     mask: Value | None = None
 
 
-@_record
+@dataclass(eq=False)
 class Copy:
     """Fills a lane's buffer from another, or with zeros."""
 
@@ -156,7 +154,7 @@ class Fetch(enum.Enum):
     OUTPUT = enum.auto()  # This element, which a later sweep will write.
 
 
-@_record
+@dataclass(eq=False)
 class Prefetch:
     """Asks the cache for entries: always, or only if the arrays are too large for it."""
 
@@ -173,7 +171,7 @@ class Kind(enum.Enum):
     THREADS = enum.auto()  # The threads of a block.
 
 
-@_record
+@dataclass(eq=False)
 class Carry:
     """`variable` is `start` in the first step, and then the last step's `following`."""
 
@@ -183,7 +181,7 @@ class Carry:
     final: Value
 
 
-@_record
+@dataclass(eq=False)
 class Total:
     """`term` reduced over every element of a loop over lanes, in an order that repeats."""
 
@@ -192,7 +190,7 @@ class Total:
     term: Value
 
 
-@_record
+@dataclass(eq=False)
 class Loop:
     """Runs its body `count` times. A loop over lanes has no index and no count.
 
@@ -213,7 +211,7 @@ class Loop:
     peeled: bool = False
 
 
-@_record
+@dataclass(eq=False)
 class While:
     """Runs its body for as long as the first carry holds."""
 
@@ -221,7 +219,7 @@ class While:
     carries: tuple[Carry, ...]
 
 
-@_record
+@dataclass(eq=False)
 class If:
     """Each result is its value in the body, or zero if the body is skipped.
 
@@ -234,7 +232,7 @@ class If:
     results: tuple[tuple[Value, Value], ...] = ()
 
 
-@_record
+@dataclass(eq=False)
 class Reduce:
     """Reduces across the threads of a warp whose numbers differ only in `bits`. All get the result.
 
@@ -247,12 +245,12 @@ class Reduce:
     bits: int
 
 
-@_record
+@dataclass(eq=False)
 class Barrier:
     """Waits for every thread of the block, and then sees what they have written."""
 
 
-@_record
+@dataclass(eq=False)
 class Function:
     """Arithmetic that is compiled once, however often it is called."""
 
@@ -261,7 +259,7 @@ class Function:
     result: Value
 
 
-@_record
+@dataclass(eq=False)
 class Call:
     result: Value
     function: Function
@@ -285,7 +283,7 @@ Statement = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Vectors:
     """What a CPU's kernel says of itself, for the runtime to cut the work by.
 
@@ -302,12 +300,12 @@ class Vectors:
     rowwise: bool = False
 
 
-@_record
+@dataclass(eq=False)
 class Kernel:
     """On a CPU the body has loops over lanes. On a GPU it is one over blocks, of one over threads.
 
     Attributes:
-      arguments: those that are `Use.WRITE` or `Use.SUM` come after those that are only read.
+      arguments: on a CPU, those that are only read come first. On a GPU, `Use.WRITE` come last.
     """
 
     arguments: Sequence[Buffer]

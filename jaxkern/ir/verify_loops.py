@@ -23,7 +23,7 @@ ALLOWED: dict[object, set[object]] = {
     _FUNCTION: {Value},
 }
 # What may be done to a buffer.
-_ACCESSES = {
+_ACCESSES: dict[Use, set[type]] = {
     Use.READ: {loops.Load},
     Use.WRITE: {loops.Load, loops.Store, loops.Sum},
     Use.UPDATE: {loops.Load, loops.Store},

@@ -1,8 +1,7 @@
 """The statements of one element or item in a GPU's thread."""
 
 import math
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Sequence
 
 from jaxkern.ir.graph import Node, ordered
 from jaxkern.ir.loops import WARP, Allocate, Buffer, Kind, Place, Store, Use, Value, is_varying
@@ -44,8 +43,6 @@ class Element(Statements):
         code, task = self.code, self._task
         if node.op is Op.LENGTH:
             return code.const(math.prod(task.row.values()), node.dtype)
-        if node.op is Op.INPUT:
-            return self.known[node]
         row = tuple(task.row.get(d, 1) for d in range(len(task.shape)))
         offset = self._positions.offset(row, self._slot)
         index = code.const(offset.constant, node.dtype)
@@ -57,9 +54,8 @@ class Element(Statements):
         return self._item(*self._task.sources[node])
 
     def result(self, storage: Storage) -> View | None:
-        if found := self.memory.results().get(storage):
-            return self._item(self._task.results[found[0]], found[1])
-        return None
+        found = self._task.stored.get(storage)
+        return self._item(*found) if found else None
 
     def _item(self, array: Array, part: int) -> View:
         buffer, layout = self._arguments.buffers[array], array.layout
@@ -86,7 +82,7 @@ class Element(Statements):
             value = code.load(source.buffer, entry(source), True) if source else zero
             code.add(Store(value, to.buffer, entry(to)))
 
-    def offset(self, view: View, index: Any, opens_sums: bool = True) -> Offset:
+    def offset(self, view: View, index: Sequence[Node], opens_sums: bool = True) -> Offset:
         """An open sum shows the compiler which accesses are neighbours, and their alignment."""
         return super().offset(view, index, opens_sums)
 
@@ -94,14 +90,12 @@ class Element(Statements):
         """A thread that is in the body is running, so the selects that freeze carries fold away."""
         return self.code.const(True, BOOL)
 
-    def parts(self, region: Node) -> bool:
-        return may_part(region)
+    def diverges(self, region: Node) -> bool:
+        return may_diverge(region)
 
-    def put(
-        self, node: Node, buffer: Buffer, offset: Offset, x: Value, mask: Value | None, **how: Any
-    ) -> None:
+    def put(self, node: Node, buffer: Buffer, offset: Offset, x: Value, mask: Value | None) -> None:
         code, positions = self.code, self._positions
-        if self._task.is_cooperative and self.memory.home[node] in self.memory.results():
+        if self._task.is_cooperative and self.memory.home[node] in self._task.stored:
             mask = code.all_of(mask, positions.real(range(len(self._slot)), self._slot))
         # A warp whose threads all add to one entry, as in a loop over a cloud, adds to it once.
         if buffer.use is Use.SUM and not (is_varying(offset) or code.diverged):
@@ -111,6 +105,6 @@ class Element(Statements):
         super().put(node, buffer, offset, x, mask)
 
 
-def may_part(region: Node) -> bool:
+def may_diverge(region: Node) -> bool:
     """Whether threads may go different ways through a loop or a branch."""
     return region.op is not Op.FOR or region.args[0].op is not Op.CONST

@@ -16,7 +16,7 @@ from jaxkern.schedule.target import ThreadTarget
 
 @dataclasses.dataclass(frozen=True)
 class Share:
-    """A thread's part in a total, which it shares with those whose numbers differ only in `bits`."""
+    """A thread's part in a total. The other parts' threads differ from it only in `bits`."""
 
     op: Op
     value: Value
@@ -64,7 +64,7 @@ def totals(
 
 
 def _across_warps(code: Code, share: Share, buffer: Buffer, thread: Value) -> Value:
-    """The threads of a warp that hold the same total each fetch another warp's, and then shuffle."""
+    """The threads of a warp that hold one total each fetch another warp's, and then shuffle."""
     bits = [1 << i for i in range(share.bits.bit_length()) if share.bits >> i & 1]
     lanes, warps = [x for x in bits if x < WARP], [x for x in bits if x >= WARP]
     own = code(Op.AND, thread, (buffer.size or 0) - 1 - sum(warps))

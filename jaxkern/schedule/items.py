@@ -131,7 +131,7 @@ class _Items(VectorStatements):
         for output, sums in self._lane_sums.items():
             with self.code.loop(Kind.SERIAL, self.code.const(sums.size, I32)) as i:
                 entry = Offset(((i, 1),))
-                self.code.add(Sum(*self.code.load(sums, entry, True), output, entry))
+                self.code.add(Sum(self.code.load(sums, entry, True)[0], output, entry))
         most = group if group < target.widest_vector else None
         return Kernel(self.arguments, self.code.body, Vectors(self.widest, most, cost(nodes)))
 
@@ -142,17 +142,15 @@ class _Items(VectorStatements):
         """
         target, shape = self.target, self._domain.shape
         lanes = min(shape[-1], -(-math.prod(shape) // target.least_groups))
-        apart = [
-            (x, y)
-            for x, y in zip(self.arguments, self._domain.layouts, strict=True)
-            if (x.step or 0) > x.parts
-        ]
-        entries = sum(math.prod(layout.before + layout.after) for _, layout in apart)
+        pairs = zip(self.arguments, self._domain.layouts, self._domain.strides, strict=True)
+        apart = [(x, layout, along[-1]) for x, layout, along in pairs if along[-1] > 1]
+        entries = sum(math.prod(layout.before + layout.after) for _, layout, _ in apart)
         # Items that lie a large power of two apart share few sets of the cache.
-        for x, _ in apart if work < target.hides_misses * max(entries, 1) else ():
-            pitch = (x.step or 0) * x.real.itemsize
-            sets = target.cache_way_bytes // math.gcd(pitch, target.cache_way_bytes)
-            lanes = min(lanes, max(target.cache_ways, sets * target.cache_ways // 2))
+        if work < target.hides_misses * max(entries, 1):
+            for x, _, step in apart:
+                pitch, way = step * x.dtype.itemsize, target.cache_way_bytes
+                sets = way // math.gcd(pitch, way)
+                lanes = min(lanes, max(target.cache_ways, sets * target.cache_ways // 2))
         wanted = 1 << (lanes * self.widest - 1).bit_length()
         most = target.widest_vector * target.together[0][1]
         return min(max(wanted, target.narrowest_vector), most)
@@ -205,9 +203,8 @@ class _Items(VectorStatements):
             is_uniform = not any(x in self.varying for x in index)
             if is_uniform and _is_strided(view) and view.buffer.real.itemsize >= 4:
                 offset = view.start + offset_of(index, view.strides)
-                accesses[view.buffer, offset.terms if node.op is Op.LOAD else view.start][node] = (
-                    offset
-                )
+                alike = offset.terms if node.op is Op.LOAD else view.start
+                accesses[view.buffer, alike][node] = offset
         for (buffer, _), offsets in accesses.items():
             if is_read := buffer.use is Use.READ:
                 offsets = dict(sorted(offsets.items(), key=lambda item: item[1].constant))
@@ -217,7 +214,7 @@ class _Items(VectorStatements):
                 if is_read or (is_chain and all(x.args[1].op is Op.CONST for x in run)):
                     self._runs.update(dict.fromkeys(run, run))
 
-    def load(self, node: Node) -> Value:  # type: ignore[override]
+    def load(self, node: Node) -> Value:
         run = self._runs.get(node, [node])
         if not (access := self._access(run[0])):
             return super().load(node)
@@ -225,13 +222,12 @@ class _Items(VectorStatements):
         is_near = bool(self._positions) and not view.buffer.step
         offset, pattern = self.offset(view, index, is_near), Pattern.ANY
         if is_near and is_varying(offset):
-            (x, factor), *others = (
-                t for t in offset_of(index, view.strides).terms if t[0] in self.varying
-            )
+            terms = offset_of(index, view.strides).terms
+            (x, factor), *others = (term for term in terms if term[0] in self.varying)
             counts = x.op is Op.INPUT and x.attr.port in self._positions
             pattern = Pattern.NEXT if counts and factor == 1 and not others else Pattern.NEAR
-        how = {"pattern": pattern, "inlined": run[0] in self.inlined}
-        values = self.code.load(view.buffer, offset, node in self.varying, len(run), **how)
+        varying, inlined = node in self.varying, run[0] in self.inlined
+        values = self.code.load(view.buffer, offset, varying, len(run), pattern, inlined)
         self.known.update(zip(run, values, strict=True))
         return self.known[node]
 
@@ -243,9 +239,7 @@ class _Items(VectorStatements):
             offset = self.offset(view, run[0].args[3:])
             self.code.add(Store(values, view.buffer, offset, inlined=run[0] in self.inlined))
 
-    def put(  # type: ignore[override]
-        self, node: Node, buffer: Buffer, offset: Offset, x: Value, mask: Value | None
-    ) -> None:
+    def put(self, node: Node, buffer: Buffer, offset: Offset, x: Value, mask: Value | None) -> None:
         if buffer.use is Use.SUM:
             self.code.add(Sum(x, self._lane_sums.get(buffer, buffer), offset, mask))
         elif buffer.place is Place.GLOBAL and not node.shape:

@@ -18,12 +18,12 @@ def outline_maths(kernel: Kernel, target: Target) -> None:
         for i, x in enumerate(body):
             if isinstance(x, Value) and x in uses:
                 if (key := (x.op, x.dtype)) not in functions:
-                    functions[key] = _function(*key)
+                    functions[key] = _function(x)
                 body[i] = Call(x, functions[key], x.args)
                 x.op, x.args = Op.PARAM, ()
     kernel.functions = list(functions.values())
 
 
-def _function(op: Op, dtype: np.dtype) -> Function:
-    code, params = Code(), tuple(variable(dtype, True) for _ in range(op.spec.arity))
-    return Function(params, code.body, code.op(op, dtype, *params))
+def _function(like: Value) -> Function:
+    code, params = Code(), tuple(variable(x.dtype, True) for x in like.args)
+    return Function(params, code.body, code.op(like.op, like.dtype, *params))

@@ -107,13 +107,13 @@ class Positions:
         return held * group.threads > group.vectors
 
     def _runs(self, axes: Axes, shape: Shape) -> list[tuple[int, int]]:
-        """The (size, stride) of each stretch of a group's axes that is evenly spaced in an array."""
+        """The (size, stride) of each stretch of axes that is evenly spaced in an array."""
         runs: list[tuple[int, int]] = []
         for d in axes:
             size, stride = self.tiling.task.shape[d], row_major(shape)[d] * (shape[d] != 1)
-            runs.append(
-                (size * runs.pop()[0] if runs and runs[-1][1] == size * stride else size, stride)
-            )
+            if runs and runs[-1][1] == size * stride:
+                size *= runs.pop()[0]
+            runs.append((size, stride))
         return runs
 
     def _placed(self, index: Value, runs: Sequence[tuple[int, int]]) -> Offset:
@@ -140,7 +140,7 @@ class Positions:
 
 
 class Leftovers(Positions):
-    """The elements after the last whole vector of the only group. The first threads take one each."""
+    """The elements after the only group's last whole vector. The first threads take one each."""
 
     @property
     def is_taken(self) -> Value:

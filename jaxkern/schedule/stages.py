@@ -10,7 +10,7 @@ import numpy as np
 from jaxkern.errors import NotARow
 from jaxkern.frontend.program import Axes, Call, Layout
 from jaxkern.ir.graph import Graph, Node, Shape, buffers_read, ordered
-from jaxkern.ir.memory import Memory
+from jaxkern.ir.memory import Memory, Storage
 from jaxkern.ir.ops import Op
 from jaxkern.ir.passes import Pass, passes_of
 
@@ -72,13 +72,18 @@ class Task:
         """What it computes, without what it loads."""
         return ordered((x for y in self.outputs for x in y.nodes), self.sources.__contains__)
 
+    @functools.cached_property
+    def stored(self) -> dict[Storage, tuple[Array, int]]:
+        """The result and the part that some storages are."""
+        return {x: (self.results[i], part) for x, (i, part) in self.memory.results().items()}
+
     @property
     def arrays(self) -> list[Array]:
         """Those that it reads or writes."""
         read = (array for array, _ in self.sources.values())
         return [*dict.fromkeys(read), *(x.array for x in self.outputs)]
 
-    @property
+    @functools.cached_property
     def is_cooperative(self) -> bool:
         """Whether threads exchange values, so that those past the end must take part too."""
         return bool(self.passes) or any(x.folded or x.is_shared for x in self.outputs)

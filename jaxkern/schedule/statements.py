@@ -34,6 +34,7 @@ class Statements(abc.ABC):
     Attributes:
       varying: the nodes that may differ between lanes.
       known: the values of the nodes that are in scope, and the views of the storages.
+      inlined: the accesses that a vector makes lane by lane, and whose code is written out.
     """
 
     def __init__(self, code: Code, memory: Memory, varying: Collection[Node]) -> None:
@@ -41,6 +42,7 @@ class Statements(abc.ABC):
         self.memory = memory
         self.varying = varying
         self.known: collections.ChainMap[Node | Storage, Any] = collections.ChainMap()
+        self.inlined: set[Node] = set()
 
     @abc.abstractmethod
     def source(self, node: Node) -> Value:
@@ -64,6 +66,10 @@ class Statements(abc.ABC):
     def running(self, flag: Value) -> Value:
         """The mask of running lanes in the body of a `WHILE`, given the loop's own flag."""
         return flag
+
+    def diverges(self, region: Node) -> bool:
+        """Whether lanes may go different ways through a region. Those of a vector never do."""
+        return False
 
     def value(self, node: Node) -> Value:
         return self.code.const(node.attr, node.dtype) if node.op is Op.CONST else self.known[node]
@@ -110,24 +116,23 @@ class Statements(abc.ABC):
         terms = tuple((self.value(x), n) for x, n in nodes.terms)
         return view.start + Offset(terms, nodes.constant)
 
-    def load(self, node: Node, **how: Any) -> Value:
+    def load(self, node: Node) -> Value:
         view = self.view(node.args[0])
         offset = self.offset(view, node.args[1:])
         varying = node in self.varying or is_varying(offset)
-        return self.code.load(view.buffer, offset, varying, **how)[0]
+        return self.code.load(view.buffer, offset, varying, inlined=node in self.inlined)[0]
 
     def write(self, node: Node) -> None:
         _, mask, value, *index = node.args
         view, where = self.view(node), None if mask.op is Op.CONST else self.value(mask)
         self.put(node, view.buffer, self.offset(view, index), self.value(value), where)
 
-    def put(
-        self, node: Node, buffer: Buffer, offset: Offset, x: Value, mask: Value | None, **how: Any
-    ) -> None:
+    def put(self, node: Node, buffer: Buffer, offset: Offset, x: Value, mask: Value | None) -> None:
         if buffer.use is Use.SUM:
             self.code.add(Sum(x, buffer, offset, mask))
         else:
-            self.code.add(Store((x,), buffer, offset, mask, node.op is Op.ACCUMULATE, **how))
+            adds, inlined = node.op is Op.ACCUMULATE, node in self.inlined
+            self.code.add(Store((x,), buffer, offset, mask, adds, inlined))
 
     def _copy(self, copy: Copy) -> None:
         to, source = copy.to, copy.source
@@ -155,7 +160,7 @@ class Statements(abc.ABC):
         with self.code.block(condition) as body:
             inner = self._body(node, {})
         pairs = zip(inner, node.attr.results, strict=True)
-        results = [variable(x.dtype, y in self.varying or self.parts(node)) for x, y in pairs]
+        results = [variable(x.dtype, y in self.varying or self.diverges(node)) for x, y in pairs]
         self.code.add(If(condition, body, tuple(zip(results, inner, strict=True))))
         return dict(enumerate(results))
 
@@ -173,9 +178,5 @@ class Statements(abc.ABC):
         varying = [x in self.varying for x in carries]
         finals = self.code.carrying(None if region.test else first, starts, varying, step)
         for x in finals:
-            x.varying |= self.parts(node)
+            x.varying |= self.diverges(node)
         return dict(zip(scalars, finals[bool(region.test) :], strict=True))
-
-    def parts(self, region: Node) -> bool:
-        """Whether lanes may go different ways through a region. Those of a vector never do."""
-        return False

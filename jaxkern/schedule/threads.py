@@ -1,18 +1,18 @@
 """A tiling as the kernel that each thread runs: its loads, passes, loop, folds and stores."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from jaxkern.ir.code import Code
 from jaxkern.ir.graph import Node, dependents, ordered
 from jaxkern.ir.loops import Barrier, Buffer, Kernel, Kind, Use, Value
+from jaxkern.ir.offsets import Offset
 from jaxkern.ir.ops import U32, Op, identity
 from jaxkern.ir.passes import Pass
 from jaxkern.schedule import folds
 from jaxkern.schedule.arguments import Arguments
-from jaxkern.schedule.elements import Element, may_part
+from jaxkern.schedule.elements import Element, may_diverge
 from jaxkern.schedule.positions import Leftovers, Positions, Slot
 from jaxkern.schedule.stages import Array, Output
 from jaxkern.schedule.target import ThreadTarget
@@ -40,6 +40,8 @@ class _Fold:
 
 Elements = Mapping[Slot, Element]
 Totals = Mapping[_Fold, Value]
+# What to store at some offsets, under each mask.
+Stores = dict[Value | None, dict[Offset, Value]]
 
 
 def assign_threads(tiling: Tiling, target: ThreadTarget) -> Stage:
@@ -70,8 +72,8 @@ class _Thread:
     def _differs(self, node: Node) -> bool:
         if node in self._task.sources:
             return math.prod(self._task.sources[node][0].layout.domain) > 1 or node.op is Op.REDUCE
-        is_parted = node.op is Op.GET and may_part(node.args[0])
-        return is_parted or node.is_scratch or node.op in (Op.INDEX, Op.REDUCE)
+        has_diverged = node.op is Op.GET and may_diverge(node.args[0])
+        return has_diverged or node.is_scratch or node.op in (Op.INDEX, Op.REDUCE)
 
     def run(self) -> None:
         start, stepped, outputs = self._start, self._tiling.stepped, self._task.outputs
@@ -79,7 +81,7 @@ class _Thread:
             self._alone()
         elif stepped is None:
             self._in_one_step(start, outputs)
-        elif stepped in self._rows and not any(x.folded for x in outputs):
+        elif stepped in self._rows:
             self._along_rows()
         else:
             summed = [x for x in outputs if stepped in self._tiling.folded(x)]
@@ -139,7 +141,7 @@ class _Thread:
         return rows
 
     def _elements(self, at: Positions, rows: Elements, roots: Sequence[Node]) -> Elements:
-        """All loads come first. They are then in flight together, and precede any store over them."""
+        """All loads come first, to be in flight together and to precede any store over them."""
         elements = {}
         for slot in at.slots(self._all):
             row = rows.get(tuple(0 if g in self._rows else n for g, n in enumerate(slot)))
@@ -204,7 +206,7 @@ class _Thread:
         for fold, start in zip(wanted, earlier or self._identities(wanted), strict=True):
             neutral = identity(fold.op, fold.node.dtype)
             terms = [
-                code.where(at.real(fold.groups, x), *elements[x].values([fold.node]), neutral)
+                code.where(at.real(fold.groups, x), elements[x].values([fold.node])[0], neutral)
                 for x in at.slots(fold.groups, fold.slot)
             ]
             shares[fold] = folds.combined(
@@ -238,34 +240,29 @@ class _Thread:
     ) -> None:
         for element in elements.values():
             element.values([x for y in outputs if y.array.has_items for x in y.nodes])
-        outputs = [x for x in outputs if not x.array.has_items]
-        stores = [self._prepare(at, elements, x, totals) for x in outputs]
-        # Several threads have loaded an element that one of them is about to overwrite.
-        if any(self._is_overwritten_by_one(x) for x in outputs):
+        stores = {
+            x: self._stores(at, elements, x, totals) for x in outputs if not x.array.has_items
+        }
+        if self._task.is_cooperative and any(map(self._overwrites_shared_operand, stores)):
             self._code.add(Barrier())
-        for store in stores:
-            store()
+        for output, masked in stores.items():
+            for mask, values in masked.items():
+                with self._code.only_if(mask):
+                    self._arguments.store(self._arguments.buffers[output.array], values)
 
-    def _is_overwritten_by_one(self, output: Output) -> bool:
+    def _overwrites_shared_operand(self, output: Output) -> bool:
+        """Whether one thread writes over an element that others must have loaded first."""
         is_update = self._arguments.buffers[output.array].use is Use.UPDATE
-        return (
-            is_update and self._task.is_cooperative and bool(self._start.bits(self._lacked(output)))
-        )
+        return is_update and bool(self._start.bits(self._lacked(output)))
 
     def _lacked(self, output: Output) -> list[int]:
         return [g for g in self._all if g not in self._tiling.spanned(output.array.layout.domain)]
 
-    def _prepare(
-        self, at: Positions, elements: Elements, output: Output, totals: Totals
-    ) -> Callable[[], None]:
-        """Computes an output's values, and returns what stores them."""
-        code, buffer, shape = (
-            self._code,
-            self._arguments.buffers[output.array],
-            output.array.layout.domain,
-        )
-        spanned, stores = self._tiling.spanned(shape), {}
+    def _stores(self, at: Positions, elements: Elements, output: Output, totals: Totals) -> Stores:
+        shape, parts = output.array.layout.domain, len(output.nodes)
+        spanned = self._tiling.spanned(shape)
         copy = at.copy_of(math.prod(shape), self._tiling.folded(output))
+        stores: Stores = {}
         for slot in at.slots(spanned):
             if output.folded:
                 values = [totals[self._fold(output, x, slot)] for x in output.nodes]
@@ -273,12 +270,7 @@ class _Thread:
                 values = elements[slot].values(output.nodes)
             mask = None
             if self._task.is_cooperative:
-                mask = code.all_of(at.real(spanned, slot), at.leads(self._lacked(output)))
-            start = (at.offset(shape, slot) + copy) * buffer.parts
+                mask = self._code.all_of(at.real(spanned, slot), at.leads(self._lacked(output)))
+            start = (at.offset(shape, slot) + copy) * parts
             stores.setdefault(mask, {}).update((start + i, x) for i, x in enumerate(values))
-        return functools.partial(self._write, buffer, stores)
-
-    def _write(self, buffer: Buffer, stores: Mapping[Value | None, dict]) -> None:
-        for mask, values in stores.items():
-            with self._code.only_if(mask):
-                self._arguments.store(buffer, values)
+        return stores

@@ -104,10 +104,8 @@ class Tiling:
         return math.prod(self.groups[g].blocks for g in self.folded(output))
 
     def __str__(self) -> str:
-        threads, slots = (
-            " x ".join(map(str, x))
-            for x in zip(*((x.threads, x.slots) for x in self.groups), strict=True)
-        )
+        threads = " x ".join(str(x.threads) for x in self.groups)
+        slots = " x ".join(str(x.slots) for x in self.groups)
         steps = math.prod(x.steps for x in self.groups)
         text = f"{self.blocks:,} block{'s' * (self.blocks > 1)} of {threads} threads"
         text += f" that take {slots} elements each" * (self.slots > 1)
@@ -147,23 +145,19 @@ class _Cutter:
         self._task, self._target = task, target
         self._tiling = Tiling(task, _groups(task), _spilled(task, target))
         self._groups, self._last = self._tiling.groups, self._tiling.groups[-1]
-        along = [x for x in task.arrays if len(self._groups) - 1 in self._spanned(x.layout.domain)]
+        last = len(self._groups) - 1
+        along = [x for x in task.arrays if last in self._tiling.spanned(x.layout.domain)]
         self._width = max((x.dtype.itemsize for x in along), default=target.access_bytes)
         work = max(cost(task.nodes), 1)
-        # An item's own entries, or its loop, keep its thread busy and its registers full.
-        is_busy = has_loops(task.nodes) or task.memory.scratch()
-        is_busy = is_busy or any(x.has_items for x in (*task.operands, *task.results))
-        self._most = (
-            1 if is_busy else min(target.most_elements, max(target.unrolled_cost // work, 1))
-        )
+        self._most = min(target.most_elements, max(target.unrolled_cost // work, 1))
         self._usual = min(target.flight_bytes // self._width, self._most)
-        if work > target.cheap_cost and not task.passes:
+        # An item's own entries, or its loop, keep its thread busy and its registers full.
+        has_items = any(x.has_items for x in (*task.operands, *task.results))
+        is_costly = work > target.cheap_cost and not task.passes
+        if has_items or is_costly or has_loops(task.nodes) or task.memory.scratch():
             self._usual = 1
         vector = _power_below(min(target.access_bytes // self._width, self._usual, self._last.size))
         self._last.vector = math.gcd(vector, self._run()) if task.is_cooperative else vector
-
-    def _spanned(self, shape: Shape) -> list[int]:
-        return self._tiling.spanned(shape)
 
     def _run(self) -> int:
         """How many of the last group's elements lie side by side in a whole array."""
@@ -192,10 +186,9 @@ class _Cutter:
     def freely(self) -> Tiling:
         """With no rows to keep whole."""
         tiling, groups = self._tiling, self._groups
-        summed = [
-            groups[g] for g in sorted({g for x in self._task.outputs for g in tiling.folded(x)})
-        ]
-        if any(x is self._last for x in summed):
+        folded = {g for output in self._task.outputs for g in tiling.folded(output)}
+        summed = [groups[g] for g in sorted(folded)]
+        if len(groups) - 1 in folded:
             # A sum within a warp needs no barrier.
             self._widen(self._last, WARP, WARP)
             for group in reversed(groups[:-1]):
@@ -213,7 +206,7 @@ class _Cutter:
         held = [
             x
             for x, (y, _) in task.sources.items()
-            if set(self._spanned(y.layout.domain)) & set(tiling.rows)
+            if any(y.layout.domain[d] != 1 for d in task.row)
         ]
         held += [x for y in task.outputs if y.folded and not y.per_row for x in y.nodes]
         size = sum(max(x.dtype.itemsize, 4) for x in held if not x.shape)

@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxkern.ir.code import Code
 from jaxkern.ir.graph import Graph, Node, dependents, flattened, has_loops, steps_of
-from jaxkern.ir.loops import Allocate, Buffer, Copy, Place, Statement, Use, Value
+from jaxkern.ir.loops import Allocate, Buffer, Copy, Place, Statement, Use
 from jaxkern.ir.memory import Memory, Storage
-from jaxkern.ir.offsets import Offset, row_major
+from jaxkern.ir.offsets import row_major
 from jaxkern.ir.ops import BOOL, Form
 from jaxkern.schedule.statements import Statements, View
 from jaxkern.schedule.target import VectorTarget, climb
@@ -25,10 +25,7 @@ def together(nodes: Sequence[Node], target: VectorTarget) -> int:
 
 
 class VectorStatements(Statements):
-    """Attributes:
-    widest: the size of the widest type, which is also that of a bool.
-    inlined: the accesses that go lane by lane and are written out.
-    """
+    """`widest` is the size of the widest type in the kernel, which is also that of a bool."""
 
     def __init__(
         self,
@@ -43,7 +40,6 @@ class VectorStatements(Statements):
         self.graph, self.arguments, self.target = graph, arguments, target
         sizes = [x.dtype.itemsize for x in flattened(self.top)]
         self.widest = max(sizes + [x.real.itemsize for x in arguments])
-        self.inlined: set[Node] = set()
         self._tables: dict[Node, View] = {}
         self._copies = 1
         self._scratch = 0
@@ -68,14 +64,6 @@ class VectorStatements(Statements):
 
     def fill(self, to: View, source: View | None, storage: Storage) -> None:
         self.code.add(Copy(to.buffer, source.buffer if source else None))
-
-    def load(self, node: Node) -> Value:  # type: ignore[override]
-        return super().load(node, inlined=node in self.inlined)
-
-    def put(  # type: ignore[override]
-        self, node: Node, buffer: Buffer, offset: Offset, x: Value, mask: Value | None
-    ) -> None:
-        super().put(node, buffer, offset, x, mask, inlined=node in self.inlined)
 
     def goes_by_lanes(self, node: Node) -> bool:
         """Whether it is an access that takes some instructions for each lane."""

@@ -7,7 +7,7 @@ two, and each distinct sum may add one.
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from jaxkern.errors import Unsupported
 from jaxkern.frontend.program import Axes
@@ -113,9 +113,12 @@ class Tiling:
 
 
 def cut_into_tiles(task: Task, target: ThreadTarget) -> list[Tiling]:
-    whole = task.passes and (_Cutter(task, target).resident() or _Cutter(task, target).swept())
-    stages = in_stages(task) if task.passes else [task]
-    tilings = [whole] if whole else [_Cutter(x, target).freely() for x in stages]
+    if not task.passes:
+        tilings = [_Cutter(task, target).freely()]
+    elif whole := next(filter(None, _with_whole_rows(task, target)), None):
+        tilings = [whole]
+    else:
+        tilings = [_Cutter(x, target).freely() for x in in_stages(task)]
     if (scratch := tilings[0].scratch_bytes) > target.most_scratch:
         raise Unsupported(
             f"its items need {scratch >> 30} GiB of scratch", "call it on smaller pieces"
@@ -123,6 +126,13 @@ def cut_into_tiles(task: Task, target: ThreadTarget) -> list[Tiling]:
     if any(x.blocks > target.most_blocks for x in tilings):
         raise Unsupported("it needs more blocks than a CUDA grid has", "call it on smaller pieces")
     return tilings
+
+
+def _with_whole_rows(task: Task, target: ThreadTarget) -> Iterator[Tiling | None]:
+    """From the best. Along a leading axis, fewer neighbouring rows leave room for longer ones."""
+    for way in (_Cutter.resident, _Cutter.swept):
+        for run_bytes in (target.good_run_bytes, target.least_run_bytes):
+            yield way(_Cutter(task, target), run_bytes)
 
 
 def _power_above(n: int) -> int:
@@ -164,8 +174,9 @@ class _Cutter:
         others = [d for x in self._groups[:-1] for d in x.axes]
         return math.prod(self._task.shape[max(others, default=-1) + 1 :])
 
-    def _threads_for(self, run_bytes: int) -> int:
-        return max(run_bytes // (self._last.vector * self._width), 1)
+    def _coalesce(self, run_bytes: int) -> None:
+        threads = max(run_bytes // (self._last.vector * self._width), 1)
+        self._widen(self._last, threads, self._target.most_threads)
 
     def _widen(self, group: Group, threads: int, block: int) -> None:
         """Gives a group up to so many threads, if it can use them and such a block has them."""
@@ -194,12 +205,13 @@ class _Cutter:
             for group in reversed(groups[:-1]):
                 self._widen(group, self._target.least_threads, self._target.least_threads)
         self._fill_block(groups)
-        self._hold(reversed(summed))
+        if self._task.is_cooperative:
+            self._hold([*reversed(summed), *reversed(groups)])
         self._step_sums()
         self._reuse_scratch()
         return tiling
 
-    def resident(self) -> Tiling | None:
+    def resident(self, run_bytes: int) -> Tiling | None:
         """Whole rows in registers, so that each element is loaded once."""
         task, tiling, target = self._task, self._tiling, self._target
         rows = [self._groups[g] for g in tiling.rows]
@@ -213,8 +225,7 @@ class _Cutter:
         most = min(self._most, max(target.held_bytes // max(size, 1), self._last.vector))
         # Across a leading axis, more threads along the row would only lengthen its reductions.
         wanted = min(self._usual, most) if self._last.in_row else most
-        run = target.good_run_bytes if self._last.in_row else target.least_run_bytes
-        self._widen(self._last, self._threads_for(run), target.most_threads)
+        self._coalesce(run_bytes)
         while True:
             for group in rows:
                 group.held = -(-group.vectors // group.threads)
@@ -236,13 +247,13 @@ class _Cutter:
         allowed = max(2 * math.prod(task.shape) // target.least_depth, target.few_partials)
         return tiling if max(sizes, default=0) <= allowed else None
 
-    def swept(self) -> Tiling | None:
+    def swept(self, run_bytes: int) -> Tiling | None:
         """A loop along the rows for each pass. A sum over rows would have nowhere to accumulate."""
         tiling, target = self._tiling, self._target
         if any(x.folded for x in self._task.outputs):
             return None
         (row,) = (self._groups[g] for g in tiling.rows)
-        self._widen(self._last, self._threads_for(target.least_run_bytes), target.most_threads)
+        self._coalesce(run_bytes)
         self._widen(row, target.most_threads, target.most_threads)
         self._fill_block(self._groups)
         self._hold([row])

@@ -4,6 +4,7 @@ Sizes play no part. The coefficients of a polynomial are not the row just becaus
 of them, and `jnp.arange(n)` is the row only if it meets one.
 """
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
 from jaxkern.errors import NotARow
@@ -18,34 +19,59 @@ def row_axes(block: Block, rows: Iterable[Var]) -> set[Axis]:
 
 
 def linked(block: Block, start: Iterable[Axis]) -> set[Axis]:
+    links = (link for step in block.every_step() if step.rule for link in step.rule.links(step))
+    found = set(start)
+    return found.union(*[axes for axes in classes(links) if not found.isdisjoint(axes)])
+
+
+def classes(links: Iterable[Sequence[Axis]]) -> Iterator[set[Axis]]:
+    """The sets of axes that the links join, directly or through others."""
     neighbours: dict[Axis, list[Sequence[Axis]]] = {}
-    for step in block.every_step():
-        for link in step.rule.links(step) if step.rule else ():
-            for axis in link:
-                neighbours.setdefault(axis, []).append(link)
-    found, stack = set[Axis](), list(start)
-    while stack:
-        if (axis := stack.pop()) not in found:
-            found.add(axis)
-            stack.extend(other for link in neighbours.get(axis, ()) for other in link)
-    return found
+    for link in links:
+        for axis in link:
+            neighbours.setdefault(axis, []).append(link)
+    for first in list(neighbours):
+        found, pending = set[Axis](), [first] * (first in neighbours)
+        while pending:
+            found.add(axis := pending.pop())
+            pending += [x for link in neighbours.pop(axis, ()) for x in link if x in neighbours]
+        if found:
+            yield found
+
+
+def by_position(step: Step) -> Step:
+    """The step with a variable for each operand. In `x.at[i].set(x)`, `x` plays two parts."""
+    return dataclasses.replace(step, inputs=list(map(dataclasses.replace, step.inputs)))
 
 
 def erase_row(block: Block, rows: Iterable[Var]) -> set[Step]:
     """Gives the row size 1, as one lane sees it. Returns the steps that work along it."""
     found = row_axes(block, rows)
-    along = set()
-    for step in block.every_step():
-        assert step.rule
-        linked = {axis for link in step.rule.links(step) for axis in link}
-        own = {(x, d) for x in (*step.inputs, *step.outputs) for d in range(x.ndim)}
-        if (own & found) - (linked - set(step.rule.indexes(step))):
-            along.add(step)
+    along = {step for step in block.every_step() if _works_along(step, found)}
     for var, axis in found:
         if var.row is not None:
             raise NotARow("it pairs each element of the row with every other")
         var.row, var.shape = axis, (*var.shape[:axis], 1, *var.shape[axis + 1 :])
     return along
+
+
+def _works_along(step: Step, row: set[Axis]) -> bool:
+    """Whether entries from different places in the row meet in a step.
+
+    They stay apart only along an axis that reaches a result. The updates of a scatter are linked to
+    its indices, but any two of them may land on one entry. A loop's own steps are judged one by one.
+    """
+    assert step.rule
+    apart = by_position(step)
+    ports = zip((*step.inputs, *step.outputs), (*apart.inputs, *apart.outputs), strict=True)
+    left = {(port, d) for var, port in ports for d in range(var.ndim) if (var, d) in row}
+    if not left:
+        return False
+    indexed = step.rule.indexes(apart)
+    for axes in classes(step.rule.links(apart)):
+        if axes.isdisjoint(indexed) and (step.is_control or any(x in step.outputs for x, _ in axes)):
+            left -= axes
+    return bool(left)
 
 
 def same_axes(*variables: Var) -> Iterator[list[Axis]]:

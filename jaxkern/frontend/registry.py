@@ -36,7 +36,7 @@ class Numbers(enum.Flag):
 
 
 class AlongRow(enum.Enum):
-    """What a rule does with the row's axis, where its links do not carry that through."""
+    """What a rule does with the row's axis, where its links do not carry that to a result."""
 
     NOTHING = enum.auto()
     PULLS = enum.auto()  # It can give each entry of its result from entries of its operands.

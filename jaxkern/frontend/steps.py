@@ -79,6 +79,11 @@ class Step:
     def output(self) -> Var:
         return self.outputs[0]
 
+    @property
+    def is_control(self) -> bool:
+        """Whether it is a loop or a branch."""
+        return bool(jaxprs.bodies(self.name, self.params))
+
     def line(self) -> errors.Line | None:
         return jaxprs.user_line(functools.reduce(jaxprs.blamed, reversed(self.callers), self.eqn))
 
@@ -253,9 +258,3 @@ def why_not(jaxpr: ClosedJaxpr) -> Unsupported | None:
     except Unsupported as error:
         return error
     return None
-
-
-def why_not_equation(eqn: JaxprEqn) -> Unsupported | None:
-    """The same for one equation."""
-    inputs = list(dict.fromkeys(x for x in eqn.invars if not isinstance(x, Literal)))
-    return why_not(compat.closed(jaxprs.from_equations(inputs, eqn.outvars, [eqn])))

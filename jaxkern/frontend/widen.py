@@ -37,7 +37,7 @@ def widened(program: Program) -> Program:
 
 
 def _needs_declared_types(step: Step) -> bool:
-    if jaxprs.bodies(step.name, step.params):
+    if step.is_control:
         return False
     has_jaxprs = any(True for _ in jaxprs_in_params(step.params))
     return step.rule is None or step.rule.is_bit_exact or bool(step.bodies) or has_jaxprs

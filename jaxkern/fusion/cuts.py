@@ -16,7 +16,7 @@ from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.frontend.trace import program_of
 from jaxkern.fusion.flow import SHORT, Flow
 from jaxkern.fusion.regions import Region, Regions
-from jaxkern.fusion.threads import Thread, is_control
+from jaxkern.fusion.threads import Thread
 from jaxkern.ir.graph import Shape
 from jaxkern.primitive import keys, sharding
 
@@ -237,7 +237,7 @@ def _params(step: Step) -> dict[str, Any]:
         params[key] = tuple(map(min, params[key], step.inputs[0].shape))
     elif isinstance(params.get("call"), Call):
         params["call"] = params["call"].replace(shape=step.output.shape, donate=False)
-    elif is_control(step):
+    elif step.is_control:
         bodies = [
             jaxprs.trace(
                 lambda *args, body=body: _run(body, args),

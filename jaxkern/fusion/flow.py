@@ -16,7 +16,7 @@ from jaxkern.frontend import steps
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.fusion import costs
 from jaxkern.fusion.opening import KEPT_WHOLE
-from jaxkern.fusion.threads import Thread, is_control, threads_of
+from jaxkern.fusion.threads import Thread, threads_of
 from jaxkern.primitive.core import kernel_p
 
 # An axis up to this long is unrolled, and one up to the second is too short to fill lanes.
@@ -112,7 +112,7 @@ class Flow:
         if any(x.name == steps.CALLBACK for body in step.bodies for x in body.every_step()):
             raise Unsupported("it calls back into Python")
         threads = threads_of(step)
-        if is_control(step) or step.name in KEPT_WHOLE:
+        if step.is_control or step.name in KEPT_WHOLE:
             costs.check_alone(step, [x.size for x in threads])
         elif step.name == "dot_general":
             _check_product(step)
@@ -125,7 +125,7 @@ class Flow:
         found = set(self.block.outputs)
         for step in reversed(self.block.steps):
             is_passed = _is_free(step) and step.output in found
-            if is_passed or step not in self.threads or is_control(step):
+            if is_passed or step not in self.threads or step.is_control:
                 found.update(step.inputs)
         return found
 
@@ -153,7 +153,7 @@ class Flow:
     def _formula(self, step: Step) -> Formula | None:
         if (
             len(step.outputs) > 1
-            or is_control(step)
+            or step.is_control
             or step.name in (*costs.SEQUENTIAL, *KEPT_WHOLE)
         ):
             return None

@@ -19,7 +19,6 @@ from jaxkern.fusion.core import Wrapper, evaluate
 from jaxkern.fusion.cuts import Cut
 from jaxkern.fusion.flow import LEAST_FORMULA, Flow
 from jaxkern.fusion.regions import Regions
-from jaxkern.fusion.threads import is_control
 from jaxkern.primitive import route
 from jaxkern.primitive.core import kernel_p
 
@@ -135,7 +134,7 @@ class Plan:
 
     def equation(self, step: Step) -> JaxprEqn:
         """What XLA is given for a step. A body that may hold regions has a plan of its own."""
-        is_small = is_control(step) and not any(map(_may_be_a_region, _inner_steps(step)))
+        is_small = step.is_control and not any(map(_may_be_a_region, _inner_steps(step)))
         return step.eqn if is_small else self.wrapper.inside(step.eqn)
 
     def run(self, *args: Any) -> list[Any]:
@@ -196,7 +195,7 @@ def _inner_steps(step: Step) -> Iterator[Step]:
 
 def _may_be_a_region(step: Step) -> bool:
     return (
-        is_control(step)
+        step.is_control
         or step.name in opening.KEPT_WHOLE
         or any(x.size >= LEAST_FORMULA // 4 for x in step.outputs)
     )

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 
 from jaxkern.frontend.steps import Step, Var
 from jaxkern.fusion.flow import SHORT, TINY, Flow
-from jaxkern.fusion.threads import Thread, is_control
+from jaxkern.fusion.threads import Thread
 
 # A kernel's compile time grows faster than its length.
 _MOST_STEPS = 1000
@@ -189,7 +189,7 @@ class Regions:
         has_arrays = region.work != region.items or any(
             x.name in ("dot_general", "gather") for x in region.steps
         )
-        has_rows = region.work > SHORT * region.items and not any(map(is_control, region.steps))
+        has_rows = region.work > SHORT * region.items and not _has_loop(region)
         while has_arrays and not has_rows and len(batch) > 1 and batch[-1].size <= TINY:
             if math.prod(x.size for x in batch[:-1]) < SHORT:
                 break
@@ -221,4 +221,4 @@ def _is_good(new: Region, joined: dict[Region, Pairs]) -> bool:
 
 
 def _has_loop(region: Region) -> bool:
-    return any(map(is_control, region.steps))
+    return any(x.is_control for x in region.steps)

@@ -1,12 +1,11 @@
 """The axes that pass through a step, so that each position along one can be an item of its own."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from jaxkern.frontend import jaxprs
-from jaxkern.frontend.axes import Axis
+from jaxkern.frontend.axes import Axis, by_position, classes
 from jaxkern.frontend.steps import Step
 
 # The primitives that add up terms along the axes that they do not pass on.
@@ -33,14 +32,9 @@ class Thread:
         return all(d is None for d in self.outputs)
 
 
-def is_control(step: Step) -> bool:
-    return bool(jaxprs.bodies(step.name, step.params))
-
-
 def threads_of(step: Step) -> list[Thread]:
     """An axis of size 1 is no thread."""
-    # One array may be two operands, whose axes then play different parts.
-    step = dataclasses.replace(step, inputs=list(map(dataclasses.replace, step.inputs)))
+    step = by_position(step)
     assert step.rule
     links, blocked = list(step.rule.links(step)), set(step.rule.indexes(step))
     if step.name == "iota":
@@ -49,11 +43,11 @@ def threads_of(step: Step) -> list[Thread]:
         return []
     elif step.name == "reduce_sum":
         links += [[(step.inputs[0], d)] for d in step.params["axes"]]
-    if controls := is_control(step):
+    if step.is_control:
         for inner in (x for body in step.bodies for x in body.steps):
             _follow(inner, links, blocked)
     ports, threads = {*step.inputs, *step.outputs}, []
-    for axes in _classes(links):
+    for axes in classes(links):
         where = dict(axes)
         var, d = next(iter(axes))
         inner_axes = frozenset(x for x in axes if x[0] not in ports)
@@ -62,7 +56,7 @@ def threads_of(step: Step) -> list[Thread]:
             continue
         found = (tuple(map(where.get, variables)) for variables in (step.inputs, step.outputs))
         thread = Thread(var.shape[d], next(found), next(found), inner_axes)
-        if _can_sum(step) if thread.is_summed else controls or None not in thread.outputs:
+        if _can_sum(step) if thread.is_summed else step.is_control or None not in thread.outputs:
             threads.append(thread)
     return threads
 
@@ -82,16 +76,3 @@ def _follow(step: Step, links: list[Sequence[Axis]], blocked: set[Axis]) -> None
     for k, var in enumerate(ports):
         passed = {(x.inputs + x.outputs)[k] for x in passing}
         blocked.update((var, d) for d in range(var.ndim) if d not in passed)
-
-
-def _classes(links: Iterable[Sequence[Axis]]) -> Iterator[set[Axis]]:
-    neighbours: dict[Axis, list[Sequence[Axis]]] = {}
-    for link in links:
-        for axis in link:
-            neighbours.setdefault(axis, []).append(link)
-    while neighbours:
-        found, pending = set[Axis](), [next(iter(neighbours))]
-        while pending:
-            found.add(axis := pending.pop())
-            pending += [x for link in neighbours.pop(axis, ()) for x in link if x in neighbours]
-        yield found

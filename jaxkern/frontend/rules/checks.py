@@ -8,9 +8,8 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 
-from jaxkern.frontend import axes
 from jaxkern.frontend.arrays import Array, Filled
-from jaxkern.frontend.registry import Rule, register
+from jaxkern.frontend.registry import AlongRow, Rule, register
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import CALLBACK, Step
 from jaxkern.ir.ops import Op
@@ -25,15 +24,11 @@ def _callback(scope: Scope, step: Step, *args: Array) -> list[Array]:
     return [scope.filled(y, 0) for y in step.outputs]
 
 
-def _each_axis_alone(step: Step) -> list[list[axes.Axis]]:
-    return [[(x, d)] for x in (*step.inputs, *step.outputs) for d in range(x.ndim)]
-
-
 def _stopped(scope: Scope, step: Step, *results: Array) -> Array:
     return Filled((), step.output.dtype, scope.b.stopped)
 
 
-register(
-    CALLBACK, Rule(_callback, ("callback", "result_avals", "vmap_method"), links=_each_axis_alone)
-)
-register(stopped_p.name, Rule(_stopped, links=_each_axis_alone))
+# Neither reads its operands, so those may have the row.
+_PARAMS = ("callback", "result_avals", "vmap_method")
+register(CALLBACK, Rule(_callback, _PARAMS, along_row=AlongRow.REDUCES))
+register(stopped_p.name, Rule(_stopped, along_row=AlongRow.REDUCES))

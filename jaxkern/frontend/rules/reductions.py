@@ -219,5 +219,6 @@ register(
         ("dimension_numbers", "precision", "preferred_element_type"),
         refuse_algorithm,
         links=_dot_links,
+        along_row=AlongRow.REDUCES,
     ),
 )

@@ -1,10 +1,11 @@
-"""Every difference between the supported JAX versions, and nothing else."""
+"""Every difference between the supported JAX versions, and all that JAX keeps private."""
 
 import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, take_current_trace
 from jax.extend.random import threefry_prng_impl
 
 DceRule = Callable[[list[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]]
@@ -33,6 +34,22 @@ CALLS: dict[str, tuple[str, ...]] = {
 }
 # Primitives that a derivative replaces by the user's own rule, primal result included.
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call", WHOLE_FUNCTION)
+# What `checkify` does with each primitive. It has no public way to add one.
+CHECKIFY_RULES = importlib.import_module("jax._src.checkify").error_checks
+
+
+def is_eager() -> bool:
+    """Whether no transformation is under way, so that every operation runs at once."""
+    with take_current_trace() as trace:
+        return type(trace).__name__ == "EvalTrace"
+
+
+def is_of_this_trace(x: Any) -> bool:
+    """Whether it is a tracer of the innermost transformation."""
+    if not isinstance(x, jax.core.Tracer):
+        return False
+    with take_current_trace() as trace:
+        return x._trace is trace
 
 
 def dce_rule(rule: DceRule) -> Callable[..., Any]:

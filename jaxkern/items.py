@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from jaxkern import config, primitive
@@ -19,6 +20,9 @@ from jaxkern.frontend import dependence, gain, jaxprs, sharing, steps
 from jaxkern.frontend.program import Call, Origin
 from jaxkern.frontend.trace import Trace, item_type, program_of, trace
 from jaxkern.ir.builder import TooLarge
+from jaxkern.primitive import eager
+
+OutAxes = Sequence[int | None]
 
 # With fewer items than this, a loop's shared part costs no more in each vector than once.
 _WORTH_SPLITTING_LOOPS = 32
@@ -32,11 +36,15 @@ class Item:
       count: how many items there are, if that is known.
       out_axes: from the tree of the results to the position of the mapped axis in each, or None
         where there is none.
+      is_eager: no transformation is under way but the mapping itself.
+      floats: as in `eager.run`.
     """
 
     origin: Origin
     count: int | None = None
-    out_axes: Callable[[Any], Sequence[int | None]] = lambda tree: [0] * tree.num_leaves
+    out_axes: Callable[[Any], OutAxes] = lambda tree: [0] * tree.num_leaves
+    is_eager: bool = False
+    floats: Sequence[float] = ()
 
     def call(self, function: Callable[..., Any], mapped: Sequence[Any]) -> Any:
         """`function` takes the mapped arrays. Whatever else it reads is shared."""
@@ -46,25 +54,38 @@ class Item:
         if backend == "xla":
             primitive.fall_back(self.origin, backend, ByDesign('backend("xla") is set', "unset it"))
             return function(*mapped)
-        try:
-            found = trace(function, [item_type(x, jnp.shape(x)) for x in mapped])
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-            # Outside jit, jax.vmap computes with shared arrays at once, so Python can test them.
+        found = _traced(function, mapped)
+        if isinstance(found, Unsupported):
+            # Any fault of the function's own is raised here, as under jax.vmap.
             results = function(*mapped)
-            error = Unsupported(
-                "it needs the concrete value of something that it computes",
-                "compute that value before the call",
-            )
-            primitive.fall_back(self.origin, backend, error)
+            primitive.fall_back(self.origin, backend, found)
             return results
-        try:
-            results = self._natively(found, mapped, backend)
-        except Unsupported as error:
-            primitive.fall_back(self.origin, backend, error)
-            results = jaxprs.run(found.jaxpr, mapped)
+        axes = tuple(self.out_axes(found.result_tree))
+
+        def compiled(function: Callable[..., Any], args: Sequence[Any]) -> list[Any]:
+            return self._results(trace(function, _types(args)), args, axes, backend)
+
+        if self.is_eager and not found.error:
+            settings = self.count, axes, backend
+            results = eager.run(
+                self.origin.name, settings, found.jaxpr, mapped, compiled, self.floats
+            )
+        else:
+            results = self._results(found, mapped, axes, backend)
         return jax.tree.unflatten(found.result_tree, results)
 
-    def _natively(self, found: Trace, mapped: Sequence[Any], backend: str) -> list[Any]:
+    def _results(
+        self, found: Trace, mapped: Sequence[Any], axes: OutAxes, backend: str
+    ) -> list[Any]:
+        try:
+            return self._natively(found, mapped, axes, backend)
+        except Unsupported as error:
+            primitive.fall_back(self.origin, backend, error)
+            return jaxprs.run(found.jaxpr, mapped)
+
+    def _natively(
+        self, found: Trace, mapped: Sequence[Any], axes: OutAxes, backend: str
+    ) -> list[Any]:
         if found.error:
             raise found.error
         if _is_endless(found.jaxpr):
@@ -73,13 +94,11 @@ class Item:
         passed = tuple(isinstance(x, jax.core.Tracer) or found.is_tied for x in consts)
         jaxpr, args = found.opened(passed), [*mapped, *compress(consts, passed)]
         is_mapped = [i < len(mapped) for i in range(len(args))]
-        axes = self.out_axes(found.result_tree)
 
         splits_loops = self.count is None or self.count >= _WORTH_SPLITTING_LOOPS
         split = sharing.Split(jaxpr, is_mapped, self._alone if splits_loops else None)
         own = split.own()
         self._check(own)
-        sharing.check_rules_are_per_item(own, split.is_mapped)
         operands, shared = split.shared(args)
         leads = [
             (axis or 0) % (aval.ndim + 1)
@@ -126,6 +145,26 @@ class Item:
                 jaxpr, operands, [0] * len(jaxpr.out_avals), config.current_backend()
             )
         return jax.tree.unflatten(found.result_tree, results)
+
+
+def _types(mapped: Sequence[Any]) -> list[Any]:
+    return [item_type(x, jnp.shape(x)) for x in mapped]
+
+
+def _traced(function: Callable[..., Any], mapped: Sequence[Any]) -> Trace | Unsupported:
+    if not all(isinstance(x, jax.Array | np.ndarray | np.generic) for x in mapped):
+        return Unsupported("it is mapped over something that is no array", "map over arrays")
+    try:
+        return trace(function, _types(mapped))
+    except Warning:
+        raise
+    except Exception as error:
+        # Outside jit, jax.vmap computes with shared arrays at once, so Python can use their values.
+        return Unsupported(
+            "it needs the concrete value of something that it computes, or gives something that is "
+            f"no array ({type(error).__name__})",
+            "compute that value before the call",
+        )
 
 
 def _is_endless(jaxpr: ClosedJaxpr) -> bool:

@@ -15,6 +15,7 @@ from jax import lax
 from jaxkern import config, methods, primitive, reports
 from jaxkern import operands as checks
 from jaxkern.frontend.program import Axes, Call, Origin
+from jaxkern.frontend.structure import spelled
 from jaxkern.frontend.trace import Traced, item_type, trace_kernel
 from jaxkern.ir.graph import Shape
 from jaxkern.jitted import Jitted
@@ -38,8 +39,8 @@ class Kernel(Generic[P, R]):
         self._is_method = methods.is_method(function)
         self._classes: tuple[type, ...] = ()
         self._origin = Origin(getattr(function, "__name__", "kernel"))
-        self._variant = functools.lru_cache(_KEPT_VARIANTS, typed=True)(self._make_variant)
-        self._plain = self._variant()
+        self._variant = functools.lru_cache(_KEPT_VARIANTS)(self._make_variant)
+        self._plain = self._variant(())
         self._bound: collections.OrderedDict[Hashable, tuple[Kernel, Any]] = (
             collections.OrderedDict()
         )
@@ -60,7 +61,7 @@ class Kernel(Generic[P, R]):
         variant = self._plain
         if keywords:
             statics, keywords = checks.split_keywords(self._origin.name, keywords)
-            variant = self._variant(**statics)
+            variant = self._variant(tuple(map(spelled, statics.values())), **statics)
         # The checks run only after a failure, which keeps an eager call as cheap as jit's.
         try:
             return variant.current(*operands, **keywords)
@@ -113,7 +114,10 @@ class Kernel(Generic[P, R]):
         )
         return name if found is self else (Kernel, (self._function, self._rowwise))
 
-    def _make_variant(self, /, *, donate: bool = False, **statics: Any) -> Jitted:
+    def _make_variant(
+        self, spelling: Hashable, /, *, donate: bool = False, **statics: Any
+    ) -> Jitted:
+        """`spelling` is only for the cache, to which 0.0 and -0.0 would be one value."""
         axis = statics.pop("axis", -1) if self._rowwise else ()
 
         def call(*operands: Any, **keywords: Any) -> tuple[Any, Sequence[Any]]:
@@ -144,7 +148,8 @@ class Kernel(Generic[P, R]):
             return row if self._rowwise and (jnp.ndim(x) or not shape) else ()
 
         avals = [item_type(x, seen(x)) for x in arrays]
-        traced = trace_kernel(self._origin, function, avals, length if self._rowwise else None)
+        row = tuple(shape[d] for d in axes) if self._rowwise else None
+        traced = trace_kernel(self._origin, function, avals, row)
         program = traced.program
         arrays += _closed_over(traced, [n if d in axes else 1 for d, n in enumerate(shape)])
         owns = program.input_shapes
@@ -157,9 +162,8 @@ class Kernel(Generic[P, R]):
                 lax.expand_dims(_cast(x, aval.dtype), range(len(shape) - len(domain)))
                 for x, aval, domain in zip(arrays, program.jaxpr.in_avals, domains, strict=True)
             ]
-        call = Call.of(
-            program, shape, axes if length != 1 else (), config.current_backend(), donate
-        )
+        call = Call.of(program, shape, axes if length != 1 else (), config.current_backend())
+        call = call.replace(donated=tuple(range(len(operands))) if donate else ())
         # A result of another length has its own axis, which goes first if the row does.
         leads = tuple(len(own) * (0 in axes) for own in program.output_shapes)
         results = primitive.run(call.replace(result_leads=leads), operands, traced.error)

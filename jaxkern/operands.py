@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern.frontend.program import Axes
+from jaxkern.frontend.structure import is_hashable
 from jaxkern.ir.graph import Shape
 
 Axis = int | Sequence[int] | None
@@ -32,14 +33,6 @@ def with_arrays(tree: Any) -> Any:
     return jax.tree.map(
         lambda x: x.__jax_array__() if _is_array_like(x) else x, tree, is_leaf=_is_array_like
     )
-
-
-def is_hashable(value: Any) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
 
 
 def _is_operand(value: Any) -> bool:

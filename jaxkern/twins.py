@@ -1,5 +1,6 @@
 """`vmap` and `vectorize`: JAX's own, but with the whole function as one kernel."""
 
+import dataclasses
 import functools
 import types
 from collections.abc import Callable, Hashable, Sequence
@@ -8,8 +9,9 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxkern import reports
+from jaxkern import compat, holdings, reports
 from jaxkern.frontend.program import Origin
 from jaxkern.items import Item
 
@@ -60,6 +62,21 @@ def _axes_of(axes: Any, tree: Any) -> list[int | None]:
     return found
 
 
+def _count(axes: Any, arguments: Any, axis_size: Any) -> int | None:
+    """How many items there are. A type of the user's own may have its mapped axis anywhere."""
+    for x, d in zip(jax.tree.leaves(arguments), _axes_of(axes, arguments), strict=True):
+        if isinstance(x, jax.Array | np.ndarray) and isinstance(d, int) and -x.ndim <= d < x.ndim:
+            return x.shape[d] if isinstance(x.shape[d], int) else None
+    return axis_size if isinstance(axis_size, int) else None
+
+
+def floats_in(arguments: Any) -> list[float]:
+    """The Python floats among a call's arguments, if it is outside every transformation."""
+    args, kwargs = arguments
+    found = holdings.reachable([*args, *kwargs.values()]) if compat.is_eager() else ()
+    return [y for x, held in found for y in (x, *held.values()) if isinstance(y, float)]
+
+
 def _call_on_item(
     item: Item, function: Callable[..., Any], arguments: Any, is_mapped: Sequence[bool]
 ) -> Any:
@@ -93,24 +110,27 @@ def vmap(
     plain = by_jax(fun)
     if type(fun) is Mapped:
         return Mapped(fun, plain)
-    origin = Origin(name_of(fun), rounds_every_cast=True)
+    origin = Origin(name_of(fun), rounds_every_step=True)
     prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes
 
     def result_axes(tree: Any) -> Sequence[int | None]:
         try:
-            return _axes_of(out_axes, tree.unflatten([0] * tree.num_leaves))
+            axes = _axes_of(out_axes, tree.unflatten([0] * tree.num_leaves))
         except ValueError:
             # jax.vmap is about to say what is wrong with them.
             return [0] * tree.num_leaves
+        return [d if isinstance(d, int | None) else 0 for d in axes]
 
     def mapped(*args: Any, **kwargs: Any) -> Any:
+        outside = Item(origin, None, result_axes, compat.is_eager(), floats_in((args, kwargs)))
+
         @functools.wraps(fun, updated=())
         def on_item(*item_args: Any, **item_kwargs: Any) -> Any:
-            axes = _axes_of((prefix, 0), (args, kwargs))
-            pairs = zip(jax.tree.leaves((args, kwargs)), axes, strict=True)
-            count = next((jnp.shape(x)[d] for x, d in pairs if d is not None), axis_size)
-            item = Item(origin, count if isinstance(count, int) else None, result_axes)
-            return _call_on_item(item, fun, (item_args, item_kwargs), [d is not None for d in axes])
+            arguments = item_args, item_kwargs
+            count = _count((prefix, 0), (args, kwargs), axis_size)
+            item = dataclasses.replace(outside, count=count)
+            is_mapped = [d is not None for d in _axes_of((prefix, 0), arguments)]
+            return _call_on_item(item, fun, arguments, is_mapped)
 
         return by_jax(on_item)(*args, **kwargs)
 
@@ -124,13 +144,21 @@ def vectorize(
     signature: str | None = None,
 ) -> Mapped[P, R]:
     """`jnp.vectorize`, with the function compiled into one kernel as by `vmap`."""
-    item = Item(Origin(name_of(pyfunc), rounds_every_cast=True))
+    origin = Origin(name_of(pyfunc), rounds_every_step=True)
 
-    @functools.wraps(pyfunc, updated=())
-    def on_item(*args: Any, **kwargs: Any) -> Any:
-        flags = tuple(i not in excluded for i in range(len(args))), False
-        return _call_on_item(
-            item, pyfunc, (args, kwargs), list(map(bool, _axes_of(flags, (args, kwargs))))
-        )
+    def over(item: Item) -> Callable[..., Any]:
+        @functools.wraps(pyfunc, updated=())
+        def on_item(*args: Any, **kwargs: Any) -> Any:
+            flags = tuple(i not in excluded for i in range(len(args))), False
+            is_mapped = list(map(bool, _axes_of(flags, (args, kwargs))))
+            return _call_on_item(item, pyfunc, (args, kwargs), is_mapped)
 
-    return Mapped(pyfunc, jnp.vectorize(on_item, excluded=excluded, signature=signature))
+        return jnp.vectorize(on_item, excluded=excluded, signature=signature)
+
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        item = Item(origin, is_eager=compat.is_eager(), floats=floats_in((args, kwargs)))
+        return over(item)(*args, **kwargs)
+
+    # This checks the arguments.
+    jnp.vectorize(pyfunc, excluded=excluded, signature=signature)
+    return Mapped(pyfunc, mapped)

@@ -74,9 +74,9 @@ class TablesTest(parameterized.TestCase):
         (jnp.sort, "sort on 2000 entries"),
         (lambda x: x.astype(jnp.float8_e5m2), "float8"),
     )
-    def test_an_equation_can_be_asked_about_before_lowering(self, function, cause):
-        eqn = jax.make_jaxpr(function)(np.ones(2000, np.float32)).eqns[-1]
-        self.assertRegex(str(steps.why_not_equation(eqn)), cause or "^None$")
+    def test_a_program_can_be_asked_about_before_lowering(self, function, cause):
+        jaxpr = jax.make_jaxpr(function)(np.ones(2000, np.float32))
+        self.assertRegex(str(steps.why_not(jaxpr)), cause or "^None$")
 
     def test_imports_go_down(self):
         root = pathlib.Path(jk.__file__).parent

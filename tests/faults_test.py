@@ -132,13 +132,14 @@ def scratch_for_a_lane(source):
 
 @parameterized.parameters(*harness.ALL_BACKENDS)
 class HalfTest(Checks):
-    def test_a_users_cast_rounds_but_a_sum_stays_wide(self, backend):
+    def test_every_cast_rounds_the_one_in_a_sum_too(self, backend):
         self.use(backend)
         row = F32([1000.25, 1000.25, 1000.5, 0.0625])
         self.assertSame(R(lambda r: r.sum().astype(F16).astype(F32))(row), 3002)
         self.assertSame(R(lambda r: r.astype(F32).sum().astype(F16) - 3000)(F16([1001, 2000])), 0)
-        self.assertSame(R(lambda r: r.sum() - 3000)(F16([1001, 2000])), 1)
-        self.assertSame(R(lambda r: r.sum() / 64)(jnp.full(64, 60000, F16)), 60000)
+        self.assertSame(R(lambda r: r.sum() - 3000)(F16([1001, 2000])), 0)
+        self.assertSame(R(lambda r: r.sum(dtype=F32) - 3000)(F16([1001, 2000])), 1)
+        self.assertSame(R(lambda r: r.sum(dtype=F32) / 64)(jnp.full(64, 60000, F16)), 60000)
 
     def test_a_reduction_rounds_to_the_dtype_that_it_is_given(self, backend):
         self.use(backend)

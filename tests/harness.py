@@ -4,6 +4,8 @@ import contextlib
 import functools
 import itertools
 import re
+import warnings
+from unittest import mock
 
 import bounds
 import jax
@@ -37,6 +39,7 @@ class TestCase(parameterized.TestCase):
         # On a GPU, JAX's own products would have only 10 bits.
         if jax.default_backend() == "gpu":
             self.enterContext(jax.default_matmul_precision("highest"))
+        self.enterContext(mock.patch("jaxkern.fusion.plan.FORGIVEN", ()))
         self.use(self.backend)
         self.rng = np.random.default_rng(0)
 
@@ -157,6 +160,12 @@ def with_gradients(function, args, argnums=None):
         return result, pullback(jax.tree.map(lambda y: cotangent(y.shape).astype(y.dtype), result))
 
     return both(*(args[i] for i in argnums))
+
+
+@contextlib.contextmanager
+def ignoring_fallbacks():
+    with warnings.catch_warnings(action="ignore", category=jk.FallbackWarning):
+        yield
 
 
 def hlo(function, *args, **jit_options):

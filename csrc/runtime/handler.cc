@@ -24,21 +24,23 @@ Buffer describe(const ffi::AnyBuffer& buffer) {
 // `axes` holds the row axes, or for a kernel of items, each buffer's strides along the domain.
 std::unique_ptr<Work> make_job(ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
                                std::string_view key, Integers shape, Integers axes) {
-  const jk_kernel* const kernel = find_kernel(key);
+  const size_t suffix = key.find("+ballast");
+  const size_t count = inputs.size() - (suffix != key.npos && !inputs.empty());
+  const jk_kernel* const kernel = find_kernel(key.substr(0, suffix));
   if (!kernel) {
     throw std::invalid_argument(
         "its code is not loaded in this process. Lower the function here, or ship it with "
         "jax.export, which needs no kernel");
   }
-  if (int(inputs.size()) != kernel->input_count || int(outputs.size()) != kernel->output_count) {
+  if (int(count) != kernel->input_count || int(outputs.size()) != kernel->output_count) {
     throw std::invalid_argument("it takes " + std::to_string(kernel->input_count) +
                                 " operands and gives " + std::to_string(kernel->output_count) +
-                                " results, but the call has " + std::to_string(inputs.size()) +
-                                " and " + std::to_string(outputs.size()));
+                                " results, but the call has " + std::to_string(count) + " and " +
+                                std::to_string(outputs.size()));
   }
   thread_local std::vector<Buffer> buffers;
   buffers.clear();
-  for (size_t i = 0; i < inputs.size(); ++i) {
+  for (size_t i = 0; i < count; ++i) {
     buffers.push_back(describe(inputs.get<ffi::AnyBuffer>(i).value()));
   }
   for (size_t i = 0; i < outputs.size(); ++i) {

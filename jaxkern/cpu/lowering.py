@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxkern import _runtime, config
-from jaxkern.cpu import cache, compiler, handler, tuning
+from jaxkern.cpu import cache, compiler, dispatch, handler, tuning
 from jaxkern.cpu.emit_items import Spacing, emit_items, passed_tables
 from jaxkern.cpu.emit_rows import emit_rows
 from jaxkern.errors import NotARow, UnsupportedHere
@@ -80,6 +80,15 @@ def _custom_call(name: str) -> Primitive:
     return primitive
 
 
+def _run(call: Call, graph: Graph, key: str, shape: Shape, axes: Shape, *args: Any) -> Any:
+    key, operands = (
+        dispatch.with_ballast(key, args) if dispatch.is_long(call, graph) else (key, args)
+    )
+    return _custom_call(call.program.name).bind(
+        *operands, call=call, key=key, shape=shape, axes=axes
+    )
+
+
 def launch(call: Call, operands: Sequence[Any]) -> Launch:
     handler.require()
     graph = graph_of(call, "cpu")
@@ -93,8 +102,7 @@ def launch(call: Call, operands: Sequence[Any]) -> Launch:
     except UnsupportedHere:
         # Only the general form of a built-in is prebuilt.
         key = cache.load(source := source_of(call))
-    primitive = _custom_call(call.program.name)
-    run = functools.partial(primitive.bind, call=call, key=key, shape=call.shape, axes=call.axes)
+    run = functools.partial(_run, call, graph, key, call.shape, call.axes)
     return Launch(run, f"C++ on CPU ({compiler.target()})", lambda: source)
 
 
@@ -114,10 +122,7 @@ def _launch_items(call: Call, graph: Graph, operands: Sequence[Any]) -> Launch:
     key = cache.load(source)
 
     def run(*args: jax.Array) -> Sequence[jax.Array]:
-        primitive = _custom_call(call.program.name)
-        return primitive.bind(
-            *args, *tables, call=call, key=key, shape=shape, axes=sum(strides, ())
-        )
+        return _run(call, graph, key, shape, sum(strides, ()), *args, *tables)
 
     return Launch(run, f"C++ on CPU ({compiler.target()})", lambda: source)
 

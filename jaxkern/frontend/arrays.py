@@ -34,10 +34,12 @@ class Array(abc.ABC):
     Attributes:
       cost: rough operations for each entry that is read.
       depth: how many formulas a read goes through.
+      reads: the buffers in scratch that it then loads from.
     """
 
     cost = 0
     depth = 0
+    reads: frozenset[Node] = frozenset()
 
     def __init__(self, shape: Shape, dtype: np.dtype) -> None:
         self.shape = shape
@@ -91,6 +93,7 @@ class Lazy(Array):
         self._formula = functools.cache(formula)
         self.cost = cost + sum(x.cost for x in set(operands))
         self.depth = 1 + max((x.depth for x in operands), default=0)
+        self.reads = self.reads.union(*(x.reads for x in operands))
 
     def at(self, index: Index) -> Element:
         return self._formula(index)
@@ -114,6 +117,7 @@ class Stored(Array):
         self._b = b
         self.buffers = tuple(buffers)
         self.base = base or self.buffers
+        self.reads = frozenset(self.buffers if self.is_scratch else ())
 
     def at(self, index: Index) -> Element:
         index_nodes = indices.nodes(self._b, index)

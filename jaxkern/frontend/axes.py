@@ -6,11 +6,16 @@ of them, and `jnp.arange(n)` is the row only if it meets one.
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from jaxkern.errors import NotARow
 from jaxkern.frontend.steps import Block, Step, Var
 
+T = TypeVar("T")
 Axis = tuple[Var, int]
+
+# The sizes of their results come from elsewhere than an operand's long axis.
+_RESIZING = ("dot_general", "top_k", "scatter-add")
 
 
 def row_axes(block: Block, rows: Iterable[Var]) -> set[Axis]:
@@ -24,14 +29,23 @@ def linked(block: Block, start: Iterable[Axis]) -> set[Axis]:
     return found.union(*[axes for axes in classes(links) if not found.isdisjoint(axes)])
 
 
-def classes(links: Iterable[Sequence[Axis]]) -> Iterator[set[Axis]]:
-    """The sets of axes that the links join, directly or through others."""
-    neighbours: dict[Axis, list[Sequence[Axis]]] = {}
+def keeping_extent(block: Block, rows: Iterable[Var]) -> set[Var]:
+    """The arrays that are made from the row, or meet it, without a reduction in between."""
+    found = {var for var, _ in row_axes(block, rows)}
+    for step in block.steps:
+        if not found.isdisjoint(step.inputs) and step.name not in _RESIZING:
+            found.update(x for x in step.outputs if x.size != 1)
+    return found
+
+
+def classes(links: Iterable[Sequence[T]]) -> Iterator[set[T]]:
+    """The sets of things that the links join, directly or through others."""
+    neighbours: dict[T, list[Sequence[T]]] = {}
     for link in links:
         for axis in link:
             neighbours.setdefault(axis, []).append(link)
     for first in list(neighbours):
-        found, pending = set[Axis](), [first] * (first in neighbours)
+        found, pending = set[T](), [first] * (first in neighbours)
         while pending:
             found.add(axis := pending.pop())
             pending += [x for link in neighbours.pop(axis, ()) for x in link if x in neighbours]
@@ -59,7 +73,7 @@ def _works_along(step: Step, row: set[Axis]) -> bool:
     """Whether entries from different places in the row meet in a step.
 
     They stay apart only along an axis that reaches a result. The updates of a scatter are linked to
-    its indices, but any two of them may land on one entry. A loop's own steps are judged one by one.
+    its indices, but any two may land on one entry. A loop's own steps are judged one by one.
     """
     assert step.rule
     apart = by_position(step)
@@ -69,7 +83,9 @@ def _works_along(step: Step, row: set[Axis]) -> bool:
         return False
     indexed = step.rule.indexes(apart)
     for axes in classes(step.rule.links(apart)):
-        if axes.isdisjoint(indexed) and (step.is_control or any(x in step.outputs for x, _ in axes)):
+        if axes.isdisjoint(indexed) and (
+            step.is_control or any(x in step.outputs for x, _ in axes)
+        ):
             left -= axes
     return bool(left)
 

@@ -1,4 +1,8 @@
-"""Folds terms over some axes: unrolled while that is small, and otherwise in loops."""
+"""Folds terms over some axes: unrolled while that is small, and otherwise in loops.
+
+The order of the terms depends on the folded shape alone. So two kernels that compute one sum get
+the same bits, however each of them unrolls it.
+"""
 
 import dataclasses
 import functools
@@ -21,7 +25,6 @@ from jaxkern.ir.ops import I32, Op
 _OPERATIONS_PER_ENTRY = 16
 # A running sum's error grows with its length. So a long one is added up in blocks.
 SUM_BLOCK = 64
-_WAYS = 4
 
 Step = Callable[[Element | None, Index, Index], Element]
 
@@ -73,7 +76,7 @@ class Fold:
         if count <= 2 or (
             scope.unrolls(self.shape) and count * cost <= _OPERATIONS_PER_ENTRY * scope.small
         ):
-            return [self._unrolled(scope.b, index) for index in results]
+            return [self._unrolled(index) for index in results]
         width = len(parts(self.start))
         start = list(parts(self.start)) * len(results)
 
@@ -88,15 +91,11 @@ class Fold:
             return split(_in_blocks(scope, self.shape, start, body, cost))
         return split(scope.for_each(self.shape, start, body, cost))
 
-    def _unrolled(self, b: Builder, result: Index) -> Element:
-        """A long sum is several, so that each addition need not wait for the last."""
-        ways = _WAYS if self.is_sum and math.prod(self.shape) >= _WAYS**2 else 1
-        totals: list[Element | None] = [None] * ways
-        for k, index in enumerate(np.ndindex(self.shape)):
-            totals[k % ways] = self.step(totals[k % ways], result, index)
-        return functools.reduce(
-            functools.partial(elements.add, b), (x or self.start for x in totals)
-        )
+    def _unrolled(self, result: Index) -> Element:
+        total = None
+        for index in np.ndindex(self.shape):
+            total = self.step(total, result, index)
+        return total or self.start
 
 
 def sum_of(scope: Scope, shape: Shape, dtype: np.dtype, step: Step, cost: int) -> Fold:

@@ -1,13 +1,17 @@
 """Making, walking and re-running jaxprs."""
 
 import contextlib
+import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax import lax
 from jax.core import ShapedArray
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxprs_in_params
 from jax.interpreters import partial_eval
 from jax.sharding import AbstractMesh
 
@@ -19,6 +23,10 @@ Apply = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
 NO_MESH = AbstractMesh((), ())
 # Where each control-flow primitive keeps its bodies.
 _BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr"), "cond": ("branches",)}
+_SPREADS = ("broadcast_in_dim", "convert_element_type", "pvary", "reshard")
+_HAS_COLLECTIVES: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary()
+# For each primitive of ours, from its parameters to the `Program` that it holds.
+PROGRAMS: dict[Primitive, Callable[[Mapping[str, Any]], Any]] = {}
 
 
 def bare(x: Any, shape: Sequence[Any] | None = None, dtype: Any = None) -> ShapedArray:
@@ -67,12 +75,16 @@ def type_of(atom: Any) -> ShapedArray:
     return atom.aval
 
 
+@functools.cache
+def no_debug_info() -> Any:
+    return jax.make_jaxpr(lambda: ())().jaxpr.debug_info.with_unknown_names()
+
+
 def from_equations(
     inputs: Sequence[Any], outputs: Sequence[Any], eqns: Sequence[JaxprEqn]
 ) -> Jaxpr:
-    info = jax.make_jaxpr(lambda: ())().jaxpr.debug_info.with_unknown_names()
     effects = frozenset[Any]().union(*(x.effects for x in eqns))
-    return Jaxpr((), inputs, outputs, eqns, effects, info)
+    return Jaxpr((), inputs, outputs, eqns, effects, no_debug_info())
 
 
 def prune(
@@ -94,24 +106,65 @@ def bodies(name: str, params: Mapping[str, Any]) -> Sequence[ClosedJaxpr]:
     return found[0] if name == "cond" else found
 
 
-def with_bodies(name: str, params: Mapping[str, Any], new: Sequence[ClosedJaxpr]) -> dict[str, Any]:
+def with_bodies(name: str, params: Mapping[str, Any], new: Sequence[Any]) -> dict[str, Any]:
     values = [tuple(new)] if name == "cond" else new
     return {**params, **dict(zip(_BODIES[name], values, strict=True))}
 
 
+def program_in(eqn: JaxprEqn) -> Any:
+    """The `Program` of a kernel or of a fused function. None for any other equation."""
+    return PROGRAMS[eqn.primitive](eqn.params) if eqn.primitive in PROGRAMS else None
+
+
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """Every equation, at any depth. A body that is called many times is walked once."""
+    return within(*jaxpr.eqns)
+
+
+def within(*eqns: JaxprEqn) -> Iterator[JaxprEqn]:
+    """These equations, and those inside them."""
     seen: set[int] = set()
 
-    def walk(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-        for eqn in jaxpr.eqns:
+    def walk(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
+        for eqn in eqns:
             yield eqn
-            for inner in jaxprs_in_params(eqn.params):
+            program = program_in(eqn)
+            for inner in [program.jaxpr.jaxpr] if program else jaxprs_in_params(eqn.params):
                 if id(inner) not in seen:
                     seen.add(id(inner))
-                    yield from walk(inner)
+                    yield from walk(inner.eqns)
 
-    return walk(jaxpr)
+    return walk(eqns)
+
+
+def is_bound_to_its_place(eqn: JaxprEqn) -> bool:
+    """Whether it has an effect or a collective. Some, such as `ppermute`, declare no effect."""
+    if eqn.effects or "axis_name" in eqn.params:
+        return True
+    # A shard_map binds the names that are used inside it.
+    inner = () if eqn.primitive.name == "shard_map" else jaxprs_in_params(eqn.params)
+    return any(map(_has_collectives, inner))
+
+
+def _has_collectives(jaxpr: Jaxpr) -> bool:
+    if jaxpr not in _HAS_COLLECTIVES:
+        _HAS_COLLECTIVES[jaxpr] = any(map(is_bound_to_its_place, jaxpr.eqns))
+    return _HAS_COLLECTIVES[jaxpr]
+
+
+def zero_outputs(jaxpr: ClosedJaxpr) -> tuple[bool, ...]:
+    """Which outputs are plain zeros, as JAX makes of a tangent that is symbolically zero."""
+    zeros = set[Var]()
+
+    def is_zero(atom: Any) -> bool:
+        if isinstance(atom, Literal):
+            return type_of(atom).dtype == jax.dtypes.float0 or not np.any(atom.val)
+        return atom in zeros
+
+    for eqn in jaxpr.jaxpr.eqns:
+        if eqn.primitive.name in _SPREADS and is_zero(eqn.invars[0]):
+            zeros.update(eqn.outvars)
+    return tuple(map(is_zero, jaxpr.jaxpr.outvars))
 
 
 def frames_of(eqn: JaxprEqn) -> list[Line]:
@@ -160,6 +213,40 @@ def rebind(eqn: JaxprEqn, args: Sequence[Any], apply: Apply) -> list[Any]:
         options = {key: eqn.params[key] for key in ("policy", "prevent_cse")}
         return jax.checkpoint(lambda *xs: run(callee(eqn), xs, apply), **options)(*args)
     return run(callee(eqn), args, apply)
+
+
+def can_restage(eqn: JaxprEqn) -> bool:
+    """`lax` has no public form of a loop with a batched test, or of a branch for each platform."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "while":
+        return not params["cond_jaxpr"].out_avals[0].shape
+    return name == "scan" or (name == "cond" and not params.get("branches_platforms"))
+
+
+def restaged(
+    eqn: JaxprEqn, args: Sequence[Any], run_body: Callable[[ClosedJaxpr, list[Any]], list[Any]]
+) -> list[Any]:
+    """Makes a loop or a branch again, with `run_body` for its bodies, closures and all."""
+    name, params, args = eqn.primitive.name, eqn.params, list(args)
+    if name == "cond":
+        branches = [functools.partial(run_body, x) for x in params["branches"]]
+        return lax.switch(args[0], branches, args[1:])
+    if name == "while":
+        split, first = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        return lax.while_loop(
+            lambda carry: run_body(params["cond_jaxpr"], args[:split] + carry)[0],
+            lambda carry: run_body(params["body_jaxpr"], args[split:first] + carry),
+            args[first:],
+        )
+    first, count = compat.scan_counts(params)
+
+    def step(carry: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = run_body(params["jaxpr"], args[:first] + carry + inputs)
+        return results[:count], results[count:]
+
+    options = {key: params[key] for key in ("length", "reverse", "unroll")}
+    carry, outputs = lax.scan(step, args[first : first + count], args[first + count :], **options)
+    return [*carry, *outputs]
 
 
 def run(

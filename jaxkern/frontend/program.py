@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from itertools import compress
+from itertools import accumulate, compress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import jax
@@ -28,13 +28,13 @@ class Origin:
     """What all the programs of one kernel share: every dtype, and every derivative.
 
     Attributes:
-      rounds_every_cast: the policy for half types. If false, the casts inside jax.numpy's
-        reductions do not round, so the sum of a half row stays wide.
+      rounds_every_step: half types round after each operation, as in JAX. Otherwise they are
+        computed in float32, from one cast to the next.
       warned: the causes of a fallback that the user has been told of.
     """
 
     name: str
-    rounds_every_cast: bool = False
+    rounds_every_step: bool = False
     warned: set[str] = dataclasses.field(default_factory=set)
 
 
@@ -94,6 +94,16 @@ class Program:
                 "ordinary argument of the rule's function."
             )
         return self.replace(jaxpr=jaxpr, **changes)
+
+    def without_zeros(self, first: int = 0) -> tuple[Program, Flags]:
+        """Drops the outputs from `first` on that are zeros, and says which of those it keeps.
+
+        A derivative's zero must stay symbolic, or it may meet an infinite slope and give NaN.
+        """
+        kept = tuple(not flag for flag in jaxprs.zero_outputs(self.jaxpr)[first:])
+        used = (True,) * first + kept
+        jaxpr, _ = jaxprs.prune(self.jaxpr, used, keep_inputs=True)
+        return self.replace(jaxpr=jaxpr, row_outputs=tuple(compress(self.row_outputs, used))), kept
 
 
 def _own_shapes(avals: Sequence[ShapedArray], rows: Flags) -> list[Shape]:
@@ -167,6 +177,7 @@ class Call:
       summed: for each result, the axes that it is summed over.
       operand_leads: for each operand, how many of its item's axes come before the domain's.
       result_leads: the same for each result.
+      donated: the operands that a result may be written over, in the order that they are tried.
     """
 
     program: Program
@@ -176,16 +187,14 @@ class Call:
     operand_leads: tuple[int, ...]
     result_leads: tuple[int, ...]
     backend: str
-    donate: bool = False
+    donated: tuple[int, ...] = ()
 
     @classmethod
-    def of(
-        cls, program: Program, shape: Shape, axes: Axes, backend: str, donate: bool = False
-    ) -> Call:
+    def of(cls, program: Program, shape: Shape, axes: Axes, backend: str) -> Call:
         """The plain case: nothing is summed, and the domain's axes come first."""
         operands, results = len(program.row_inputs), len(program.row_outputs)
         leads = (0,) * operands, (0,) * results
-        return cls(program, shape, axes, ((),) * results, *leads, backend, donate)
+        return cls(program, shape, axes, ((),) * results, *leads, backend)
 
     def __repr__(self) -> str:
         rows = f", axes={self.axes}" if self.axes else ""
@@ -197,12 +206,19 @@ class Call:
 
     def keeping(self, program: Program, operands: Sequence[bool], results: Sequence[bool]) -> Call:
         """The call of a program that has only some of the operands and results."""
+        kept = list(compress(range(len(operands)), operands))
         return self.replace(
             program=program,
+            donated=tuple(kept.index(i) for i in self.donated if operands[i]),
             summed=tuple(compress(self.summed, results)),
             operand_leads=tuple(compress(self.operand_leads, operands)),
             result_leads=tuple(compress(self.result_leads, results)),
         )
+
+    def donated_pieces(self, counts: Sequence[int]) -> tuple[int, ...]:
+        """`donated`, for a call that takes each operand in so many pieces."""
+        ends = list(accumulate(counts))
+        return tuple(k for i in self.donated for k in range(ends[i] - counts[i], ends[i]))
 
     def unsummed(self) -> Call:
         return self.replace(summed=((),) * len(self.summed))
@@ -244,15 +260,15 @@ class Call:
     def aliases(self, operands: Sequence[Any]) -> dict[int, int]:
         """Which result is written over which operand: the meaning of `donate` on every back end.
 
-        Each result takes the first free operand of its shape and dtype. That is safe because a
-        back end stores an element only after the last load of that element, which does not hold
-        for the entries of an item's own array.
+        Each result takes the first free donated operand of its shape and dtype. That is safe
+        because a back end stores an element only after the last load of that element, which does
+        not hold for the entries of an item's own array.
         """
         taken: dict[int, int] = {}
         inputs, outputs = self.program.input_shapes, self.program.output_shapes
-        for r, result in enumerate(self.results() if self.donate else ()):
-            for i, operand in enumerate(operands):
-                fits = (operand.shape, operand.dtype) == (result.shape, result.dtype)
+        for r, result in enumerate(self.results()):
+            for i in self.donated:
+                fits = (operands[i].shape, operands[i].dtype) == (result.shape, result.dtype)
                 if fits and i not in taken and not inputs[i] and not outputs[r]:
                     taken[i] = r
                     break

@@ -10,13 +10,11 @@ from itertools import compress
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jaxkern import compat
-from jaxkern.errors import Unsupported
-from jaxkern.frontend import dependence, jaxprs, registry, slicing
+from jaxkern.frontend import jaxprs, registry, slicing
 from jaxkern.frontend.expand import SMALL_SIZES
 
 # Runs a function of no arguments, as a kernel of one item if it can.
@@ -48,7 +46,6 @@ class Split:
 
     Attributes:
       is_own: for each output, whether the item's part gives it.
-      is_mapped: for each operand of that part, whether items have their own.
     """
 
     def __init__(self, jaxpr: ClosedJaxpr, mapped: Sequence[bool], alone: Alone | None) -> None:
@@ -71,7 +68,6 @@ class Split:
         self._own = list(compress(inner.outvars, self.is_own))
         self._eqns, starts = slicing.needed(jaxpr, self._own, is_shared)
         self._taken = [x for x in starts if x in large or x not in inner.constvars]
-        self.is_mapped = [x in own for x in self._taken]
 
     def shared(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The operands of the item's part, and the outputs that it does not give."""
@@ -89,29 +85,6 @@ class Split:
             ),
             [x.aval for x in self._taken],
         )
-
-
-def check_rules_are_per_item(jaxpr: ClosedJaxpr, is_mapped: Sequence[bool]) -> None:
-    """`jax.vmap` calls a shared value's backward rule once, on the sum of the items' cotangents.
-
-    A kernel calls it for each item, which differs if the rule is not linear, as in clipping.
-    """
-
-    def visit(eqn: JaxprEqn, is_own: bool) -> None:
-        dtypes = (jaxprs.type_of(x).dtype for x in slicing.variables(eqn.invars))
-        if is_own or not any(jnp.issubdtype(x, jnp.inexact) for x in dtypes):
-            return
-        inner = (x for body in jaxprs_in_params(eqn.params) for x in jaxprs.equations(body))
-        if any(map(compat.is_custom_vjp, (eqn, *inner))):
-            error = Unsupported(
-                "it applies a jax.custom_vjp to a shared value in a loop, a branch or a checkpoint",
-                "apply it before that",
-            )
-            error.line = jaxprs.user_line(eqn)
-            raise error
-
-    if any(map(compat.is_custom_vjp, jaxprs.equations(jaxpr.jaxpr))):
-        dependence.outputs(jaxpr, is_mapped, visit)
 
 
 def _is_large(variables: Iterable[Any]) -> bool:

@@ -46,6 +46,7 @@ def evaluate(
     known: Mapping[Var, Any],
     wanted: Sequence[Any],
     kept: Sequence[JaxprEqn] = (),
+    apply: jaxprs.Apply = jaxprs.bind,
 ) -> list[Any]:
     """Some of a jaxpr's values, from others."""
     values = {**dict(zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True)), **known}
@@ -57,7 +58,7 @@ def evaluate(
         return any(x in known for x in eqn.outvars)
 
     for eqn in needed(jaxpr, wanted, is_known, kept)[0]:
-        values.update(zip(eqn.outvars, jaxprs.bind(eqn, list(map(read, eqn.invars))), strict=True))
+        values.update(zip(eqn.outvars, apply(eqn, list(map(read, eqn.invars))), strict=True))
     return list(map(read, wanted))
 
 

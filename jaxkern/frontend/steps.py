@@ -58,7 +58,12 @@ class Var:
 
 @dataclasses.dataclass(eq=False)
 class Step:
-    """An equation, with the calls that it was found in, outermost first."""
+    """An equation.
+
+    Attributes:
+      callers: the calls that it was found in, outermost first.
+      rounds: `Origin.rounds_every_step` of the innermost kernel that it is in.
+    """
 
     eqn: JaxprEqn
     rule: registry.Rule | None
@@ -66,6 +71,7 @@ class Step:
     outputs: list[Var]
     bodies: list[Block]
     callers: tuple[JaxprEqn, ...]
+    rounds: bool
 
     @property
     def name(self) -> str:
@@ -101,6 +107,12 @@ class Block:
                 yield from body.every_step()
 
     @functools.cached_property
+    def last_reads(self) -> dict[Var, int]:
+        """The position of the last step that takes each variable. Results are taken after all."""
+        found = {x: i for i, step in enumerate(self.steps) for x in step.inputs}
+        return found | dict.fromkeys(self.outputs, len(self.steps))
+
+    @functools.cached_property
     def reread(self) -> set[Var]:
         """The variables that several loops read. An element-wise step joins its reader's loop."""
         readers: dict[Var, set[Any]] = collections.defaultdict(set)
@@ -114,9 +126,9 @@ class Block:
         return {var for var, loops in readers.items() if len(loops) > 1}
 
 
-def flatten(jaxpr: ClosedJaxpr, consts: Sequence[Var] | None = None) -> Block:
+def flatten(jaxpr: ClosedJaxpr, consts: Sequence[Var] | None = None, rounds: bool = False) -> Block:
     """The block of a jaxpr. It fails only for one that is too large."""
-    return Flattener().block(jaxpr, (), consts)
+    return Flattener(rounds).block(jaxpr, (), consts)
 
 
 def var_of(aval: Any, value: Any = None) -> Var:
@@ -127,7 +139,8 @@ def var_of(aval: Any, value: Any = None) -> Var:
 class Flattener:
     MAX_EQUATIONS = MAX_EQUATIONS
 
-    def __init__(self) -> None:
+    def __init__(self, rounds: bool) -> None:
+        self._rounds = rounds
         self._equations = 0
         self._depth = 0
 
@@ -164,6 +177,9 @@ class Flattener:
 
         for eqn in inner.eqns:
             inputs, rule = list(map(read, eqn.invars)), registry.find(eqn)
+            rounds = self._rounds
+            if program := jaxprs.program_in(eqn):
+                self._rounds = program.origin.rounds_every_step
             if body := self.opened(eqn, rule, self._depth):
                 outputs = self._add(steps, body, inputs, (*callers, eqn))
             else:
@@ -171,7 +187,8 @@ class Flattener:
                 self._depth += 1
                 bodies = [self.block(x, callers) for x in rule.bodies(eqn)] if rule else []
                 self._depth -= 1
-                steps.append(Step(eqn, rule, inputs, outputs, bodies, callers))
+                steps.append(Step(eqn, rule, inputs, outputs, bodies, callers, rounds))
+            self._rounds = rounds
             known.update(zip(eqn.outvars, outputs, strict=True))
         return list(map(read, inner.outvars))
 

@@ -1,6 +1,8 @@
 """From the user's function to a program, with errors that name the cause and the fix."""
 
+import contextlib
 import dataclasses
+import math
 import traceback
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -79,12 +81,12 @@ def trace(function: Callable[..., Any], avals: Sequence[ShapedArray]) -> Trace:
         return found
     jaxpr, tree = jaxprs.trace_in_place(function, avals)
     is_tied = is_on_mesh or closures.is_tied(jaxpr)
-    if jaxpr.effects:
+    if _is_bound_to_its_place(jaxpr):
         error = Unsupported(
             "it has side effects or collectives, such as jax.debug.print or lax.psum",
             "move them outside it",
         )
-        effectful = [x for x in jaxprs.equations(jaxpr.jaxpr) if x.effects]
+        effectful = list(filter(jaxprs.is_bound_to_its_place, jaxprs.equations(jaxpr.jaxpr)))
         error.line = errors.user_line(x for eqn in effectful[::-1] for x in jaxprs.frames_of(eqn))
         return Trace(jaxpr, tree, is_tied, error)
     if is_tied and not closures.can_untie(jaxpr):
@@ -103,7 +105,14 @@ def _without_mesh(function: Callable[..., Any], avals: Sequence[ShapedArray]) ->
     except Exception:
         # It names the mesh's axes. Any fault of its own is raised again when it is traced there.
         return None
-    return None if jaxpr.effects or closures.is_tied(jaxpr) else Trace(jaxpr, tree, False, None)
+    is_free = not (_is_bound_to_its_place(jaxpr) or closures.is_tied(jaxpr))
+    return Trace(jaxpr, tree, False, None) if is_free else None
+
+
+def _is_bound_to_its_place(jaxpr: ClosedJaxpr) -> bool:
+    # A Ref that is made and used inside leaves the jaxpr as a whole without an effect.
+    pure = (x for x in jaxpr.jaxpr.eqns if not x.effects)
+    return bool(jaxpr.effects) or any(map(jaxprs.is_bound_to_its_place, pure))
 
 
 def program_of(
@@ -140,9 +149,10 @@ class Traced:
 
 
 def trace_kernel(
-    origin: Origin, function: Callable[..., Any], avals: Sequence[ShapedArray], row_length: Any
+    origin: Origin, function: Callable[..., Any], avals: Sequence[ShapedArray], row: Shape | None
 ) -> Traced:
-    """`row_length` is None for an element-wise kernel. An operand of that length is the row."""
+    """`row` has the sizes of the row's axes. It is None for an element-wise kernel."""
+    row_length = None if row is None else math.prod(row)
     found = _explained(origin.name, function, avals)
     jaxpr, results = found.jaxpr, found.jaxpr.out_avals
     wrong = [x.shape for x in results if x.ndim > (row_length is not None)]
@@ -155,6 +165,9 @@ def trace_kernel(
         return row_length not in (None, 1) and aval.shape == (row_length,)
 
     rows = tuple(map(is_row, avals)), tuple(map(is_row, results))
+    # With one axis, a row and a vector of its length are laid out alike.
+    if len(row or ()) > 1 and any(rows[1]):
+        rows = rows[0], _follow_the_row(function, jaxpr, *rows)
     closed_rows = _closed_over_rows(jaxpr, *rows) if any(map(is_row, jaxpr.consts)) else None
     closed_rows = closed_rows or (False,) * len(jaxpr.consts)
     passed = tuple(
@@ -172,6 +185,26 @@ def trace_kernel(
     types = opened.out_avals if broadcasts else results
     values = [np.array(x) if isinstance(x, np.ndarray) else x for x in values]
     return Traced(program, values, types, found.result_tree, found.error, least)
+
+
+def _follow_the_row(
+    function: Callable[..., Any], jaxpr: ClosedJaxpr, inputs: Flags, outputs: Flags
+) -> Flags:
+    """Which of the results that are as long as the row would be so at another length too.
+
+    Four statistics of a row of four are no row.
+    """
+    (length,) = next(compress(jaxpr.out_avals, outputs)).shape
+    given = zip(jaxpr.in_avals, inputs, strict=True)
+    # A multiple, because the function may cut the row into equal pieces.
+    longer = [item_type(x, (2 * length,)) if is_row else x for x, is_row in given]
+    with contextlib.suppress(Exception):
+        pairs = zip(trace(function, longer).jaxpr.out_avals, outputs, strict=True)
+        return tuple(flag and x.shape == (2 * length,) for x, flag in pairs)
+    # It takes only this length, as when it closes over a weight for each entry.
+    block = steps.flatten(jaxpr)
+    kept = axes.keeping_extent(block, compress(block.inputs, inputs))
+    return tuple(flag and x in kept for x, flag in zip(block.outputs, outputs, strict=True))
 
 
 def _is_split(x: Any) -> bool:

@@ -21,14 +21,15 @@ def widened(program: Program) -> Program:
     """A program of the same type, whose half-precision intermediates are float32."""
     jaxpr = program.jaxpr
     atoms = (x for eqn in jaxprs.equations(jaxpr.jaxpr) for x in eqn.outvars)
-    if not any(is_half(getattr(x.aval, "dtype", None)) for x in atoms):
+    has_halves = any(is_half(getattr(x.aval, "dtype", None)) for x in atoms)
+    if program.origin.rounds_every_step or not has_halves:
         return program
     try:
         with program.settings():
             block = steps.flatten(jaxpr)
     except TooLarge:
         return program
-    halves.mark_rounding(block, program.origin.rounds_every_cast, _needs_declared_types)
+    halves.mark_rounding(block, _needs_declared_types)
 
     def function(*args: Any) -> list[Any]:
         return list(map(_declared, _run(block, list(map(_wide, args))), block.outputs))

@@ -6,8 +6,8 @@ whether that beats XLA. `plan.py` puts the winners in place, when `core.py`'s pr
 """
 
 from jaxkern.fusion import lowering, rules  # noqa: F401  (they register rules)
-from jaxkern.fusion.core import call, fused_p
+from jaxkern.fusion.core import fused_p, run
 from jaxkern.fusion.plan import Plan
 from jaxkern.fusion.report import table
 
-__all__ = ["Plan", "call", "fused_p", "table"]
+__all__ = ["Plan", "fused_p", "run", "table"]

@@ -35,7 +35,7 @@ SEQUENTIAL = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "sort", "
 MOVES = (
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "concatenate"),
     *("pad", "rev", "stack", "unstack", "tile", "dynamic_slice", "dynamic_update_slice", "iota"),
-    *("copy", "stop_gradient", "random_wrap", "random_unwrap"),
+    *("copy", "name", "stop_gradient", "random_wrap", "random_unwrap"),
 )
 
 _CHEAP = Price(0.015, 0.015, 0.3)

@@ -102,6 +102,8 @@ class Cut:
                 for i, var in enumerate(step.outputs)
                 if var in region.exported
             ]
+        # JAX gives donated buffers to a function's results in their order.
+        self.results.sort(key=lambda port: flow.returned.get(port.var, len(flow.block.outputs)))
         inputs, outputs = (
             [self._values[x.var, x.places] for x in ports]
             for ports in (self.operands, self.results)
@@ -236,7 +238,7 @@ def _params(step: Step) -> dict[str, Any]:
     elif key := {"slice": "limit_indices", "gather": "slice_sizes"}.get(step.name):
         params[key] = tuple(map(min, params[key], step.inputs[0].shape))
     elif isinstance(params.get("call"), Call):
-        params["call"] = params["call"].replace(shape=step.output.shape, donate=False)
+        params["call"] = params["call"].replace(shape=step.output.shape, donated=())
     elif step.is_control:
         bodies = [
             jaxprs.trace(

@@ -13,8 +13,9 @@ import numpy as np
 from jaxkern import compat
 from jaxkern.errors import Unsupported
 from jaxkern.frontend import steps
+from jaxkern.frontend.elements import is_half
 from jaxkern.frontend.steps import Block, Step, Var
-from jaxkern.fusion import costs
+from jaxkern.fusion import costs, twice
 from jaxkern.fusion.opening import KEPT_WHOLE
 from jaxkern.fusion.threads import Thread, threads_of
 from jaxkern.primitive.core import kernel_p
@@ -24,7 +25,7 @@ SHORT, TINY = 64, 16
 # A formula is this many times as large as its sources, and has this many entries.
 EXPANSION, LEAST_FORMULA = 16, 4096
 _MOST_FORMULA_STEPS = 200
-_FREE = ("broadcast_in_dim", "squeeze", "transpose", "stop_gradient", "copy")
+_FREE = ("broadcast_in_dim", "squeeze", "transpose", "stop_gradient", "copy", "name")
 # These say where or when XLA does something.
 _XLAS_OWN = ("device_put", "reshard", "optimization_barrier", "platform_index", steps.CALLBACK)
 # Steps that may work along a long axis. XLA fuses any other into its neighbours, or does it well.
@@ -58,10 +59,15 @@ class Flow:
     Attributes:
       threads: those of each step that may go into a kernel.
       refusals: why each other step stays with XLA.
+      remade: the steps that another plan computes too. See `twice.py`.
+      apart: the steps that must each be a region by itself.
     """
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Block, keeps_remade_apart: bool = False) -> None:
         self.block = block
+        self.remade = twice.marked(block)
+        self.apart = self.remade if keeps_remade_apart else set()
+        self.returned = {x: i for i, x in enumerate(block.outputs)}
         self.producer = {x: step for step in block.steps for x in step.outputs}
         self.threads: dict[Step, list[Thread]] = {}
         self.refusals: dict[Step, str] = {}
@@ -109,8 +115,13 @@ class Flow:
             or (max(sizes) < TINY and not step.bodies and not _is_free(step))
         ):
             raise Unsupported("it is too small")
-        if any(x.name == steps.CALLBACK for body in step.bodies for x in body.every_step()):
+        inner = [x for body in step.bodies for x in body.every_step()]
+        if any(x.name == steps.CALLBACK for x in inner):
             raise Unsupported("it calls back into Python")
+        if step.is_control and any(
+            not x.rounds and is_half(y.dtype) for x in inner for y in x.outputs
+        ):
+            raise Unsupported("it calls a kernel that computes half types in float32")
         threads = threads_of(step)
         if step.is_control or step.name in KEPT_WHOLE:
             costs.check_alone(step, [x.size for x in threads])
@@ -155,6 +166,8 @@ class Flow:
             len(step.outputs) > 1
             or step.is_control
             or step.name in (*costs.SEQUENTIAL, *KEPT_WHOLE)
+            or step in self.apart
+            or _is_long_sum(step)
         ):
             return None
         given = [x for var in step.inputs if (x := self.formulas.get(var))]
@@ -182,6 +195,14 @@ class Flow:
             is_free=_is_free(step) and all(x.is_free for x in given),
             is_costly=costs.is_costly(step) or any(x.is_costly for x in given),
         )
+
+
+def _is_long_sum(step: Step) -> bool:
+    if step.name == "dot_general":
+        return not twice.is_short_sum(costs.product_sides(step)[2], 1)
+    return step.name == "reduce_sum" and not twice.is_short_sum(
+        step.inputs[0].size, step.output.size
+    )
 
 
 def _is_free(step: Step) -> bool:

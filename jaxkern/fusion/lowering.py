@@ -1,12 +1,15 @@
 """A fused function is lowered as its plan."""
 
+import functools
 from typing import Any
 
 from jax.interpreters import mlir
 
 from jaxkern.frontend.program import Program
-from jaxkern.fusion.core import fused_p
+from jaxkern.fusion import donation
+from jaxkern.fusion.core import evaluate, fused_p
 from jaxkern.fusion.plan import Plan
+from jaxkern.primitive import foreign
 from jaxkern.primitive.lowering import register, site_of
 
 
@@ -15,7 +18,11 @@ def _lower(
 ) -> Any:
     plan = Plan(program, backend, site_of(platform, ctx))
     with program.settings():
-        return mlir.lower_fun(plan.run, multiple_results=True)(ctx, *args)
+        return mlir.lower_fun(
+            functools.partial(plan.run, donation.donated(args)), multiple_results=True
+        )(ctx, *args)
 
 
-register(fused_p, _lower)
+# A rule that JAX caches is given the parameters of a function of its own, and not the caller's.
+register(fused_p, _lower, cacheable=False)
+foreign.register(fused_p, lambda *args, program, backend: evaluate(program, args))

@@ -44,7 +44,7 @@ class _Opener(steps.Flattener):
     MAX_EQUATIONS = 300_000
 
     def __init__(self, platform: str) -> None:
-        super().__init__()
+        super().__init__(rounds=True)
         self._platform = platform
 
     def opened(self, eqn: JaxprEqn, rule: registry.Rule | None, depth: int) -> ClosedJaxpr | None:

@@ -4,17 +4,19 @@ import collections
 import concurrent.futures
 import dataclasses
 import heapq
+import itertools
 import os
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from jaxkern.errors import Unsupported
+from jaxkern.errors import OurFault, Unsupported
 from jaxkern.frontend import jaxprs
 from jaxkern.frontend.program import Call, Program
+from jaxkern.frontend.signs import fixed, has_free_signs
 from jaxkern.frontend.steps import Step, Var
-from jaxkern.fusion import costs, opening, remaking
+from jaxkern.fusion import costs, opening, remaking, twice
 from jaxkern.fusion.core import Wrapper, evaluate
 from jaxkern.fusion.cuts import Cut
 from jaxkern.fusion.flow import LEAST_FORMULA, Flow
@@ -24,6 +26,8 @@ from jaxkern.primitive.core import kernel_p
 
 # A kernel may need copies of up to this share of the function's operands and results, or this size.
 _MORE_MEMORY, _LITTLE_MEMORY = 0.1, 24 << 20
+# After a fault of ours XLA runs the function, since `fuse` never refuses. The tests empty this.
+FORGIVEN: tuple[type[Exception], ...] = (Exception,)
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,8 +65,11 @@ class Plan:
         try:
             with program.settings():
                 self._find()
-        except Exception as error:
-            self.excuse = str(error if isinstance(error, Unsupported) else route.our_fault(error))
+        except Unsupported as error:
+            self.excuse = str(error)
+        except FORGIVEN as error:
+            self.excuse = str(route.our_fault(error))
+        if self.excuse:
             self.kernels, self.refusals, self.steps = {}, {}, []
 
     def _find(self) -> None:
@@ -74,47 +81,61 @@ class Plan:
             remaking.inside_loops(self._program.jaxpr), self._site.platform
         )
         self.steps = self._block.steps
-        flow = Flow(self._block)
-        self.refusals = flow.refusals
-        alike: dict[Hashable, Candidate] = {}
-        for cut in self._winners(flow):
+        if not self._choose(Flow(self._block)):
+            self._choose(Flow(self._block, keeps_remade_apart=True))
+
+    def _choose(self, flow: Flow) -> bool:
+        """Sets the kernels. Returns whether they compute all that another plan computes too."""
+        self.refusals, self.kernels = flow.refusals, {}
+        groups, alike = list(self._winners(flow)), dict[Hashable, Candidate]()
+        for cut in itertools.chain(*groups):
             if (key := cut.key()) not in alike:
                 alike[key] = self._kernel(cut)
             self.kernels[cut] = alike[key]
         # Each thread spends most of its time waiting for a compiler.
         with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(self._compile, alike.values()))
-        for cut, kernel in list(self.kernels.items()):
-            if kernel.refusal:
-                self.refusals.update(dict.fromkeys(cut.steps, kernel.refusal))
-                del self.kernels[cut]
+        refused = []
+        for group in groups:
+            if cause := next(filter(None, (self.kernels[x].refusal for x in group)), None):
+                self._refuse(group, cause)
+                refused += group
+        return all(flow.remade.isdisjoint(cut.whole) for cut in refused)
 
-    def _winners(self, flow: Flow) -> Iterator[Cut]:
+    def _refuse(self, group: Sequence[Cut], cause: str) -> None:
+        for cut in group:
+            self.refusals.update(dict.fromkeys(cut.steps, cause))
+            self.kernels.pop(cut, None)
+
+    def _winners(self, flow: Flow) -> Iterator[list[Cut]]:
+        """The groups of regions that are to be kernels. See `twice.py`."""
         regions, order = Regions(flow), {step: i for i, step in enumerate(self.steps)}
         readers: dict[Var, list[Step]] = collections.defaultdict(list)
         for step in (x for x in self.steps if x not in flow.threads):
             for var in step.inputs:
                 readers[var].append(step)
         held = sum(x.nbytes for x in (*self._block.inputs, *self._block.outputs) if x.shape)
-        for region in regions.all():
-            cut = Cut(flow, regions, region, order)
-            if self._site.platform != "cpu" and not _is_sure_to_win(cut, flow):
-                cause = "on a GPU, only loops and pairwise formulas are taken"
-            elif not (estimate := costs.estimate(cut, flow, readers)).wins:
-                cause = "XLA runs it as fast"
+        cuts = [Cut(flow, regions, region, order) for region in regions.all()]
+        for group in twice.groups({cut: cut.whole for cut in cuts}):
+            estimates = [costs.estimate(cut, flow, readers) for cut in group]
+            estimate = costs.Estimate(*map(sum, zip(*estimates, strict=True)))
+            if any(not flow.remade.isdisjoint(cut.whole) for cut in group):
+                yield group
+            elif self._site.platform != "cpu" and not any(_is_sure_to_win(x, flow) for x in group):
+                self._refuse(group, "on a GPU, only loops and pairwise formulas are taken")
+            elif not estimate.wins:
+                self._refuse(group, "XLA runs it as fast")
             elif estimate.extra_bytes > max(_MORE_MEMORY * held, _LITTLE_MEMORY):
-                cause = "a kernel would need copies of large arrays"
+                self._refuse(group, "a kernel would need copies of large arrays")
             else:
-                yield cut
-                continue
-            self.refusals.update(dict.fromkeys(region.steps, cause))
+                yield group
 
     def _kernel(self, cut: Cut) -> Candidate:
         avals = [x.var.aval for x in cut.operands]
         try:
             call = cut.call(self._program.origin, self._backend)
             jaxpr, _ = jaxprs.trace_in_place(lambda *args: cut.run(call, args), avals)
-        except Exception as error:
+        except FORGIVEN as error:
             return Candidate(refusal=f"it cannot be cut out: {error}")
         types = [
             [(x.shape, x.dtype, x.manual_axis_type) for x in each]
@@ -130,6 +151,8 @@ class Plan:
             call, operands = eqn.params["call"], [x.aval for x in eqn.invars]
             with call.program.settings():
                 _, error = route.choose(call, operands, self._site)
+            if isinstance(error, OurFault) and not FORGIVEN:
+                raise RuntimeError(error.cause) from error
             kernel.refusal = error.cause if error else ""
 
     def equation(self, step: Step) -> JaxprEqn:
@@ -137,20 +160,31 @@ class Plan:
         is_small = step.is_control and not any(map(_may_be_a_region, _inner_steps(step)))
         return step.eqn if is_small else self.wrapper.inside(step.eqn)
 
-    def run(self, *args: Any) -> list[Any]:
-        if not self.kernels and all(self.equation(x) is x.eqn for x in self.steps):
+    def run(self, donated: Sequence[int], *args: Any) -> list[Any]:
+        """`donated` has the positions of the operands that may be written over."""
+        untouched = (self.equation(x) is x.eqn and not has_free_signs(x.eqn) for x in self.steps)
+        if not self.kernels and all(untouched):
             return evaluate(self._program, args)
         values = dict(zip(self._block.inputs, args, strict=True))
-        for unit in self._in_order():
+        units = list(self._in_order())
+        last: dict[Var, Any] = {x: unit for unit in units for x in _ports(unit)[0]}
+        last |= dict.fromkeys(self._block.outputs)
+        owned = {self._block.inputs[i]: rank for rank, i in enumerate(donated)}
+        for unit in units:
             inputs, outputs = _ports(unit)
             given = [values.get(x, x.value) for x in inputs]
             if isinstance(unit, Cut):
                 call = self.kernels[unit].call
                 assert call
-                results = unit.run(call, given)
+                free = {i: owned[x] for i, x in enumerate(inputs) if x in owned and last[x] is unit}
+                results = unit.run(
+                    call.replace(donated=tuple(sorted(free, key=free.__getitem__))), given
+                )
+                # Its results take the place of what it was given.
+                owned |= dict.fromkeys(outputs if free else (), min(free.values(), default=0))
             else:
                 with unit.eqn.ctx.manager:
-                    results = jaxprs.bind(self.equation(unit), given)
+                    results = fixed(unit.eqn, jaxprs.bind(self.equation(unit), given))
             values.update(zip(outputs, results, strict=True))
         return [values.get(x, x.value) for x in self._block.outputs]
 

@@ -125,6 +125,8 @@ class Regions:
         """A sum is best taken inside an item, unless that would read memory across its grain."""
         threads = self._flow.threads[step]
         summed, kept = ([x for x in threads if x.is_summed == flag] for flag in (True, False))
+        if step in self._flow.remade:
+            return kept
         if not summed or math.prod(x.size for x in kept) < TINY or step.name == "scatter-add":
             return threads
         k = max(range(len(step.inputs)), key=lambda k: step.inputs[k].size)
@@ -160,7 +162,8 @@ class Regions:
         self, step: Step, new: Region, found: dict[Region, Pairs | None]
     ) -> dict[Region, Pairs]:
         """The regions that a step joins."""
-        wanted = sorted(found, key=lambda x: (-x.work, -x.depth))
+        free = (x for x in found if self._flow.apart.isdisjoint((step, x.steps[0])))
+        wanted = sorted(free, key=lambda x: (-x.work, -x.depth))
         joined: dict[Region, Pairs] = {}
         for region in wanted:
             if (pairs := found[region]) is not None and _is_good(new, {**joined, region: pairs}):

@@ -1,17 +1,18 @@
 """Arrays that are far larger than their sources are made where they are used, and not kept.
 
-Two things would keep them: a derivative's residuals, and the operands of a loop.
+Two things would keep them: a derivative's residuals, and the operands of a loop. Either puts
+a copy in another plan, so both copies get the mark of `twice.py`.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jaxkern import compat
 from jaxkern.frontend import jaxprs, registry, slicing
+from jaxkern.fusion import twice
 from jaxkern.fusion.flow import EXPANSION, LEAST_FORMULA, TINY
 from jaxkern.fusion.opening import is_plain_call
 from jaxkern.ir.ops import MATHS
@@ -43,11 +44,13 @@ def _is_cheap(eqn: JaxprEqn) -> bool:
         shape = jaxprs.type_of(eqn.invars[0]).shape
         sizes = [shape[d] for d in eqn.params["dimension_numbers"][0][0]]
         return all(isinstance(n, int) for n in sizes) and math.prod(sizes) <= TINY
+    if name == "reduce_sum":
+        return twice.is_short_sum(_size(eqn.invars[0]), _size(eqn.outvars[0]))
     if (
         not rule
         or eqn.effects
         or jaxprs.bodies(name, eqn.params)
-        or name.startswith(("random_", "conv_"))
+        or name.startswith(("random_", "conv_", "scatter-"))
     ):
         return False
     return all(_is_cheap(x) for body in jaxprs_in_params(eqn.params) for x in body.eqns)
@@ -72,18 +75,23 @@ def inside_loops(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
         work = sum(_cost(eqn) * _size(eqn.outvars[0]) for eqn in eqns)
         return 0 < work <= _CHEAPER_THAN_A_READ * _size(x)
 
-    def apply(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        moved = {i: x for i, x in enumerate(eqn.invars[: _constants(eqn)]) if is_moved(x)}
+    def moved_into(eqn: JaxprEqn) -> dict[int, Any]:
+        return {i: x for i, x in enumerate(eqn.invars[: _constants(eqn)]) if is_moved(x)}
 
-        def constants() -> list[Any]:
+    every = [x for eqn in flat.jaxpr.eqns for x in moved_into(eqn).values()]
+    marking = twice.marking(slicing.needed(flat, every, is_source)[0])
+
+    def apply(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        moved = moved_into(eqn)
+
+        def run_body(body: ClosedJaxpr, given: list[Any]) -> list[Any]:
             starts = slicing.needed(flat, list(moved.values()), is_source)[1]
             sources = {x: values[x] for x in starts if x in values}
-            made = dict(
-                zip(moved, slicing.evaluate(flat, sources, list(moved.values())), strict=True)
-            )
-            return [made.get(i, x) for i, x in enumerate(args[: _constants(eqn)])]
+            made = slicing.evaluate(flat, sources, list(moved.values()), apply=marking)
+            again = {id(args[i]): x for i, x in zip(moved, made, strict=True)}
+            return jaxprs.run(body, [again.get(id(x), x) for x in given])
 
-        results = _looped(eqn, args, constants) if moved else jaxprs.bind(eqn, args)
+        results = jaxprs.restaged(eqn, args, run_body) if moved else marking(eqn, args)
         values.update(zip(eqn.outvars, results, strict=True))
         return results
 
@@ -106,27 +114,5 @@ def _constants(eqn: JaxprEqn) -> int:
     """How many of the operands are the same in every step of a loop."""
     if eqn.primitive.name == "scan":
         return compat.scan_counts(eqn.params)[0]
-    # A batched test is beyond `lax.while_loop`.
-    is_plain = eqn.primitive.name == "while" and not eqn.params["cond_jaxpr"].out_avals[0].shape
+    is_plain = eqn.primitive.name == "while" and jaxprs.can_restage(eqn)
     return eqn.params["cond_nconsts"] + eqn.params["body_nconsts"] if is_plain else 0
-
-
-def _looped(eqn: JaxprEqn, args: list[Any], constants: Callable[[], list[Any]]) -> list[Any]:
-    """The loop, with `constants` called inside it for those operands."""
-    params, rest = eqn.params, args[_constants(eqn) :]
-    if eqn.primitive.name == "while":
-        split = params["cond_nconsts"]
-        return lax.while_loop(
-            lambda carry: jaxprs.run(params["cond_jaxpr"], constants()[:split] + carry)[0],
-            lambda carry: jaxprs.run(params["body_jaxpr"], constants()[split:] + carry),
-            rest,
-        )
-    count = compat.scan_counts(params)[1]
-
-    def step(carry: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = jaxprs.run(params["jaxpr"], constants() + carry + inputs)
-        return results[:count], results[count:]
-
-    options = {key: params[key] for key in ("length", "reverse", "unroll")}
-    carry, outputs = lax.scan(step, rest[:count], rest[count:], **options)
-    return [*carry, *outputs]

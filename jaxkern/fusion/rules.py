@@ -2,18 +2,20 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
 import jax
+from jax.extend import linear_util
 from jax.extend.core import JaxprEqn, Var, set_current_trace
 from jax.interpreters import ad, batching, partial_eval
 
 from jaxkern import compat
 from jaxkern.frontend import dependence, jaxprs, registry, slicing
 from jaxkern.frontend.program import Flags, Program, per_program
-from jaxkern.fusion import remaking
+from jaxkern.fusion import remaking, twice
 from jaxkern.fusion.core import bind, evaluate, fused_p, retraced
 from jaxkern.fusion.opening import is_plain_call
 from jaxkern.primitive.flags import inexact, merged, only, without
@@ -60,42 +62,71 @@ def _parts(program: Program, late_inputs: Flags) -> _Parts:
         [x for x in inner.eqns if x.effects and is_early(x) == flag] for flag in (True, False)
     ]
     outputs = only(inner.outvars, is_late)
-    starts = slicing.needed(jaxpr, outputs, is_early, effects[1])[1]
+    late_eqns, starts = slicing.needed(jaxpr, outputs, is_early, effects[1])
     handed = [x for x in starts if x not in late and x not in inner.constvars]
+    early_outputs = [*without(inner.outvars, is_late), *handed]
+    early_eqns = set(map(id, slicing.needed(jaxpr, early_outputs, lambda x: False, effects[0])[0]))
+    marking = twice.marking([x for x in late_eqns if id(x) in early_eqns])
 
     def part(inputs: Sequence[Var], wanted: Sequence[Any], kept: Sequence[JaxprEqn]) -> Program:
         def function(*args: Any) -> list[Any]:
-            return slicing.evaluate(jaxpr, dict(zip(inputs, args, strict=True)), wanted, kept)
+            known = dict(zip(inputs, args, strict=True))
+            return slicing.evaluate(jaxpr, known, wanted, kept, marking)
 
         return retraced(program, function, [x.aval for x in inputs])
 
     return _Parts(
-        part(
-            without(inner.invars, late_inputs),
-            [*without(inner.outvars, is_late), *handed],
-            effects[0],
-        ),
+        part(without(inner.invars, late_inputs), early_outputs, effects[0]),
         part([*handed, *only(inner.invars, late_inputs)], outputs, effects[1]),
         is_late,
     )
 
 
+def _by_jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """`jax.jvp`, with no equation that gives both a value and a tangent.
+
+    `jax.linearize` gives that too, but drops a custom rule's tangent if it ignores the given ones.
+    """
+    unknown = [partial_eval.PartialVal.unknown(jax.typeof(t)) for t in tangents]
+    both = linear_util.wrap_init(
+        lambda *given: jax.tree.leaves(jax.jvp(function, primals, given)),
+        debug_info=jaxprs.no_debug_info(),
+    )
+    linear, outputs, residuals = partial_eval.trace_to_jaxpr_nounits(both, unknown)
+    late = iter(jax.core.eval_jaxpr(linear, residuals, *tangents))
+    values = [x.get_known() if x.is_known() else next(late) for x in outputs]
+    return values[: len(values) // 2], values[len(values) // 2 :]
+
+
+def _by_linearize(
+    function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
+) -> Any:
+    results, linear = jax.linearize(function, *primals)
+    return results, linear(*tangents)
+
+
 @per_program
-def _linearized(program: Program, moving: Flags) -> Program:
-    """From the inputs and the moving ones' tangents, to the results and the inexact ones'."""
+def _linearized(program: Program, moving: Flags) -> tuple[Program, Flags]:
+    """From the inputs and the moving ones' tangents, to the results and theirs; and which move."""
     avals, floats = program.jaxpr.in_avals, inexact(program.jaxpr.out_avals)
 
-    def both(*args: Any) -> list[Any]:
+    def both(differentiate: Callable[..., Any], *args: Any) -> list[Any]:
         primals, tangents = args[: len(avals)], args[len(avals) :]
+        results, moved = differentiate(
+            lambda *varied: evaluate(program, merged(moving, varied, without(primals, moving))),
+            only(primals, moving),
+            tangents,
+        )
+        return [*results, *only(moved, floats)]
 
-        def function(*varied: Any) -> tuple[Sequence[Any], Sequence[Any]]:
-            results = evaluate(program, merged(moving, varied, without(primals, moving)))
-            return only(results, floats), without(results, floats)
-
-        results, linear, others = jax.linearize(function, *only(primals, moving), has_aux=True)
-        return [*merged(floats, results, others), *linear(*tangents)]
-
-    return retraced(program, both, [*avals, *(x.to_tangent_aval() for x in only(avals, moving))])
+    types = [*avals, *(x.to_tangent_aval() for x in only(avals, moving))]
+    try:
+        derived = retraced(program, functools.partial(both, _by_jvp), types)
+    except NotImplementedError:
+        # A primitive may have a rule for reverse mode alone.
+        derived = retraced(program, functools.partial(both, _by_linearize), types)
+    derived, moves = derived.without_zeros(len(floats))
+    return derived, tuple(merged(floats, moves, [False] * len(floats)))
 
 
 def _jvp(
@@ -103,13 +134,13 @@ def _jvp(
 ) -> tuple[list[Any], list[Any]]:
     pairs = zip(tangents, inexact(program.jaxpr.in_avals), strict=True)
     moving = tuple(type(t) is not ad.Zero and is_inexact for t, is_inexact in pairs)
-    floats, given = inexact(program.jaxpr.out_avals), only(tangents, moving)
-    parts = _parts(_linearized(program, moving), (False,) * len(moving) + (True,) * len(given))
-    results, residuals = parts.first(backend, primals)
-    results, changes = results[: len(floats)], bind(parts.late, backend, [*residuals, *given])
-    moved = tuple(merged(floats, parts.is_late[len(floats) :], [False] * len(floats)))
-    zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in without(results, moved)]
-    return results, merged(moved, changes, zeros)
+    (derived, moves), given = _linearized(program, moving), only(tangents, moving)
+    parts = _parts(derived, (False,) * len(moving) + (True,) * len(given))
+    early, residuals = parts.first(backend, primals)
+    values = merged(parts.is_late, bind(parts.late, backend, [*residuals, *given]), early)
+    results, changes = values[: len(moves)], values[len(moves) :]
+    zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in without(results, moves)]
+    return results, merged(moves, changes, zeros)
 
 
 def _partial_eval(trace: Any, *tracers: Any, program: Program, backend: str) -> list[Any]:
@@ -127,7 +158,7 @@ def _partial_eval(trace: Any, *tracers: Any, program: Program, backend: str) -> 
 
 
 @per_program
-def _transposed(program: Program, linear: Flags, given: Flags) -> Program:
+def _transposed(program: Program, linear: Flags, given: Flags) -> tuple[Program, Flags]:
     jaxpr, count = program.jaxpr, len(linear) - sum(linear)
 
     def cotangents(*args: Any) -> Any:
@@ -137,7 +168,9 @@ def _transposed(program: Program, linear: Flags, given: Flags) -> Program:
         return jax.linear_transpose(function, *only(jaxpr.in_avals, linear))(args[count:])
 
     incoming = (x.to_ct_aval() for x in only(jaxpr.out_avals, given))
-    return retraced(program, cotangents, [*without(jaxpr.in_avals, linear), *incoming])
+    derived = retraced(program, cotangents, [*without(jaxpr.in_avals, linear), *incoming])
+    derived, reached = derived.without_zeros()
+    return derived, tuple(merged(linear, reached, [False] * len(linear)))
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, program: Program, backend: str) -> Any:
@@ -146,8 +179,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, program: Program, back
     if not any(given):
         return [None] * len(operands)
     args = *without(operands, linear), *only(cotangents, given)
-    results = bind(_transposed(program, linear, given), backend, args)
-    return merged(linear, results, [None] * len(operands))
+    transposed, reached = _transposed(program, linear, given)
+    return merged(reached, bind(transposed, backend, args), [None] * len(operands))
 
 
 @per_program

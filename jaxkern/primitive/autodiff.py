@@ -1,7 +1,7 @@
 """Derivatives. Each is the same primitive with a derived program, so any order is one kernel.
 
-The tangent kernel computes what it needs of the primal again. Its residuals are the inputs, and for
-a row a few statistics.
+The tangent kernel computes what it needs of the primal again. Its residuals are the inputs, and the
+few values of `residuals.py`.
 """
 
 import functools
@@ -13,16 +13,19 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from jaxkern import compat
-from jaxkern.frontend import dependence, jaxprs
+from jaxkern.errors import Unsupported
+from jaxkern.frontend import jaxprs
+from jaxkern.frontend.dependence import Dependence
 from jaxkern.frontend.program import Call, Flags, Program, per_program
-from jaxkern.primitive import residuals, sharding, tape
+from jaxkern.frontend.signs import has_free_signs
+from jaxkern.primitive import inline, residuals, route, sharding, shared_rules, tape
 from jaxkern.primitive.core import bind, kernel_p, pruned
 from jaxkern.primitive.flags import inexact, merged, only, without
 
 
 def _bind_needed(call: Call, operands: Sequence[Any]) -> list[Any]:
     call, needed = pruned(call, [True] * len(call.summed), list(map(jax.typeof, operands)))
-    return bind(call.replace(donate=False), only(operands, needed))
+    return bind(call.replace(donated=()), only(operands, needed))
 
 
 def _of_moving(program: Program, moving: Flags, primals: Sequence[Any]) -> Callable[..., list[Any]]:
@@ -49,36 +52,36 @@ def _primal_program(program: Program, moving: Flags) -> Program:
     )
 
 
+def _moved(program: Program, moving: Flags, wanted: Flags, *args: Any) -> list[Any]:
+    """From the inputs and the moving ones' tangents, to the results and the wanted tangents."""
+    primals, given = args[: len(moving)], args[len(moving) :]
+    results, moved = jax.jvp(_of_moving(program, moving, primals), only(primals, moving), given)
+    return [*results, *only(moved, wanted)]
+
+
 @per_program
-def _tangent_program(program: Program, moving: Flags) -> Program:
-    """From the inputs and the tangents of the moving ones, to those of the inexact outputs."""
+def _tangent_program(program: Program, moving: Flags) -> tuple[Program, Flags]:
+    """From the inputs and the moving ones' tangents, to the outputs'; and which outputs move."""
     avals, floats = program.jaxpr.in_avals, inexact(program.jaxpr.out_avals)
-
-    def tangents(*args: Any) -> tuple[Any, ...]:
-        primals, given = args[: len(moving)], args[len(moving) :]
-        function = _of_moving(program, moving, primals)
-        return jax.jvp(lambda *xs: only(function(*xs), floats), only(primals, moving), given)[1]
-
-    return program.derive(
-        tangents,
+    tangent, moves = program.derive(
+        lambda *args: _moved(program, moving, floats, *args)[len(floats) :],
         [*avals, *only(avals, moving)],
         row_inputs=program.row_inputs + only(program.row_inputs, moving),
         row_outputs=only(program.row_outputs, floats),
         suffix=program.suffix + "_jvp",
-    )
+    ).without_zeros()
+    return tangent, tuple(merged(floats, moves, [False] * len(floats)))
 
 
 @per_program
-def _with_statistics(program: Program, moving: Flags) -> residuals.Split | None:
-    avals, floats = program.jaxpr.in_avals, inexact(program.jaxpr.out_avals)
-
-    def both(*args: Any) -> list[Any]:
-        primals, given = args[: len(moving)], args[len(moving) :]
-        results, moved = jax.jvp(_of_moving(program, moving, primals), only(primals, moving), given)
-        return [*results, *only(moved, floats)]
-
+def _with_residuals(program: Program, moving: Flags, gives_row: bool) -> residuals.Split | None:
+    # A loss's value is often unused, and its statistics would then cost a kernel of their own.
+    if not (gives_row or any(map(has_free_signs, jaxprs.equations(program.jaxpr.jaxpr)))):
+        return None
+    avals, (tangent, moves) = program.jaxpr.in_avals, _tangent_program(program, moving)
+    both = functools.partial(_moved, program, moving, moves)
     jaxpr = program.derive(both, [*avals, *only(avals, moving)]).jaxpr
-    return residuals.split(program, jaxpr, _tangent_program(program, moving))
+    return residuals.split(program, jaxpr, tangent, gives_row)
 
 
 def _zero(x: Any) -> ad.Zero:
@@ -86,21 +89,18 @@ def _zero(x: Any) -> ad.Zero:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
-    program = call.program
-    given = zip(tangents, inexact(program.jaxpr.in_avals), strict=True)
+    given = zip(tangents, inexact(call.program.jaxpr.in_avals), strict=True)
     moving = tuple(type(t) is not ad.Zero and is_inexact for t, is_inexact in given)
-    floats = inexact(program.jaxpr.out_avals)
-    if not (any(moving) and any(floats)):
+    if not any(moving):
         results = bind(call, primals)
         return results, list(map(_zero, results))
-    # A loss's value is often unused, and its statistics would then cost a kernel of their own.
-    gives_row = call.axes and any(program.row_outputs)
-    split = _with_statistics(program, moving) if gives_row else None
-    forward, tangent = split or (
-        _primal_program(program, moving),
-        _tangent_program(program, moving),
-    )
-    more = len(forward.row_outputs) - len(floats)
+    if other_form := _other_form(call, primals, moving):
+        return _jvp_of(other_form, primals, only(tangents, moving), moving)
+    program, count = call.program, len(call.summed)
+    tangent, moves = _tangent_program(program, moving)
+    split = _with_residuals(program, moving, bool(call.axes) and any(program.row_outputs))
+    forward, tangent = split or (_primal_program(program, moving), tangent)
+    more = len(forward.row_outputs) - count
     results = bind(
         call.replace(
             program=forward,
@@ -109,24 +109,62 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tupl
         ),
         primals,
     )
-    results, statistics = results[: len(floats)], results[len(floats) :]
+    results, handed = results[:count], results[count:]
     derived = call.replace(
         program=tangent,
-        summed=only(call.summed, floats),
+        summed=only(call.summed, moves),
         operand_leads=call.operand_leads + only(call.operand_leads, moving) + (0,) * more,
-        result_leads=only(call.result_leads, floats),
+        result_leads=only(call.result_leads, moves),
     )
-    moved = _bind_needed(derived, [*primals, *only(tangents, moving), *statistics])
-    return results, merged(floats, moved, list(map(_zero, without(results, floats))))
+    operands = [*primals, *only(tangents, moving), *handed]
+    moved = _bind_needed(derived, operands) if any(moves) else ()
+    return results, merged(moves, moved, list(map(_zero, without(results, moves))))
+
+
+def _other_form(call: Call, primals: Sequence[Any], moving: Flags) -> Callable[..., Any] | None:
+    """What to differentiate in place of a call whose custom rules would not run as in JAX."""
+    try:
+        if staged := shared_rules.in_stages(call, primals, moving):
+            return staged
+        if _tangent_program(call.program, moving)[0].jaxpr.effects:
+            raise _effects_in_a_rule()
+    except Unsupported as error:
+        route.fall_back(call.program.origin, call.backend, error)
+        return functools.partial(inline.run, call)
+    return None
+
+
+def _effects_in_a_rule() -> Unsupported:
+    return Unsupported("a custom derivative in it has side effects", "move them outside it")
+
+
+def _jvp_of(
+    function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], moving: Flags
+) -> tuple[Any, Any]:
+    moves: list[bool] = []
+
+    def noting_what_moves(*varied: Any) -> Any:
+        results = function(*merged(moving, varied, without(primals, moving)))
+        moves.extend(
+            isinstance(y, ad.JVPTracer) and type(y.tangent) is not ad.Zero for y in results
+        )
+        return results
+
+    results, moved = jax.jvp(noting_what_moves, only(primals, moving), tangents)
+    return results, [
+        t if flag else _zero(y) for y, t, flag in zip(results, moved, moves, strict=True)
+    ]
 
 
 @per_program
-def _transposed_program(program: Program, linear: Flags, given: Flags, row_length: Any) -> Program:
-    """From the other inputs and the given cotangents, to the cotangents of the linear inputs."""
+def _transposed_program(
+    program: Program, linear: Flags, given: Flags, row_length: Any
+) -> tuple[Program, Flags]:
+    """From the other inputs and the given cotangents, to the linear inputs'; and which have one."""
     jaxpr = program.jaxpr
     known_avals = without(jaxpr.in_avals, linear)
 
-    def transposed(apply: jaxprs.Apply) -> Program:
+    def transposed(apply: jaxprs.Apply) -> tuple[Program, Flags]:
         def cotangents(*args: Any) -> Any:
             known, incoming = args[: len(known_avals)], args[len(known_avals) :]
 
@@ -142,20 +180,21 @@ def _transposed_program(program: Program, linear: Flags, given: Flags, row_lengt
             row_outputs=only(program.row_inputs, linear),
             suffix=program.suffix.removesuffix("_jvp") + "_vjp",
         )
-        return derived.replace(jaxpr=jaxprs.prune(derived.jaxpr, [True] * sum(linear), True)[0])
+        result, reached = derived.without_zeros()
+        return result, tuple(merged(linear, reached, [False] * len(linear)))
 
     try:
         result = transposed(jaxprs.bind)
     except ValueError:
-        dependence.outputs(jaxpr, linear, functools.partial(_check_reversible, program))
+        Dependence(functools.partial(_check_reversible, program)).outputs(jaxpr, linear)
         raise
-    return (
-        transposed(tape.with_checkpoints) if tape.is_too_long(result.jaxpr, row_length) else result
-    )
+    # With effects it runs as plain JAX, which has no tape.
+    is_too_long = not result[0].jaxpr.effects and tape.is_too_long(result[0].jaxpr, row_length)
+    return transposed(tape.with_checkpoints) if is_too_long else result
 
 
-def _check_reversible(program: Program, eqn: JaxprEqn, is_linear: bool) -> None:
-    if is_linear and eqn.primitive.name == "while":
+def _check_reversible(program: Program, eqn: JaxprEqn, is_linear: Sequence[bool]) -> None:
+    if any(is_linear) and eqn.primitive.name == "while":
         raise ValueError(
             f"{program.origin.name}() has a lax.while_loop, which reverse mode cannot go through. "
             "Give the loop a fixed length, or give the solver its implicit derivative:\n\n"
@@ -173,7 +212,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
     given = tuple(type(c) is not ad.Zero for c in cotangents)
     if not any(given):
         return [None] * len(operands)
-    program = _transposed_program(call.program, linear, given, call.row_length)
+    program, reached = _transposed_program(call.program, linear, given, call.row_length)
     avals = [x.aval if flag else jax.typeof(x) for x, flag in zip(operands, linear, strict=True)]
     # The program itself sums a per-row operand over the row.
     summed = tuple(
@@ -183,18 +222,22 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
             if size != call.shape[d] and (is_row or d not in call.axes)
         )
         for layout, is_row in zip(
-            only(call.operand_layouts(avals), linear), program.row_outputs, strict=True
+            only(call.operand_layouts(avals), reached), program.row_outputs, strict=True
         )
     )
     derived = call.replace(
         program=program,
         summed=summed,
         operand_leads=without(call.operand_leads, linear) + only(call.result_leads, given),
-        result_leads=only(call.operand_leads, linear),
+        result_leads=only(call.operand_leads, reached),
     )
-    results = _bind_needed(derived, without(operands, linear) + only(cotangents, given))
-    placed = list(map(sharding.placed_as, results, only(avals, linear)))
-    return merged(linear, placed, [None] * len(operands))
+    args = without(operands, linear) + only(cotangents, given)
+    if program.jaxpr.effects:
+        results = route.run(derived, args, _effects_in_a_rule())
+    else:
+        results = _bind_needed(derived, args) if any(reached) else []
+    placed = list(map(sharding.placed_as, results, only(avals, reached)))
+    return merged(reached, placed, [None] * len(operands))
 
 
 ad.primitive_jvps[kernel_p] = _jvp

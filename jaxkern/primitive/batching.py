@@ -11,7 +11,9 @@ from jax.interpreters import batching
 from jax.sharding import PartitionSpec
 
 from jaxkern.frontend.program import Axes, Call
+from jaxkern.primitive import parting
 from jaxkern.primitive.core import bind, kernel_p
+from jaxkern.primitive.flags import merged, only
 
 
 def _batch(
@@ -19,6 +21,21 @@ def _batch(
 ) -> tuple[list[Any], list[int | None]]:
     if all(d is None for d in dims):
         return bind(call, operands), [None] * len(call.summed)
+    marked = tuple(d is not None for d in dims)
+    varies = parting.reached(call.program, marked)
+    if parts := parting.parted(call, operands, marked):
+        args = only(operands, parts.needed), only(dims, parts.needed)
+        results, axes = _with_axis(axis_data.size, parts.rest, *args) if any(varies) else ([], [])
+        return merged(varies, results, parts.free), merged(varies, axes, [None] * len(varies))
+    results, axes = _with_axis(axis_data.size, call, operands, dims)
+    for i in (i for i, flag in enumerate(varies) if not flag and axis_data.size != 0):
+        results[i], axes[i] = _first(axis_data, [results[i]], [axes[i]])
+    return results, axes
+
+
+def _with_axis(
+    size: Any, call: Call, operands: Sequence[Any], dims: Sequence[int | None]
+) -> tuple[list[Any], list[int | None]]:
     rank = len(call.shape)
     given = list(zip(operands, dims, call.operand_leads, strict=True))
     batched = [(x, d - lead) for x, d, lead in given if d is not None]
@@ -42,7 +59,7 @@ def _batch(
 
     operands, leads = zip(*(placed(*x) for x in given), strict=True)
     call = call.replace(
-        shape=(*call.shape[:new], axis_data.size, *call.shape[new:]),
+        shape=(*call.shape[:new], size, *call.shape[new:]),
         axes=shifted(call.axes),
         summed=tuple(map(shifted, call.summed)),
         operand_leads=leads,
@@ -50,8 +67,10 @@ def _batch(
     return bind(call, operands), [lead + new for lead in call.result_leads]
 
 
-def _first(axis_data: Any, operands: Sequence[Any], dims: Sequence[int]) -> tuple[Any, None]:
+def _first(axis_data: Any, operands: Sequence[Any], dims: Sequence[Any]) -> tuple[Any, None]:
     (x,), (d,) = operands, dims
+    if d is None:
+        return x, None
     if (aval := jax.typeof(x)).sharding.spec.partitions[d]:
         spec = [None if k == d else part for k, part in enumerate(aval.sharding.spec.partitions)]
         x = jax.sharding.reshard(x, aval.sharding.update(spec=PartitionSpec(*spec)))
@@ -60,6 +79,7 @@ def _first(axis_data: Any, operands: Sequence[Any], dims: Sequence[int]) -> tupl
 
 # Takes the mapped axis off a value that is the same in each item of the innermost vmap.
 _of_any_item_p = Primitive("jaxkern_of_any_item")
+_of_any_item_p.def_abstract_eval(lambda x: x)
 of_any_item = _of_any_item_p.bind
 
 batching.fancy_primitive_batchers[kernel_p] = _batch

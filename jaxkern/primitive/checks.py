@@ -39,7 +39,7 @@ def checked(launch: Launcher, plain: Launch, call: Call, operands: Sequence[Any]
         program=_with_flag(call.program, call.row_length if call.axes else None),
         summed=(*call.summed, ()),
         result_leads=(*call.result_leads, 0),
-        donate=False,
+        donated=(),
     )
     native = launch(flagged, operands)
 

@@ -11,12 +11,13 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import partial_eval, xla
 
 from jaxkern import compat
-from jaxkern.frontend import jaxprs
+from jaxkern.frontend import jaxprs, structure
 from jaxkern.frontend.program import Call, Flags, Program, per_program
 from jaxkern.primitive import sharding
 
 kernel_p = Primitive("jaxkern")
 kernel_p.multiple_results = True
+jaxprs.PROGRAMS[kernel_p] = lambda params: params["call"].program
 
 # The programs that came out of pruning, and whether that kept their inputs.
 _settled: weakref.WeakKeyDictionary[Program, bool] = weakref.WeakKeyDictionary()
@@ -59,6 +60,22 @@ def _abstract_eval(*operands: ShapedArray, call: Call) -> list[ShapedArray]:
     ]
 
 
+def _impl(*operands: Any, call: Call) -> list[Any]:
+    """Under an eager derivative each call has new programs, which JAX would compile and keep."""
+    return xla.apply_primitive(kernel_p, *operands, call=_first_of_its_kind(_Alike(call)))
+
+
+class _Alike(structure.Key):
+    def __init__(self, call: Call) -> None:
+        super().__init__(structure.spelled(call))
+        self.call = call
+
+
+@functools.lru_cache(1024)
+def _first_of_its_kind(key: _Alike) -> Call:
+    return key.call
+
+
 def _dce(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
     if not any(used):
         return [False] * len(eqn.invars), None
@@ -70,6 +87,6 @@ def _dce(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
     )
 
 
-kernel_p.def_impl(functools.partial(xla.apply_primitive, kernel_p))
+kernel_p.def_impl(_impl)
 kernel_p.def_abstract_eval(_abstract_eval)
 partial_eval.dce_rules[kernel_p] = compat.dce_rule(_dce)

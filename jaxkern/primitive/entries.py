@@ -20,7 +20,7 @@ _MOST_ENTRIES, _MOST_FEATURES = 64, 160
 # Fewer items than this leave lanes or threads idle, which matters along an axis of this length.
 _FEW_ITEMS, _LONG_AXIS = 32, 2048
 # From this length, vectors along an item's own row beat transposing the rows into lanes.
-_LONG_ROW = 64
+LONG_ROW = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +106,6 @@ def _by_entries(launch: Launcher, call: Call, operands: Sequence[Any], ports: Po
         call.shape + row,
         (len(call.shape),) if row else call.axes,
         call.backend,
-        call.donate,
     )
 
     def before(args: Sequence[Any]) -> list[Any]:
@@ -119,7 +118,10 @@ def _by_entries(launch: Launcher, call: Call, operands: Sequence[Any], ports: Po
     def after(results: Sequence[Any]) -> list[Any]:
         return list(map(_Port.joined, outputs, _groups(results, outputs), call.result_layouts()))
 
-    inner = inner.replace(summed=_repeated(call.summed, outputs))
+    inner = inner.replace(
+        summed=_repeated(call.summed, outputs),
+        donated=call.donated_pieces([port.count for port in inputs]),
+    )
     return through(launch, inner, operands, before, after)
 
 
@@ -155,7 +157,7 @@ def _longest_axis(program: Program) -> Ports | None:
 def long_axis_as_row(launch: Launcher, call: Call, operands: Sequence[Any]) -> Launch | None:
     """For few items with a long axis, and for items that are rows as they lie."""
     longest = max((n for shape in call.program.input_shapes for n in shape), default=0)
-    ports = _longest_axis(call.program) if longest >= _LONG_ROW else None
+    ports = _longest_axis(call.program) if longest >= LONG_ROW else None
     if not ports or not all(0 < port.count <= _MOST_FEATURES for port in ports):
         return None
     rows = [x for x, port in zip(_layouts(call, operands), ports, strict=True) if port.entry]

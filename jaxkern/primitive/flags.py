@@ -15,7 +15,7 @@ def merged(flags: Flags, chosen: Sequence[Any], others: Sequence[Any]) -> list[A
     return [next(sources[flag]) for flag in flags]
 
 
-def only(values: Sequence[Any], flags: Flags) -> tuple[Any, ...]:
+def only(values: Sequence[Any], flags: Sequence[bool]) -> tuple[Any, ...]:
     return tuple(compress(values, flags))
 
 

@@ -23,6 +23,7 @@ def bind(call: Call, operands: Sequence[Any]) -> list[Any]:
         summed=_doubled(call.summed, outputs),
         operand_leads=_doubled(call.operand_leads, inputs),
         result_leads=_doubled(call.result_leads, outputs),
+        donated=call.donated_pieces([1 + (x.dtype == THREEFRY) for x in inputs]),
     )
     return _joined(core.bind(call, _words(operands)), outputs)
 

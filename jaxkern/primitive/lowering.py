@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call
-from jaxkern.primitive import route, sharding
+from jaxkern.primitive import foreign, inline, route, sharding
 from jaxkern.primitive.core import kernel_p
 
 
@@ -54,11 +54,12 @@ def _emit(ctx: mlir.LoweringRuleContext, args: Sequence[Any], call: Call, launch
         return mlir.lower_fun(run, multiple_results=True)(ctx, *args)
 
 
-def register(primitive: Primitive, rule: Callable[..., Any]) -> None:
+def register(primitive: Primitive, rule: Callable[..., Any], **options: Any) -> None:
     """The rule is given the platform's name first."""
-    mlir.register_lowering(primitive, functools.partial(rule, "this platform"))
+    mlir.register_lowering(primitive, functools.partial(rule, "this platform"), **options)
     for platform in ("cpu", "cuda"):
-        mlir.register_lowering(primitive, functools.partial(rule, platform), platform=platform)
+        mlir.register_lowering(primitive, functools.partial(rule, platform), platform, **options)
 
 
 register(kernel_p, _lower)
+foreign.register(kernel_p, lambda *operands, call: inline.run(call, *operands))

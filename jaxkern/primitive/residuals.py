@@ -1,18 +1,21 @@
-"""Hands a row's statistics, such as its peak and its total, from a value to its derivative.
+"""Hands a few values from a kernel to its derivative, which computes all others again.
 
-The derivative would otherwise go over the row again for each of them. They are ordinary results of
-one kernel and operands of the next, so higher derivatives go through them.
+A row's statistics, such as its peak and its total, would each cost a pass over the row. And a
+second decomposition of a matrix with repeated eigenvalues may find other vectors than the first.
+They are ordinary results of one kernel and operands of the next, so higher derivatives go through.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from jaxkern.frontend import dependence, jaxprs
+from jaxkern.frontend import dependence, jaxprs, slicing
 from jaxkern.frontend.program import Program
+from jaxkern.frontend.signs import has_free_signs
 
 # More would cost a short row more in memory traffic than they save.
 _MOST = 4
@@ -21,26 +24,32 @@ _EXACT = (*_PEAKS, "jit", "select_n", "convert_element_type", "broadcast_in_dim"
 
 
 class Split(NamedTuple):
-    """`forward` gives the results and then the statistics. `tangent` takes those last."""
+    """`forward` gives the results and then the handed values. `tangent` takes those last."""
 
     forward: Program
     tangent: Program
 
 
-def split(program: Program, both: ClosedJaxpr, tangent: Program) -> Split | None:
+def split(program: Program, both: ClosedJaxpr, tangent: Program, gives_row: bool) -> Split | None:
     """`both` takes what `tangent` does, and gives `program`'s results and then `tangent`'s."""
     inputs, outputs = len(program.row_inputs), len(program.row_outputs)
     moves = [i >= inputs for i in range(len(both.in_avals))]
     if any(dependence.outputs(both, moves)[:outputs]):
         return None
-    kept = _statistics(both, inputs)
+    if any(map(has_free_signs, jaxprs.equations(both.jaxpr))):
+        with program.settings(), jax.sharding.use_abstract_mesh(jaxprs.NO_MESH):
+            both = slicing.without_jits(both)
+    statistics = _statistics(both, inputs) if gives_row else []
+    kept = statistics + _decompositions(both, outputs)
     _, needed = jaxprs.prune(
         _taking(both, kept), [i >= outputs for i in range(len(both.out_avals))]
     )
     kept = [x for x, is_needed in zip(kept, needed[len(moves) :], strict=True) if is_needed]
+    if len(set(kept).intersection(statistics)) > _MOST:
+        kept = [x for x in kept if x not in statistics]
     later = _taking(both, kept)
     later, _ = jaxprs.prune(later, [i >= outputs for i in range(len(later.out_avals))], True)
-    if not 0 < len(kept) <= _MOST:
+    if not kept:
         return None
     first = _with(both, outvars=[*both.jaxpr.outvars[:outputs], *kept])
     first, _ = jaxprs.prune(first, [True] * len(first.out_avals), True)
@@ -70,7 +79,7 @@ def _statistics(both: ClosedJaxpr, inputs: int) -> list[Var]:
     excluded, rounded, found = set(both.jaxpr.invars[inputs:]), set[Var](), []
     for eqn in both.jaxpr.eqns:
         given, name = [x for x in eqn.invars if isinstance(x, Var)], eqn.primitive.name
-        inner = [eqn, *(x for body in jaxprs_in_params(eqn.params) for x in jaxprs.equations(body))]
+        inner = list(jaxprs.within(eqn))
         is_exact = rounded.isdisjoint(given) and all(x.primitive.name in _EXACT for x in inner)
         rounded.update(() if is_exact else eqn.outvars)
         is_total = name == "reduce_sum" or (name in _PEAKS and is_exact)
@@ -81,6 +90,19 @@ def _statistics(both: ClosedJaxpr, inputs: int) -> list[Var]:
         elif any(map(_depends_on_its_kernel, inner)):
             excluded.update(eqn.outvars)
     return found
+
+
+def _decompositions(both: ClosedJaxpr, outputs: int) -> list[Var]:
+    """The results of those whose vectors the first `outputs` results depend on."""
+    wanted = both.jaxpr.outvars[:outputs]
+    eqns, _ = slicing.needed(both, wanted, lambda eqn: False)
+    read = set(slicing.variables([*wanted, *(x for eqn in eqns for x in eqn.invars)]))
+
+    def gives_vectors(eqn: JaxprEqn) -> bool:
+        rank = jaxprs.type_of(eqn.invars[0]).ndim
+        return any(jaxprs.type_of(x).ndim == rank for x in read.intersection(eqn.outvars))
+
+    return [x for eqn in filter(has_free_signs, eqns) if gives_vectors(eqn) for x in eqn.outvars]
 
 
 def _is_wide_scalar(var: Var) -> bool:

@@ -21,8 +21,9 @@ from jaxkern.errors import (
 )
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Origin
+from jaxkern.frontend.signs import with_fixed_signs
 from jaxkern.frontend.widen import widened
-from jaxkern.primitive import checks, inline, keys, sharding, strategy
+from jaxkern.primitive import checks, foreign, inline, keys, sharding, strategy
 
 _warned_here: set[str] = set()
 # Part of jit's cache key, so that what is being explained is traced again.
@@ -58,6 +59,7 @@ class Site:
 
 def run(call: Call, operands: Sequence[Any], error: Unsupported | None) -> list[Any]:
     """Binds the primitive, unless there is a reason why it cannot carry the program."""
+    foreign.notice_sparsify()
     if error is None:
         return keys.bind(call, operands)
     fall_back(call.program.origin, call.backend, error)
@@ -118,7 +120,8 @@ def fall_back(origin: Origin, backend: str, error: Unsupported) -> None:
 
 def plain(call: Call, reason: str) -> Launch:
     def run(*operands: Any) -> list[Any]:
-        return inline.run_apart(call.replace(program=widened(call.program)), *operands)
+        program = with_fixed_signs(widened(call.program))
+        return inline.run_apart(call.replace(program=program), *operands)
 
     return Launch(run, f"plain XLA, because {reason}", lambda: str(call.program.jaxpr), plain=True)
 

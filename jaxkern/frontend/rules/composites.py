@@ -35,7 +35,7 @@ def block_of(
         avals = [ShapedArray((), dtype) for dtype in dtypes]
         block = steps.flatten(jaxprs.trace(functools.partial(function, **dict(params)), avals))
     steps.check(block)
-    halves.mark_rounding(block, every_cast=True)
+    halves.mark_rounding(block)
     return block
 
 

@@ -36,7 +36,10 @@ def _refusal(eqn: JaxprEqn) -> str | None:
 
 @functools.lru_cache(256)
 def _traced(name: str, avals: tuple[ShapedArray, ...], params: tuple[Any, ...]) -> ClosedJaxpr:
-    function = functools.partial(linalg.FORMS[name], **dict(params))
+    def function(*args: Any) -> Any:
+        results = linalg.FORMS[name](*args, **dict(params))
+        return linalg.SIGNS[name](*results) if name in linalg.SIGNS else results
+
     for _ in range(avals[0].ndim - (1 if name in _OF_VECTORS else 2)):
         function = jax.vmap(function)
     with jaxprs.standard_settings(jaxprs.has_64_bits([x.dtype for x in avals])):

@@ -2,7 +2,8 @@
 
 A form is called as `FORMS[name](*operands, **eqn.params)` on float32 or float64 operands with no
 batch dimensions, and returns a tuple where the primitive has multiple results. If
-`REFUSALS[name](**eqn.params)` exists and gives a cause, the form must not be called.
+`REFUSALS[name](**eqn.params)` exists and gives a cause, the form must not be called. If
+`SIGNS[name]` exists, the results then go through it.
 
 The forms are not meant to be differentiated: they replace primitives after JAX's own rules ran.
 """
@@ -11,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxkern.maths.linalg import cholesky, eigh, lu, qr, svd, triangular, tridiagonal
+from jaxkern.maths.linalg.signs import SIGNS
 
 FORMS: dict[str, Callable[..., Any]] = {
     "cholesky": cholesky.cholesky,
@@ -31,4 +33,4 @@ REFUSALS: dict[str, Callable[..., str | None]] = {
     "tridiagonal_solve": tridiagonal.refusal,
 }
 
-__all__ = ["FORMS", "REFUSALS"]
+__all__ = ["FORMS", "REFUSALS", "SIGNS"]

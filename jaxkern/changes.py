@@ -68,7 +68,9 @@ class Changes:
         def settle(x: Any) -> Any:
             if id(x) not in done:
                 done[id(x)] = [x, x]
-                if _is_custom_node(x) or isinstance(x, tuple):
+                if _is_custom_node(x):
+                    done[id(x)][1] = _remade(x, settle)
+                elif isinstance(x, tuple):
                     done[id(x)][1] = _rebuilt(x, settle)
                 else:
                     holdings.update(x, held := holdings.parts(x), settle_all(held))
@@ -90,8 +92,7 @@ class Changes:
             if isinstance(x, np.ndarray) and x.dtype.kind not in "OSUMm":
                 self._pair(x, jnp.asarray(x))
             elif _is_custom_node(x):
-                children, tree = _children(x)
-                self._pair(x, tree.unflatten(map(self._copied, children)))
+                self._pair(x, _remade(x, self._copied))
             elif type(x) in (dict, list) or isinstance(x, tuple):
                 self._pair(x, _rebuilt(x, self._copied))
         return self._copies[id(x)][1]
@@ -115,12 +116,15 @@ def _is_custom_node(x: Any) -> bool:
     return not is_plain and not jax.tree_util.all_leaves([x])
 
 
+def _remade(node: Any, function: Callable[[Any], Any]) -> Any:
+    """A new pytree node, which belongs to the current trace."""
+    children, tree = _children(node)
+    return tree.unflatten(map(function, children))
+
+
 def _rebuilt(x: Any, function: Callable[[Any], Any]) -> Any:
-    """A container with the function applied to its children; itself, if that changes none."""
-    old, tree = (list(x.values()), None) if type(x) is dict else _children(x)
-    if tree and jax.tree_util.treedef_is_leaf(tree) and tree.num_leaves:
+    """A dict, a list or a tuple with the function applied; itself, if that changes no entry."""
+    old = holdings.parts(x)
+    if not holdings.differ(old, new := {key: function(y) for key, y in old.items()}):
         return x
-    new = list(map(function, old))
-    if all(a is b for a, b in zip(old, new, strict=True)):
-        return x
-    return tree.unflatten(new) if tree else dict(zip(x, new, strict=True))
+    return new if type(x) is dict else getattr(x, "_make", type(x))(new.values())

@@ -202,8 +202,9 @@ class EagerTest(Checks):
             lambda r: r[1] - r[0],
         ]
         for function in functions:
-            self.assertSame(jk.vmap(function)(x), jax.vmap(function)(x))
-            self.assertSame(jk.fuse(function)(x[0]), function(x[0]))
+            want = jax.jit(jax.vmap(function))(x)
+            self.assertSame(jk.vmap(function)(x), want)
+            self.assertSame(jk.fuse(function)(x[0]), want[0])
 
     @parameterized.product(tool=["vmap", "vectorize", "fuse"], outer=[unchanged, jax.jacrev])
     def test_calls_compile_and_keep_nothing(self, tool, outer):
@@ -276,8 +277,9 @@ class DonationTest(harness.TestCase):
     @parameterized.parameters(
         (lambda x: jnp.sin(x) * jnp.cos(x), 1, 1),
         (lambda x: jax.nn.softmax(jnp.sin(x)), 1, 1),
-        (lambda x, y: (jnp.sin(x), jnp.sin(y) * jnp.cos(x))[::-1], 2, 2),
+        (lambda x, y: ((s := jnp.sin(x)) + y, s * jnp.cos(y))[::-1], 2, 2),
         (lambda x, y: jnp.sin(y) * jnp.cos(x), 2, 1),
+        (lambda x: lax.fori_loop(0, 10, lambda _, y: jnp.sin(y), x), 1, 1),
         (_adam, 4, 3),
     )
     @harness.cpu_only

@@ -207,7 +207,7 @@ class PromisesTest(Checks):
         ours, theirs = (jax.jit(f(function), static_argnums=1) for f in (jk.fuse, unchanged))
         self.assertAlike(ours(tree, "norm", scale=2.0), theirs(tree, "norm", scale=2.0))
 
-    def test_outside_jit_it_compiles_once(self):
+    def test_outside_jit_python_sees_its_numbers_at_each_call(self):
         traces = []
 
         def function(x, w, power):
@@ -217,7 +217,7 @@ class PromisesTest(Checks):
         fused = jk.fuse(function)
         for power in (2, 2, -1):
             self.assertAlike(fused(*self.args, power), norm(*self.args) ** abs(power))
-        self.assertEqual(traces, [2, -1])
+        self.assertEqual(traces, [2, 2, -1])
 
     def test_numbers_that_are_equal_but_not_alike(self):
         quotient = jk.fuse(lambda x, by: x / by)

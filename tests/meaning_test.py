@@ -375,7 +375,10 @@ class HalvesTest(harness.TestCase):
             return jax.random.gumbel(key, (), F16), jax.random.uniform(key, (), F16, -3, 7)
 
         seeds = jnp.arange(2000)
-        self.assertClose(jax.jit(MAPS[tool](draw))(seeds), jax.vmap(draw)(seeds), eps=2)
+        # XLA would add up the constants of `u - 1 + tiny` first.
+        with jax.disable_jit():
+            want = jax.vmap(draw)(seeds)
+        self.assertClose(jax.jit(MAPS[tool](draw))(seeds), want, eps=1)
 
 
 def _lu(a):

@@ -242,7 +242,7 @@ class RulesTest(Checks):
         args = np.ones(()), np.ones((10, 3))
         self.assertAsJax(before, *args, in_axes=(None, 0))
         self.use("auto")
-        with self.assertWarnsRegex(jk.FallbackWarning, "custom_vjp to a shared value"):
+        with self.assertWarnsRegex(jk.FallbackWarning, "custom_vjp of a shared value"):
             self.assertAsJax(inside, *args, in_axes=(None, 0))
 
     def test_a_custom_vmap_rule_is_followed(self):

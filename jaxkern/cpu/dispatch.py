@@ -5,6 +5,7 @@ and XLA counts no flops for a custom call. So a long one gets a last operand tha
 compute, and that the handler ignores. A short kernel is faster without the change of threads.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,10 @@ _SUFFIX = "+ballast"
 _INLINE_FLOPS = 1000
 # Operations that take a millisecond or two, beside which the change of threads is little.
 _LONG = 2**27
+# A call in place needs no buffer at all without the extra operand, so it must be longer to get one.
+_LONG_IN_PLACE = 2**32
+# XLA reduces axes this short in one loop, with no array in between.
+_BALLAST = (16, 16, 8)
 
 
 def is_long(call: Call, graph: Graph) -> bool:
@@ -28,14 +33,10 @@ def is_long(call: Call, graph: Graph) -> bool:
     work = call.size * cost(graph.nodes())
     if "while" in names:
         return work >= _INLINE_FLOPS
-    # One pass in place is soon over, and needs no buffer at all.
-    return work >= _LONG and ("scan" in names or not call.donated)
+    return work >= (_LONG_IN_PLACE if call.donated else _LONG)
 
 
 def with_ballast(key: str, operands: Sequence[Any]) -> tuple[str, list[jax.Array]]:
-    # The barrier keeps XLA from folding it. Each other custom call counts as -1.
-    step = lax.optimization_barrier(np.int32(1))
-    return key + _SUFFIX, [
-        *operands,
-        lax.reduce_max(lax.iota(np.int32, 2 * _INLINE_FLOPS) * step, (0,)),
-    ]
+    # The barrier keeps XLA from folding it.
+    terms = lax.iota(np.int32, math.prod(_BALLAST)) * lax.optimization_barrier(np.int32(1))
+    return key + _SUFFIX, [*operands, terms.reshape(_BALLAST).max()]

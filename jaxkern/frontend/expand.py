@@ -1,18 +1,18 @@
 """Expands a program into a graph, or raises `Unsupported` with the cause and the user's line."""
 
-import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import jax
 import numpy as np
 
 from jaxkern.errors import NotARow, Unsupported
 from jaxkern.frontend import accumulators, axes, elements, halves, rows, steps
-from jaxkern.frontend.arrays import Array, Filled, Lazy, Stored, terms_of
+from jaxkern.frontend.arrays import Array, Filled, Stored, terms_of
 from jaxkern.frontend.elements import from_parts, lane_dtype, part_count, parts
 from jaxkern.frontend.program import Call, Flags, Program, per_program
 from jaxkern.frontend.registry import AlongRow
 from jaxkern.frontend.scope import Scope, too_long
+from jaxkern.frontend.staging import Staging
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.ir.attributes import Part
 from jaxkern.ir.builder import MAX_OPERATIONS, Builder, TooLarge
@@ -184,17 +184,14 @@ class _Expansion:
                 values[var] = rows.erased(scope, var, scope.constant(var.value, var.dtype))
             return values[var]
 
-        # The formulas that read scratch, and have not been evaluated for good.
-        pending = [var for var, x in values.items() if _reads_scratch(x)]
+        staging = Staging(scope, block, values)
         for i, step in enumerate(block.steps):
             try:
-                if written := _may_write(step, values) if pending else ():
-                    pending = [x for x in pending if block.last_reads.get(x, -1) >= i]
-                    _stage(scope, values, pending, written)
+                staging.before(i, step)
                 results = self._step(scope, step, list(map(read, step.inputs)))
                 for var, x in zip(step.outputs, results, strict=True):
                     values[var] = _finished(scope, var, x, var in block.reread)
-                    pending += [var] * _reads_scratch(values[var])
+                staging.after(step)
             except Unsupported as error:
                 error.line = error.line or step.line()
                 raise
@@ -211,29 +208,6 @@ class _Expansion:
     def _varies(self, node: Node) -> bool:
         is_input = node.op is Op.INPUT and not self._inputs[node.attr.port].per_row
         return is_input or node.op is Op.INDEX
-
-
-def _reads_scratch(x: Array) -> bool:
-    return isinstance(x, Lazy) and bool(x.reads)
-
-
-def _may_write(step: Step, values: Mapping[Var, Array]) -> set[Node]:
-    """The buffers that an update, a loop or a branch could change in place."""
-    assert step.rule
-    targets = step.inputs if step.is_control else [var for var, _ in step.rule.indexes(step)]
-    return {x for var in targets if isinstance(values.get(var), Stored) for x in values[var].reads}
-
-
-def _stage(scope: Scope, values: dict[Var, Array], live: Sequence[Var], written: set[Node]) -> None:
-    """Evaluates each formula of a small part of a buffer that is about to be written.
-
-    Evaluated later, as `a[:, j - 1]` would be while `a[:, j]` is stored, it would need the buffer
-    as it was, and so a copy of all of it.
-    """
-    for var in live:
-        sizes = [math.prod(x.shape) for x in values[var].reads & written]
-        if isinstance(values[var], Lazy) and values[var].size < max(sizes, default=0):
-            values[var] = scope.settled(values[var])
 
 
 def _by_rule(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:

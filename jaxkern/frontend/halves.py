@@ -45,6 +45,8 @@ def mark_rounding(block: Block, reads_bits: Callable[[Step], bool] = lambda _: F
             wanted += step.inputs + step.outputs
         elif step.rounds and step.name not in _GATHER_TERMS:
             wanted += step.inputs
+        # `jnp.sum` ends in a cast, unless it is given a half `dtype=`. Both forms round.
+        wanted += step.outputs if step.name in ("reduce_sum", "reduce_prod") else ()
         wanted += [x for x in _carries(step) if is_half(x.dtype)]
     for var in origins(wanted):
         var.rounds = True

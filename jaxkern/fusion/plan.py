@@ -16,7 +16,7 @@ from jaxkern.frontend import jaxprs
 from jaxkern.frontend.program import Call, Program
 from jaxkern.frontend.signs import fixed, has_free_signs
 from jaxkern.frontend.steps import Step, Var
-from jaxkern.fusion import costs, opening, remaking, twice
+from jaxkern.fusion import costs, donation, opening, remaking, twice
 from jaxkern.fusion.core import Wrapper, evaluate
 from jaxkern.fusion.cuts import Cut
 from jaxkern.fusion.flow import LEAST_FORMULA, Flow
@@ -167,21 +167,14 @@ class Plan:
             return evaluate(self._program, args)
         values = dict(zip(self._block.inputs, args, strict=True))
         units = list(self._in_order())
-        last: dict[Var, Any] = {x: unit for unit in units for x in _ports(unit)[0]}
-        last |= dict.fromkeys(self._block.outputs)
-        owned = {self._block.inputs[i]: rank for rank, i in enumerate(donated)}
+        buffers = donation.Buffers(self._block, donated, list(map(_ports, units)))
         for unit in units:
             inputs, outputs = _ports(unit)
             given = [values.get(x, x.value) for x in inputs]
             if isinstance(unit, Cut):
                 call = self.kernels[unit].call
                 assert call
-                free = {i: owned[x] for i, x in enumerate(inputs) if x in owned and last[x] is unit}
-                results = unit.run(
-                    call.replace(donated=tuple(sorted(free, key=free.__getitem__))), given
-                )
-                # Its results take the place of what it was given.
-                owned |= dict.fromkeys(outputs if free else (), min(free.values(), default=0))
+                results = unit.run(call.replace(donated=buffers.take(inputs, outputs)), given)
             else:
                 with unit.eqn.ctx.manager:
                     results = fixed(unit.eqn, jaxprs.bind(self.equation(unit), given))

@@ -19,8 +19,6 @@ def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--filter", default="", help="a regular expression for case names")
     parser.add_argument("--quick", action="store_true", help="the headline cases, no torch.compile")
-    parser.add_argument("--gpu", action="store_true", help="the GPU cases, beside XLA")
-    parser.add_argument("--shrink", type=int, default=1, help="divides the GPU cases' sizes")
     parser.add_argument("--runs", type=int, default=3, help="each has new processes")
     parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
     parser.add_argument("--skip", nargs="*", default=[], metavar="PEER", help="peers to leave out")
@@ -36,8 +34,6 @@ def _contenders(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
     }
     if options.newest_jax:
         found[f"{XLA}, newest"] = {"factory": "with_jax.plain", "python": options.newest_jax}
-    if options.gpu:
-        return {**found, COPY: {"factory": "with_jax.copy"}}
     found[ONE_THREAD] = {"factory": "with_jax.kernels", "cores": 1}
     if importlib.util.find_spec("torch"):
         found["PyTorch"] = {"factory": "with_torch.eager"}
@@ -68,7 +64,6 @@ def _run(chosen: Sequence[cases.Case], options: argparse.Namespace, label: str) 
 def main() -> None:
     options = _options()
     every = [*cases.CPU, *(c for pair in cases.SCALING for c in pair)]
-    every = cases.on_gpu(options.shrink) if options.gpu else every
     chosen = [c for c in every if re.search(options.filter, c.name) and c.quick >= options.quick]
     if not chosen:
         sys.exit(f"No case matches {options.filter!r}. A name reads like {every[0].name!r}.")
@@ -78,11 +73,10 @@ def main() -> None:
     results = list(map(Result.joined, zip(*runs, strict=True)))
 
     summary = report.table(["measure", "figure"], report.summary(results))
-    if not options.gpu and not options.filter:
+    if not options.filter:
         command = [sys.executable, "-m", "benchmarks.overheads"]
         summary += subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    parts = [report.cases(results), *[report.memory(results)] * (not options.gpu)]
-    parts += [report.omitted(results), summary]
+    parts = [report.cases(results), report.memory(results), report.omitted(results), summary]
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "results.md").write_text("\n".join(parts))
     if importlib.util.find_spec("matplotlib"):

@@ -44,6 +44,10 @@ class Case:
         return math.prod(np.broadcast_shapes(*self.shapes[: self.floats]))
 
     @property
+    def itemsize(self) -> int:
+        return 2 if self.dtype == "bfloat16" else np.dtype(self.dtype).itemsize
+
+    @property
     def floats(self) -> int:
         """How many operands have the case's dtype. A label comes after them."""
         return len(self.shapes) - (self.op == "softmax_cross_entropy")

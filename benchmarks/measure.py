@@ -62,10 +62,10 @@ def measure(case: Case, workers: dict[str, Worker]) -> Result:
         }
         job: Case | int | None = case if wanted.get(name, True) else None
         if job and name == COPY:
-            job = (_operand_bytes(case) + prepared[OURS].result_bytes) // 8
+            job = (operand_bytes(case) + prepared[OURS].result_bytes) // 8
         if answer := worker.ask("prepare", job):
             prepared[name] = answer
-    _check(case, prepared)
+    check(case, prepared)
     times: dict[str, list[float]] = {name: [] for name in prepared}
     for _ in range(_ROUNDS):
         for name in prepared:
@@ -74,12 +74,11 @@ def measure(case: Case, workers: dict[str, Worker]) -> Result:
     return Result(case, [seconds], {name: answer.peak_bytes for name, answer in prepared.items()})
 
 
-def _operand_bytes(case: Case) -> int:
-    itemsize = 2 if case.dtype == "bfloat16" else np.dtype(case.dtype).itemsize
-    return itemsize * sum(map(math.prod, case.shapes))
+def operand_bytes(case: Case) -> int:
+    return case.itemsize * sum(map(math.prod, case.shapes))
 
 
-def _check(case: Case, prepared: dict[str, Prepared]) -> None:
+def check(case: Case, prepared: dict[str, Prepared]) -> None:
     for name in prepared.keys() - {OURS, COPY}:
         for ours, theirs in zip(prepared[OURS].samples, prepared[name].samples, strict=True):
             tolerance = _TOLERANCES[case.dtype] * np.abs(theirs).max()

@@ -1,15 +1,18 @@
 """One contender in a process of its own. It is stopped while the others run."""
 
+import contextlib
 import dataclasses
 import importlib
 import os
 import pickle
 import re
+import select
 import signal
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,7 @@ import numpy as np
 
 _SAMPLED = 512
 _WARM_UP_SECONDS = 0.003
+_POLL_SECONDS = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Worker:
     """The parent's end. `factory` is `module.function`, which makes a case into a callable."""
 
     def __init__(self, factory: str, python: str = sys.executable, cores: int = 0) -> None:
+        self._lock = threading.Lock()
+        self._is_asked = self._is_paused = False
         self._process = subprocess.Popen(
             [python, "-X", "faulthandler", "-m", "benchmarks.worker", factory, str(cores)],
             stdin=subprocess.PIPE,
@@ -55,18 +61,39 @@ class Worker:
             env={**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
         )
 
-    def ask(self, method: str, argument: Any) -> Any:
+    def ask(self, method: str, argument: Any, limit: float | None = None) -> Any:
+        """Raises `TimeoutExpired` after `limit` seconds, not counting those that it is paused."""
         assert self._process.stdin and self._process.stdout
-        self._process.send_signal(signal.SIGCONT)
+        self._allow(asked=True)
         pickle.dump((method, argument), self._process.stdin)
         self._process.stdin.flush()
+        waited = 0.0
+        while limit and not select.select([self._process.stdout], [], [], _POLL_SECONDS)[0]:
+            if (waited := waited + _POLL_SECONDS * (not self._is_paused)) > limit:
+                raise subprocess.TimeoutExpired(self._process.args, limit)
         try:
             answer = pickle.load(self._process.stdout)
         except EOFError:
             raise subprocess.CalledProcessError(self._process.wait(), self._process.args) from None
         # Idle thread pools spin, and would slow the next contender.
-        self._process.send_signal(signal.SIGSTOP)
+        self._allow(asked=False)
         return answer
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For another thread than the one that asks."""
+        self._allow(paused=True)
+        try:
+            yield
+        finally:
+            self._allow(paused=False)
+
+    def _allow(self, asked: bool | None = None, paused: bool | None = None) -> None:
+        with self._lock:
+            self._is_asked = self._is_asked if asked is None else asked
+            self._is_paused = self._is_paused if paused is None else paused
+            runs = self._is_asked and not self._is_paused
+            self._process.send_signal(signal.SIGCONT if runs else signal.SIGSTOP)
 
     def close(self) -> None:
         self._process.kill()
@@ -81,10 +108,17 @@ class _Server:
         self._run: Callable[[], Any] | None = None
 
     def prepare(self, case: Any) -> Prepared | None:
-        self._run = None
+        self.compile(case)
+        return self.sample(None) if self._run else None
+
+    def compile(self, case: Any) -> float:
+        """Returns the processor's time, which stands still while the worker is paused."""
+        self._run, start = None, time.process_time()
         self._run = case and self._factory(case)
-        if self._run is None:
-            return None
+        return time.process_time() - start
+
+    def sample(self, _: None) -> Prepared:
+        assert self._run
         # JAX frees a dropped result during a later call, which would hide that call's peak.
         held = [self._run(), self._run()]
         time.sleep(_WARM_UP_SECONDS)

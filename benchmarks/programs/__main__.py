@@ -33,8 +33,6 @@ def _options() -> argparse.Namespace:
         "--first-calls", action="store_true", help="also time compiling, which is slow"
     )
     parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
-    parser.add_argument("--gpu", action="store_true", help="the GPU cases, beside XLA")
-    parser.add_argument("--shrink", type=int, default=1, help="divides the GPU cases' sizes")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="the folder")
     return parser.parse_args()
 
@@ -45,8 +43,6 @@ def _contenders(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
         found[f"{XLA}, newest"] = {"factory": "programs.xla", "python": options.newest_jax}
         if not subprocess.run([options.newest_jax, "-c", "import jaxkern"]).returncode:
             found[measure.OURS_NEWEST] = {"factory": "programs.fused", "python": options.newest_jax}
-    if options.gpu:
-        return found
     if importlib.util.find_spec("numba"):
         found[_NUMBA] = {"factory": "programs.numba"}
     if importlib.util.find_spec("drjit"):
@@ -60,7 +56,7 @@ def _contenders(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
 
 def main() -> None:
     options = _options()
-    every = cases.on_gpu(options.shrink) if options.gpu else cases.CASES
+    every = cases.CASES
     chosen = [case for case in every if re.search(options.filter, case.name)]
     if not chosen:
         sys.exit(f"No program matches {options.filter!r}. A name reads like {every[0].name!r}.")
@@ -68,11 +64,7 @@ def main() -> None:
     chosen = [case for case in chosen if not case.missing_library]
     if not chosen:
         sys.exit("".join(left_out))
-    if options.gpu:
-        # XLA would use TF32, and then neither agree with jaxkern nor do the same work.
-        os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
-    else:
-        os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ["JAX_PLATFORMS"] = "cpu"
     if options.avx2:
         hold_to_avx2()
 

@@ -154,17 +154,58 @@ CASES = [
 ]
 
 
+# The items and steps of the programs that are timed on a GPU. The slowest to compile come first.
+_ON_GPU = [
+    ("tsit5_gradient", 16_384, 0),
+    ("nuts", 4096, 100),
+    ("gaussian_16", 16_384, 16_384),
+    ("gaussian_gradient", 16_384, 16_384),
+    ("kalman_gradient", 32_768, 200),
+    ("neural_ode_gradient", 32_768, 50),
+    ("kvaerno5", 32_768, 0),
+    ("tsit5", 2**17, 0),
+    ("tridiagonal", 2**17, 100),
+    ("one_filter", 1, 5000),
+    ("garch", 1, 10_000),
+    ("lorenz", 1, 10_000),
+    ("lorenz", 1024, 1000),
+    ("lorenz", 2**20, 1000),
+    ("lorenz_gradient", 2**17, 200),
+    ("kalman", 2**17, 200),
+    ("kalman_shared", 32_768, 200),
+    ("recurrence", 16_384, 1024),
+    ("cholesky_solve", 2**20, 0),
+    ("eigh", 2**17, 0),
+    ("inverse", 2**20, 0),
+    ("gamma", 2**20, 0),
+    ("interp", 2**24, 1000),
+    ("median", 2**20, 9),
+    ("asian", 2**18, 250),
+    ("neighbours", 16_384, 16_384),
+    ("rotate", 2**22, 0),
+    ("rotary", 2**18, 128),
+    ("langevin", 2**18, 100),
+    ("heat", 1024, 50),
+    ("cumsum", 16_384, 1024),
+    ("gaussian", 16_384, 16_384),
+    ("product", 2**22, 0),
+    ("swiglu", 16_384, 2048),
+    ("gravity", 16_384, 16_384),
+    ("sinkhorn", 16_384, 16_384),
+    ("lennard_jones", 8192, 0),
+    ("sinkhorn_loop", 8192, 10),
+]
+
+
 def on_gpu(shrink: int) -> list[Case]:
     """`shrink` divides the number of items, for a rehearsal."""
-    items, points = max(2**17 // shrink, 64), max(2**15 // shrink, 128)
-    return [
-        _lorenz(items, 1000, target=10),
-        Case("Kalman filter", "kalman", items, 200, target=10),
-        Case("Gaussian kernel product", "gaussian", points, points, target=10),
-        Case("diffrax Tsit5", "tsit5", items, target=10),
-        Case("Gaussian, all gradients", "gaussian_gradient", points, points, target=1),
-        _looped("Lorenz, gradient", "lorenz_gradient", items, 200, 1),
-    ]
+
+    def sized(program: str, items: int, steps: int) -> Case:
+        case = next(x for x in CASES if x.program == program)
+        items, statics = max(items // shrink, min(items, 64)), dict.fromkeys(case.statics, steps)
+        return dataclasses.replace(case, items=items, steps=steps, statics=statics)
+
+    return [sized(*row) for row in _ON_GPU]
 
 
 # A case, what grows tenfold, and the larger case.

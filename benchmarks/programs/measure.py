@@ -50,7 +50,7 @@ class Growth:
 def measure(case: Case, workers: Mapping[str, Worker], times_first_calls: bool) -> Result:
     answers = {name: worker.ask("prepare", case) for name, worker in workers.items()}
     prepared = {name: answer for name, answer in answers.items() if answer}
-    _check(case, prepared)
+    check(case, prepared)
     turns = dict(zip(prepared, _take_turns([workers[name] for name in prepared]), strict=True))
     if OURS_NEWEST in turns:
         turns[OURS] = min(turns[OURS], turns.pop(OURS_NEWEST), key=statistics.median)
@@ -91,7 +91,7 @@ def _take_turns(workers: list[Worker]) -> list[list[float]]:
     return [list(turns) for turns in zip(*rounds, strict=True)]
 
 
-def _check(case: Case, prepared: Mapping[str, Prepared]) -> None:
+def check(case: Case, prepared: Mapping[str, Prepared]) -> None:
     for name in prepared.keys() - {XLA, TORCH}:
         pairs = list(zip(prepared[name].samples, prepared[XLA].samples, strict=True))
         for got, want in pairs[: case.compared]:

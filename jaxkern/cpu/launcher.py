@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxkern import _runtime, config, schedule
-from jaxkern.cpu import cache, compiler, handler, printer
+from jaxkern.cpu import cache, compiler, dispatch, handler, printer
 from jaxkern.cpu.target import TARGET
 from jaxkern.errors import NotARow, UnsupportedHere
 from jaxkern.frontend.expand import graph_of
@@ -53,6 +53,15 @@ def _custom_call(name: str) -> Primitive:
     return primitive
 
 
+def _run(call: Call, graph: Graph, key: str, shape: Shape, axes: Shape, *args: Any) -> Any:
+    key, operands = (
+        dispatch.with_ballast(key, args) if dispatch.is_long(call, graph) else (key, args)
+    )
+    return _custom_call(call.program.name).bind(
+        *operands, call=call, key=key, shape=shape, axes=axes
+    )
+
+
 def launch(call: Call, operands: Sequence[Any]) -> Launch:
     handler.require()
     graph = graph_of(call, "cpu")
@@ -65,8 +74,7 @@ def launch(call: Call, operands: Sequence[Any]) -> Launch:
     except UnsupportedHere:
         # Only the general form of a built-in is prebuilt.
         key = cache.load(source := source_of(call))
-    primitive = _custom_call(call.program.name)
-    run = functools.partial(primitive.bind, call=call, key=key, shape=call.shape, axes=call.axes)
+    run = functools.partial(_run, call, graph, key, call.shape, call.axes)
     return Launch(run, f"C++ on CPU ({compiler.target()})", lambda: source)
 
 
@@ -76,8 +84,7 @@ def _launch_items(call: Call, graph: Graph, operands: Sequence[Any]) -> Launch:
     tables, strides = [x.attr.values for x in domain.tables], sum(domain.strides, ())
 
     def run(*args: jax.Array) -> Sequence[jax.Array]:
-        primitive = _custom_call(call.program.name)
-        return primitive.bind(*args, *tables, call=call, key=key, shape=domain.shape, axes=strides)
+        return _run(call, graph, key, domain.shape, strides, *args, *tables)
 
     return Launch(run, f"C++ on CPU ({compiler.target()})", lambda: source)
 

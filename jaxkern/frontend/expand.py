@@ -12,6 +12,7 @@ from jaxkern.frontend.elements import from_parts, lane_dtype, part_count, parts
 from jaxkern.frontend.program import Call, Flags, Program, per_program
 from jaxkern.frontend.registry import AlongRow
 from jaxkern.frontend.scope import Scope, too_long
+from jaxkern.frontend.staging import Staging
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.ir.attributes import Part
 from jaxkern.ir.builder import MAX_OPERATIONS, Builder, TooLarge
@@ -43,10 +44,10 @@ def graph_of(call: Call, platform: str) -> Graph:
 @per_program
 def _graph_of(program: Program, row_length: int | None, summed: Flags, platform: str) -> Graph:
     with program.settings():
-        block = steps.flatten(program.jaxpr)
+        block = steps.flatten(program.jaxpr, rounds=program.origin.rounds_every_step)
         steps.check(block)
         accumulators.share(block)
-        halves.mark_rounding(block, program.origin.rounds_every_cast)
+        halves.mark_rounding(block)
         flags = (*program.row_inputs, *program.row_outputs)
         ports = zip((*block.inputs, *block.outputs), flags, strict=True)
         along = axes.erase_row(block, [x for x, is_row in ports if is_row]) if any(flags) else set()
@@ -183,11 +184,14 @@ class _Expansion:
                 values[var] = rows.erased(scope, var, scope.constant(var.value, var.dtype))
             return values[var]
 
-        for step in block.steps:
+        staging = Staging(scope, block, values)
+        for i, step in enumerate(block.steps):
             try:
+                staging.before(i, step)
                 results = self._step(scope, step, list(map(read, step.inputs)))
                 for var, x in zip(step.outputs, results, strict=True):
                     values[var] = _finished(scope, var, x, var in block.reread)
+                staging.after(step)
             except Unsupported as error:
                 error.line = error.line or step.line()
                 raise

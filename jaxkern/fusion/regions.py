@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 
 from jaxkern.frontend.steps import Step, Var
 from jaxkern.fusion.flow import SHORT, TINY, Flow
-from jaxkern.fusion.threads import Thread, is_control
+from jaxkern.fusion.threads import Thread
 
 # A kernel's compile time grows faster than its length.
 _MOST_STEPS = 1000
@@ -125,6 +125,8 @@ class Regions:
         """A sum is best taken inside an item, unless that would read memory across its grain."""
         threads = self._flow.threads[step]
         summed, kept = ([x for x in threads if x.is_summed == flag] for flag in (True, False))
+        if step in self._flow.remade:
+            return kept
         if not summed or math.prod(x.size for x in kept) < TINY or step.name == "scatter-add":
             return threads
         k = max(range(len(step.inputs)), key=lambda k: step.inputs[k].size)
@@ -160,7 +162,8 @@ class Regions:
         self, step: Step, new: Region, found: dict[Region, Pairs | None]
     ) -> dict[Region, Pairs]:
         """The regions that a step joins."""
-        wanted = sorted(found, key=lambda x: (-x.work, -x.depth))
+        free = (x for x in found if self._flow.apart.isdisjoint((step, x.steps[0])))
+        wanted = sorted(free, key=lambda x: (-x.work, -x.depth))
         joined: dict[Region, Pairs] = {}
         for region in wanted:
             if (pairs := found[region]) is not None and _is_good(new, {**joined, region: pairs}):
@@ -189,7 +192,7 @@ class Regions:
         has_arrays = region.work != region.items or any(
             x.name in ("dot_general", "gather") for x in region.steps
         )
-        has_rows = region.work > SHORT * region.items and not any(map(is_control, region.steps))
+        has_rows = region.work > SHORT * region.items and not _has_loop(region)
         while has_arrays and not has_rows and len(batch) > 1 and batch[-1].size <= TINY:
             if math.prod(x.size for x in batch[:-1]) < SHORT:
                 break
@@ -221,4 +224,4 @@ def _is_good(new: Region, joined: dict[Region, Pairs]) -> bool:
 
 
 def _has_loop(region: Region) -> bool:
-    return any(map(is_control, region.steps))
+    return any(x.is_control for x in region.steps)

@@ -35,6 +35,15 @@ python312() {
   echo "$CI_WORK/python312/bin/python"
 }
 
+# cubins VENV: compiles for GPUs with that environment's JAX, and ptxas from NVIDIA's wheel.
+cubins() {
+  local folder=$CI_WORK/cuda-$$ version
+  version=$("$1/bin/python" -c 'import jax; print(jax.__version__)')
+  "$1/bin/pip" install -q --target "$folder" "jax-cuda13-plugin==$version" nvidia-cuda-nvcc
+  JAXKERN_TEST_CUDA_PLUGIN=$folder sample "$1" 1/1 tests/cubin_test.py
+  rm -rf "$folder"
+}
+
 system() {
   local cross=g++-aarch64-linux-gnu
   if [[ $(uname -m) == aarch64 ]]; then cross=g++-x86-64-linux-gnu; fi
@@ -44,11 +53,6 @@ system() {
 }
 
 readme() {
-  if command -v ptxas || [[ -x /usr/local/cuda/bin/ptxas ]]; then
-    export JAXKERN_TEST_CUDA_PLUGIN=$CI_WORK/cuda
-    python3 -m pip install -q --no-deps --target "$JAXKERN_TEST_CUDA_PLUGIN" \
-      jax-cuda13-plugin==0.10.2 jax-cuda13-pjrt==0.10.2
-  fi
   python3 -m venv .venv && .venv/bin/pip install ".[test]" && .venv/bin/pytest -n auto
 }
 
@@ -56,6 +60,11 @@ readme() {
 exhaustive() {
   sample "$VENV" 1/1 -n auto -m 'slow and not exhaustive'
   sample "$VENV" 1/9 -n auto -m exhaustive
+}
+
+gpu() {
+  JAXKERN_TEST_INTERPRET=1 sample "$VENV" 1/6 -m 'not exhaustive'
+  cubins "$VENV"
 }
 
 libraries() {
@@ -97,6 +106,7 @@ wheel() {
 on_this_jax() {
   (cd "$1" && bin/python -m jaxkern)
   "$1/bin/python" tools/prebuild.py --check
+  cubins "$1"
   sample "$@"
 }
 

@@ -26,8 +26,8 @@ def backend(name: str) -> AbstractContextManager[None]:
 
     Args:
       name: `"auto"` for C++ on CPU and Pallas on GPU, else plain XLA; `"native"` for the same with
-        an error in place of a fallback; `"xla"` for plain XLA; `"interpret"` for the Pallas
-        kernel, interpreted.
+        an error in place of a fallback; `"xla"` for plain XLA; `"interpret"` for the GPU's
+        code, interpreted.
     """
     return _backend(_checked(name, "The name given to backend()"))
 

@@ -84,10 +84,7 @@ class BinaryTest(harness.TestCase):
         x, y = operands(self.rng, jnp.dtype(dtype))
         self.check_values(name, x, y, getattr(jk, name)(x, y))
 
-    @parameterized.parameters(
-        *((dtype, "native") for dtype in op_table.ALL),
-        *((dtype, "interpret") for dtype in ("uint8", "int32", "bfloat16", "float32", "complex64")),
-    )
+    @parameterized.product(dtype=op_table.ALL, backend=harness.BACKENDS)
     def test_values_in_one_kernel(self, dtype, backend):
         self.use(backend)
         names = [op.name for op in op_table.BINARY if dtype in op.dtypes]

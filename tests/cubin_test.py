@@ -290,6 +290,11 @@ class CubinTest(parameterized.TestCase):
         wide = self.instructions(name, r"^(ld|st)\.global\.(v4\..32|v2\..64)")
         self.assertEqual({x[:2] for x in wide}, {"ld", "st"})
 
+    def test_warps_meet_in_shared_memory_between_barriers(self):
+        (kernel,) = self.kernels("softmax")
+        order = re.findall(r"\b(st\.shared|ld\.shared|bar\.sync)", kernel.ptx)
+        self.assertEqual(order[-8:], ["st.shared", "bar.sync", "ld.shared", "bar.sync"] * 2)
+
     def test_a_row_that_fits_is_loaded_once(self):
         # Each of 128 threads has two vectors of the 1,000 elements.
         self.assertEqual(self.instructions("softmax", r"^ld\.global").total(), 2)

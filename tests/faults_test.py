@@ -320,7 +320,7 @@ class ValuesTest(Checks):
             pairs = jnp.sum(x[:, None] * x[None, :] ** 2, 1)
             return jnp.cumsum(x), x[::-1], jnp.roll(x, 1), pairs, jnp.prod(x / 2)
 
-        for shape in [(19, 70), (5, 4)][backend == "interpret" :]:
+        for shape in [(19, 70), (5, 4)]:
             self.assertAsJax(R, function, x := self.normal(shape, np.float64))
         self.assertClose(R(function)(x.T, axis=0)[0], np.cumsum(x.T, 0), scale=8)
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import re
 import warnings
 from unittest import mock
@@ -17,6 +18,8 @@ import jaxkern as jk
 # Neither may fall back, so plain XLA cannot pass for a kernel.
 BACKENDS = ("native", "interpret")
 ALL_BACKENDS = (*BACKENDS, "xla")
+# With this set, the tests of "native" run the GPU's code in the interpreter instead.
+INTERPRETS = os.getenv("JAXKERN_TEST_INTERPRET") == "1"
 
 
 class TestCase(parameterized.TestCase):
@@ -36,7 +39,9 @@ class TestCase(parameterized.TestCase):
         self.rng = np.random.default_rng(0)
 
     def use(self, backend):
-        self.enterContext(jk.backend(backend))
+        self.enterContext(
+            jk.backend("interpret" if INTERPRETS and backend == "native" else backend)
+        )
 
     def normal(self, shape, dtype=np.float32):
         values = self.rng.normal(size=shape)
@@ -217,7 +222,7 @@ def sweep(cases, quick):
 def cpu_only(test):
     @functools.wraps(test)
     def checked(self, *args, **kwargs):
-        if jax.default_backend() != "cpu":
+        if jax.default_backend() != "cpu" or INTERPRETS:
             self.skipTest("tests the CPU back end")
         test(self, *args, **kwargs)
 

@@ -71,14 +71,8 @@ SLOW = ("associative", "totals", "records")
 
 class Checks(harness.TestCase):
     def assertAlike(self, ours, theirs, *args, eps=512):
-        """Their results, and but for the interpreter, whose compile is slow, their gradients."""
-
-        def run(function):
-            if self.backend == "interpret":
-                return jax.jit(function)(*args)
-            return harness.with_gradients(function, args)
-
-        got, want = run(ours), run(theirs)
+        """Their results and their gradients."""
+        got, want = (harness.with_gradients(function, args) for function in (ours, theirs))
         self.assertEqual(*(jax.tree.map(jax.typeof, x) for x in (got, want)))
         self.assertClose(got, want, eps, harness.typical(want))
 
@@ -105,8 +99,7 @@ class PairwiseTest(Checks):
 
     @harness.sweep(harness.product(name=PAIRWISE), quick=lambda name: name == "neighbours")
     def test_interpreted(self, name):
-        self.backend = "interpret"
-        self.use(self.backend)
+        self.use("interpret")
         self.assertAlike(*self.mapped(name), *self.clouds(*CLOUDS[0]))
 
     def test_second_derivatives_of_a_batch_of_clouds(self):
@@ -189,14 +182,9 @@ class RowsTest(Checks):
 
         self.assertAlike(functools.partial(jk.rowwise(function), axis=axis), plain, x)
 
-    # An associative scan is only slices and pads, but so many that the interpreter takes minutes.
-    @harness.sweep(
-        harness.product(name=[name for name in ALONG_A_ROW if name != "associative"]),
-        quick=lambda name: name == "rotary",
-    )
+    @harness.sweep(harness.product(name=ALONG_A_ROW), quick=lambda name: name == "rotary")
     def test_interpreted(self, name):
-        self.backend = "interpret"
-        self.use(self.backend)
+        self.use("interpret")
         function = ALONG_A_ROW[name]
         self.assertAlike(jk.rowwise(function), jax.vmap(function), self.normal((5, 140), F64))
 

@@ -34,9 +34,7 @@ class ProgramsTest(harness.TestCase):
         want = program.in_plain_jax()
         # Terms of about 1 cancel, and larger ones in a derivative that is large.
         scale = jax.tree.map(lambda size: max(size, 1), harness.typical(want))
-        # The interpreter takes several times as long to compile.
-        is_interpreted = seed < {"value": 3, "grad": 1}.get(derivative, 0)
-        for backend in harness.BACKENDS if is_interpreted else ["native"]:
+        for backend in harness.BACKENDS:
             with self.subTest(backend), jk.backend(backend):
                 try:
                     self.assertClose(program.as_kernel(), want, eps=EPS, scale=scale)

@@ -30,7 +30,7 @@ LAYOUTS = [
     ((6, 7, 20), (1, 2)),
     ((6, 18, 5), (0, -1)),
 ]
-LAYOUTS_OF = {"native": LAYOUTS, "interpret": [LAYOUTS[i] for i in (0, 1, 4, 6, 7, 12)]}
+
 OTHER_DTYPES = ["float16", "bfloat16", "float64"]
 
 
@@ -73,12 +73,8 @@ class RowsTest(harness.TestCase):
             self.assertClose(gradients, want, eps, scale=gradient_terms(want, axis, own))
 
     @harness.sweep(
-        [
-            case
-            for backend, layouts in LAYOUTS_OF.items()
-            for case in harness.product(name=OPS, layout=layouts, backend=[backend])
-        ],
-        quick=lambda name, layout, backend: takes_turn(name, layout, LAYOUTS_OF[backend]),
+        harness.product(name=OPS, layout=LAYOUTS, backend=harness.BACKENDS),
+        quick=lambda name, layout, backend: takes_turn(name, layout, LAYOUTS),
     )
     def test_layouts(self, name, layout, backend):
         self.use(backend)

@@ -95,10 +95,9 @@ def folds(x, i):
 
 class ArraysTest(Checks):
     def check(self, function):
-        for shape in SHAPES if self.backend == "native" else SHAPES[-1:]:
-            # Under the interpreter each access has a bounds check, which is slow to compile.
+        for shape in SHAPES:
             args = self.normal((19, *shape), F64), np.arange(-4, 15)
-            self.assertAsJax(function, *args, gradients=self.backend == "native")
+            self.assertAsJax(function, *args)
 
     def test_moving_entries(self):
         self.check(moves)

@@ -91,6 +91,12 @@ class PlanTest(harness.TestCase):
         shapes = re.findall(r"tensor<((?:\d+x)+)", text)
         self.assertLess(max(np.prod(list(map(int, x.split("x")[:-1]))) for x in shapes), 4 * n)
 
+    def test_one_long_item_has_scratch_for_one_thread(self):
+        reverse = jk.vmap(lambda x: jnp.cumsum(jnp.cumsum(x)[::-1])[::3])
+        sizes = re.findall(r"global float32\[(\d+)\]", reverse.explain(array(1, 30_000)))
+        self.assertGreater(len(sizes), 2)
+        self.assertLessEqual(max(map(int, sizes)), 30_000)
+
     def test_many_items_add_to_a_short_table_in_place(self):
         gradient = jax.grad(lambda table, i: jk.vmap(lambda i: table[i] ** 2)(i).sum())
         positions = jax.ShapeDtypeStruct((2**22,), np.int32)

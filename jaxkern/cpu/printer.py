@@ -94,10 +94,9 @@ class _Items(Printer):
             for x in self.kernel.arguments
         )
         opening = "static void run(const jk_items* given) {"
+        first = f"const Items<Mask, {len(self.numbers)}> items(*given);"
         lines = [
-            *self.unit(
-                "items.h", opening, f"const Items<Mask, {len(self.numbers)}> items(*given);"
-            ),
+            *self.unit("items.h", opening, first),
             f"static const jk_item_port kItemPorts[] = {{{', '.join(ports)}}};",
             *self.description(self._together, 0, "0, nullptr, nullptr, kItemPorts, run"),
         ]

@@ -120,9 +120,8 @@ class Bytecode:
             case "llvm.getelementptr":
                 size = self._constant(_bits(attributes["elem_type"].value) // 8)
                 step = self._operation("arith.muli", [args[1], size])
-                return [
-                    _Pointer(args[0].memory, self._operation("arith.addi", [args[0].offset, step]))
-                ]
+                offset = self._operation("arith.addi", [args[0].offset, step])
+                return [_Pointer(args[0].memory, offset)]
             case "llvm.load" | "llvm.store" | "llvm.atomicrmw":
                 return self._access(op, args)
             case "llvm.mlir.undef":
@@ -130,9 +129,8 @@ class Bytecode:
             case "llvm.extractelement":
                 return [args[0][self.registers[args[1]]]]
             case "llvm.insertelement":
-                return [
-                    [args[1] if i == self.registers[args[2]] else x for i, x in enumerate(args[0])]
-                ]
+                vector, position = args[0], self.registers[args[2]]
+                return [[*vector[:position], args[1], *vector[position + 1 :]]]
             case "llvm.call":
                 name = attributes["callee"].value
                 if len(blocks := self._functions[name].regions[0].blocks):
@@ -158,10 +156,8 @@ class Bytecode:
         pointer, *values = args[::-1] if name == "store" else args
         kind = op.operands[0].type if name == "store" else op.result.type
         is_vector = isinstance(kind, ir.VectorType)
-        size, count = (
-            _bits(kind.element_type if is_vector else kind) // 8,
-            kind.shape[0] if is_vector else 1,
-        )
+        element, count = (kind.element_type, kind.shape[0]) if is_vector else (kind, 1)
+        size = _bits(element) // 8
         registers = self._new(count)
         if values:
             self._assign(registers, values[0] if is_vector else values)

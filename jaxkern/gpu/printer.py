@@ -140,20 +140,13 @@ class _Printer:
         return pointer, math.gcd(known, offset.divisor * dtype.itemsize)
 
     def _load(self, buffer: Buffer, offset: Offset, like: Sequence[Value]) -> list[ir.Value]:
-        (pointer, alignment), dtype, count = (
-            self._address(buffer, offset),
-            _stored(buffer),
-            len(like),
-        )
+        pointer, alignment = self._address(buffer, offset)
+        dtype, count = _stored(buffer), len(like)
         kind = ir.VectorType.get([count], type_of(dtype)) if count > 1 else type_of(dtype)
-        loaded = llvm.load(
-            kind, pointer, alignment=alignment, invariant=buffer.use is Use.READ or None
-        )
-        entries = (
-            [loaded]
-            if count == 1
-            else [llvm.extractelement(loaded, constant(i, I32)) for i in range(count)]
-        )
+        is_constant = buffer.use is Use.READ
+        entries = [llvm.load(kind, pointer, alignment=alignment, invariant=is_constant or None)]
+        if count > 1:
+            entries = [llvm.extractelement(entries[0], constant(i, I32)) for i in range(count)]
         if buffer.dtype == BOOL:
             return [apply(Op.NE, U8, x, constant(0, U8)) for x in entries]
         return [convert(x, dtype, like[0].dtype) for x in entries]
@@ -161,9 +154,8 @@ class _Printer:
     def _store(self, x: loops.Store) -> None:
         values, dtype = self.values(x.values), _stored(x.buffer)
         if x.adds:
-            values = [
-                apply(Op.ADD, x.values[0].dtype, *self._load(x.buffer, x.offset, x.values), *values)
-            ]
+            (old,) = self._load(x.buffer, x.offset, x.values)
+            values = [apply(Op.ADD, x.values[0].dtype, old, values[0])]
         stored, *others = entries = [convert(y, x.values[0].dtype, dtype) for y in values]
         if others:
             stored = llvm.mlir_undef(ir.VectorType.get([len(entries)], type_of(dtype)))
@@ -175,10 +167,8 @@ class _Printer:
     def _sum(self, x: loops.Sum) -> None:
         """Relaxed: nothing reads the sum until the kernel has ended."""
         pointer, _ = self._address(x.buffer, x.offset)
-        term, relaxed = (
-            convert(self.value(x.value), x.value.dtype, x.buffer.real),
-            llvm.AtomicOrdering.monotonic,
-        )
+        term = convert(self.value(x.value), x.value.dtype, x.buffer.real)
+        relaxed = llvm.AtomicOrdering.monotonic
         llvm.atomicrmw(llvm.AtomicBinOp.fadd, pointer, term, relaxed, syncscope="device")
 
     @contextlib.contextmanager
@@ -246,12 +236,8 @@ def _exchanged(x: ir.Value, dtype: np.dtype, distance: int) -> ir.Value:
     word = BOOL if dtype == BOOL else np.dtype(f"u{dtype.itemsize}")
 
     def shuffled(bits: ir.Value) -> ir.Value:
-        args = [
-            constant(-1, I32),
-            convert(bits, word, U32),
-            constant(distance, I32),
-            constant(WARP - 1, I32),
-        ]
+        everyone, apart, last = (constant(n, I32) for n in (-1, distance, WARP - 1))
+        args = [everyone, convert(bits, word, U32), apart, last]
         moved = llvm.call_intrinsic(type_of(U32), "llvm.nvvm.shfl.sync.bfly.i32", args, [], [])
         return convert(moved, U32, word)
 

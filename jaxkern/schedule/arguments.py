@@ -33,7 +33,7 @@ class Arguments:
                 self.buffers[output.array].use = Use.UPDATE
             else:
                 self.buffers[output.array] = _written(output, tiling.partials(output))
-        count = tiling.blocks * tiling.threads
+        count = tiling.blocks * tiling.active
         self.scratch = {x: _buffer(x.dtype, x.size * count, Use.WRITE) for x in tiling.spilled}
 
     def in_order(self) -> list[Buffer]:

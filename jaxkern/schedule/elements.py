@@ -64,7 +64,7 @@ class Element(Statements):
         return View(buffer, strides, start * buffer.parts + part)
 
     def allocate(self, storage: Storage) -> View:
-        positions, threads = self._positions, self._positions.tiling.threads
+        positions, threads = self._positions, self._positions.tiling.active
         if buffer := self._arguments.scratch.get(storage):
             start = Offset(((positions.block, storage.size * threads), (positions.thread, 1)))
             return View(buffer, tuple(n * threads for n in row_major(storage.shape)), start)

@@ -58,11 +58,8 @@ def assign_threads(tiling: Tiling, target: ThreadTarget) -> Stage:
 class _Thread:
     def __init__(self, positions: Positions, arguments: Arguments, target: ThreadTarget) -> None:
         self._start, self._arguments, self._target = positions, arguments, target
-        self._code, self._tiling, self._task = (
-            positions.code,
-            positions.tiling,
-            positions.tiling.task,
-        )
+        self._code, self._tiling = positions.code, positions.tiling
+        self._task = self._tiling.task
         self._all = range(len(self._tiling.groups))
         self._rows = tuple(self._tiling.rows)
         self._batch = [g for g in self._all if g not in self._rows]
@@ -209,9 +206,8 @@ class _Thread:
                 code.where(at.real(fold.groups, x), elements[x].values([fold.node])[0], neutral)
                 for x in at.slots(fold.groups, fold.slot)
             ]
-            shares[fold] = folds.combined(
-                code, fold.op, [start, folds.combined(code, fold.op, terms)]
-            )
+            share = folds.combined(code, fold.op, terms)
+            shares[fold] = code.op(fold.op, share.dtype, start, share)
         return shares
 
     def _identities(self, wanted: Sequence[_Fold]) -> list[Value]:

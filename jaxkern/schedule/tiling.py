@@ -89,8 +89,14 @@ class Tiling:
         return [g for g, x in enumerate(self.groups) if x.in_row]
 
     @property
+    def active(self) -> int:
+        """The threads of a block that compute, and so need scratch."""
+        is_full = self.task.is_cooperative
+        return self.threads if is_full else min(self.threads, math.prod(self.task.shape))
+
+    @property
     def scratch_bytes(self) -> int:
-        return self.blocks * self.threads * sum(x.size * x.dtype.itemsize for x in self.spilled)
+        return self.blocks * self.active * sum(x.size * x.dtype.itemsize for x in self.spilled)
 
     def folded(self, output: Output) -> list[int]:
         return [g for g, x in enumerate(self.groups) if set(x.axes) & set(output.folded)]
@@ -215,11 +221,8 @@ class _Cutter:
         """Whole rows in registers, so that each element is loaded once."""
         task, tiling, target = self._task, self._tiling, self._target
         rows = [self._groups[g] for g in tiling.rows]
-        held = [
-            x
-            for x, (y, _) in task.sources.items()
-            if any(y.layout.domain[d] != 1 for d in task.row)
-        ]
+        domains = {x: array.layout.domain for x, (array, _) in task.sources.items()}
+        held = [x for x, shape in domains.items() if any(shape[d] != 1 for d in task.row)]
         held += [x for y in task.outputs if y.folded and not y.per_row for x in y.nodes]
         size = sum(max(x.dtype.itemsize, 4) for x in held if not x.shape)
         most = min(self._most, max(target.held_bytes // max(size, 1), self._last.vector))
@@ -241,9 +244,8 @@ class _Cutter:
         self._hold(reversed(batch))
         self._step_sums()
         # Only one group has steps, so a sum over another may be left with too many partials.
-        sizes = (
-            tiling.partials(x) * math.prod(x.array.layout.shape) for x in task.outputs if x.folded
-        )
+        summed = (x for x in task.outputs if x.folded)
+        sizes = (tiling.partials(x) * math.prod(x.array.layout.shape) for x in summed)
         allowed = max(2 * math.prod(task.shape) // target.least_depth, target.few_partials)
         return tiling if max(sizes, default=0) <= allowed else None
 

@@ -1,0 +1,316 @@
+"""Compares each rule with plain JAX in float64, in programs that use its primitive's result again.
+
+`differential_test.py` runs a seeded share of the trials. This runs them for as long as it is given:
+
+    python tests/differential.py --minutes 20 [--seed 1] [--rules 'scatter|gather']
+"""
+
+import argparse
+import collections
+import dataclasses
+import itertools
+import math
+import random
+import re
+import sys
+import time
+import traceback
+
+import forcing
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+from rule_cases import CASES, PRIMITIVES
+
+import jaxkern as jk
+from jaxkern.frontend import accumulators, arrays, carries, expand, folding, jaxprs, registry, rows, scope
+from jaxkern.frontend.rules import linalg, sorting
+from jaxkern.fusion import flow
+from jaxkern.primitive import entries, sampling, tape
+
+# The lengths of an axis, and the counts of entries, at which something is done in another way.
+THRESHOLDS = {
+    *expand.SMALL_SIZES,
+    *(size for size, _ in scope._WORTH_STORING[:-1]),
+    *(scope._STEP_ENTRIES, scope.NEIGHBOURS, arrays.SELECTED_ENTRIES, rows.MAX_PICKS),
+    *(folding.SUM_BLOCK, 2 * folding.SUM_BLOCK, folding.SUM_BLOCK**2, folding._WAYS**2),
+    *(accumulators._LONG, carries._WRITTEN_ENTRIES, tape._SHORTEST_SPLIT, tape._LONGEST_BLOCK),
+    *(sorting._UNROLLED, sorting.MAX_KEPT, sorting.MAX_SORTED, linalg.MAX_ORDER),
+    *(entries._MOST_ENTRIES, entries._MOST_FEATURES, entries._FEW_ITEMS),
+    *(entries._LONG_AXIS, entries._LONG_ROW, sampling._LONG_AXIS),
+    *(flow.SHORT, flow.TINY, flow.LEAST_FORMULA),
+}
+_LENGTHS = sorted({n + k for n in THRESHOLDS for k in (-1, 0, 1)})
+_SIDES = {math.isqrt(n) + k for n in THRESHOLDS for k in (0, 1)} | set(_LENGTHS)
+SHAPES = [
+    *((n,) for n in _LENGTHS),
+    *((n, n) for n in sorted(_SIDES) if 3 <= n <= max(entries._MOST_FEATURES, flow.SHORT) + 1),
+]
+DERIVATIVES = ("value", "jvp", "grad")
+# About 1e-9 of an array's size. Sums change their order, and XLA's special functions are no closer.
+ROUNDINGS = 2**22
+# The documented causes for which backend("native") may refuse a trial.
+LIMITS = re.compile(
+    "[0-9] operations|MiB of scratch|is the most|larger than|XLA is faster|has a custom_vmap rule"
+)
+# Optimising XLA's part would take longer than running it.
+_QUICKLY = {"xla_backend_optimization_level": 0}
+
+
+def _fitted(r, x):
+    """`r` if it broadcasts with `x`, and otherwise its total."""
+    return r if r.shape in (x.shape, x.shape[1:]) else r.sum()
+
+
+def _gathered(r, x, i):
+    taken = jnp.take(r, i, 0, mode="clip") if r.ndim else r
+    return taken * x if taken.shape == x.shape else taken
+
+
+# What an item does with a result `r`, given the operand and the ids that it came from.
+USES = {
+    "alone": lambda r, x, i: r,
+    "gathered": _gathered,
+    "reduced": lambda r, x, i: (r * r).sum(0 if r.ndim else None),
+    "centred": lambda r, x, i: r - r.mean(),
+    "reversed": lambda r, x, i: jnp.flip(r) + 2 * r if r.ndim < 2 else r.T[::-1],
+    "combined": lambda r, x, i: _fitted(r, x) * x,
+    "picked": lambda r, x, i: x * (r[i[0] % len(r)].sum() if r.ndim else r),
+}
+# Each use, and whether the primitive is given one array twice.
+PARTS = list(itertools.product(USES, (False, True)))
+
+
+def rules():
+    """The name of each rule that the installed JAX can reach, and whether it is for complex."""
+    found = sorted((name, kind is registry.Numbers.COMPLEX) for name, kind in registry._RULES)
+    return [
+        (name, is_complex)
+        for name, is_complex in found
+        if name in PRIMITIVES and not (is_complex and name in CASES and not CASES[name].has_complex)
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """One function of a rule's case, in one setting.
+
+    Attributes:
+      shares: all items have one `y`, so its gradient is a sum.
+    """
+
+    name: str
+    is_complex: bool
+    function: int
+    shape: tuple[int, ...]
+    form: str
+    derivative: str
+    shares: bool = False
+
+    @property
+    def entry(self):
+        return forcing.FORMS[self.form].entry
+
+    def operands(self):
+        """There are as many items as an axis is long, unless that would take too much memory."""
+        rng, n = np.random.default_rng(0), self.shape[0]
+        items = n if math.prod(self.shape) * n <= 2**18 else 5
+        x, y, u, v = rng.uniform(-0.9, 0.9, (4, items, *self.shape))
+        x, y = (x + 1j * u, y + 1j * v) if self.is_complex else (x, y)
+        i = rng.integers(0, n, (items, n), np.int32)
+        p = rng.permuted(np.tile(np.arange(n, dtype=np.int32), (items, 1)), axis=1)
+        if self.entry == "fuse":
+            return x[0], y[0], i[0], p[0]
+        return x, y[0] if self.shares else y, i, p
+
+    def item(self, parts):
+        case = CASES[self.name]
+
+        def function(x, y, i, p):
+            given, other, found = case.prepare(x), case.prepare(y), {}
+            for twice in {twice for _, twice in parts}:
+                results = case.functions[self.function](given, given if twice else other, i, p)
+                for k, r in enumerate(jax.tree.leaves(results)):
+                    r = r if r.dtype.kind in "fc" else r.astype(np.float64)
+                    for use in (use for use, flag in parts if flag == twice):
+                        z = USES[use](r, x, i)
+                        is_flat = z.ndim > 1 and self.entry == "rowwise"
+                        found[f"{use} {k}{' twice' * twice}"] = z.ravel() if is_flat else z
+            return found
+
+        return function
+
+    def jaxpr(self):
+        """That of one item, with no use of the results."""
+        operands = dataclasses.replace(self, form="fuse").operands()
+        return jax.make_jaxpr(self.item(PARTS[:1]))(*operands)
+
+    def program(self, parts, is_ours):
+        """A function of the operands and the weights of a derivative."""
+        item, axes = self.item(parts), (0, None if self.shares else 0, 0, 0)
+        if self.entry.startswith("fuse"):
+            mapped = item if self.entry == "fuse" else jax.vmap(item, axes)
+            mapped = jk.fuse(mapped) if is_ours else mapped
+        elif is_ours:
+            mapped = jk.vmap(item, axes) if self.entry == "vmap" else jk.rowwise(item)
+        else:
+            mapped = jax.vmap(item, axes)
+
+        def function(x, y, i, p, weights):
+            def of_floats(x, y):
+                return mapped(x, y, i, p)
+
+            if self.derivative == "jvp":
+                return jax.jvp(of_floats, (x, y), weights)
+            if self.derivative == "grad":
+                return jax.vjp(of_floats, x, y)[1](weights)
+            return of_floats(x, y)
+
+        return jax.jit(function)
+
+    def arguments(self, parts):
+        operands, rng = self.operands(), np.random.default_rng(1)
+        like = {"value": (), "jvp": operands[:2]}.get(self.derivative)
+        if like is None:
+            value = dataclasses.replace(self, derivative="value")
+            with jk.backend("xla"):
+                like = value.program(parts, is_ours=False).eval_shape(*operands, ())
+        return *operands, jax.tree.map(lambda x: rng.normal(size=x.shape).astype(x.dtype), like)
+
+
+def trials(name, is_complex, function, seed):
+    """Every setting of one function, in a seeded order that goes through the forms in turn."""
+    rng = random.Random(f"{name} {is_complex} {function} {seed}")
+
+    def of_form(form):
+        is_row = forcing.FORMS[form].entry == "rowwise"
+        shapes = [x for x in SHAPES if x[0] <= CASES[name].longest and not (is_row and x[1:])]
+        settings = list(itertools.product(shapes, DERIVATIVES, (False, True)))
+        rng.shuffle(settings)
+        for shape, derivative, shares in itertools.cycle(settings):
+            yield Trial(name, is_complex, function, shape, form, derivative, shares)
+
+    forms = rng.sample(list(forcing.FORMS), len(forcing.FORMS))
+    return itertools.chain.from_iterable(zip(*map(of_form, forms), strict=True))
+
+
+def _lowered(trial, parts, arguments, compiles):
+    """None if the form is refused."""
+    form = forcing.FORMS[trial.form]
+    with forcing.forced(form, compiles) as record:
+        try:
+            lowered = trial.program(parts, is_ours=True).lower(*arguments)
+        except NotImplementedError as error:
+            if LIMITS.search(str(error)):
+                return None
+            raise
+    ran = record.ran()
+    assert ran or form.may_refuse, f"{form} did not run, and gave no cause"
+    return lowered if ran else None
+
+
+def launched(trial):
+    """The calls that the trial makes with no use of the results."""
+    with forcing.forced(forcing.FORMS[trial.form], compiles=False) as record:
+        trial.program(PARTS[:1], is_ours=True).lower(*trial.arguments(PARTS[:1]))
+    return record.calls
+
+
+def _has_derivative(trial):
+    try:
+        with jk.backend("xla"):
+            trial.program(PARTS[:1], is_ours=False).trace(*trial.arguments(PARTS[:1]))
+    except (NotImplementedError, ValueError, TypeError):
+        return False
+    return True
+
+
+def _reads_both(trial):
+    """Unless the function reads `y`, one array twice gives the same program."""
+    jaxpr = trial.jaxpr()
+    return jaxprs.prune(jaxpr, [True] * len(jaxpr.out_avals))[1][1]
+
+
+def run(test, trial):
+    """Compares the parts that the form takes, and gives how many that is.
+
+    They share a kernel, as compiling takes most of the time. One part that the form refuses would
+    hide the others, so each is first tried alone, as far as its graph.
+    """
+    if not _has_derivative(trial):
+        trial = dataclasses.replace(trial, derivative="value")
+    parts = PARTS if _reads_both(trial) else [x for x in PARTS if not x[1]]
+    form = forcing.FORMS[trial.form]
+    if form.may_refuse and form.lanes:
+        parts = [x for x in parts if _lowered(trial, [x], trial.arguments([x]), compiles=False)]
+    return _compare(test, trial, parts) if parts else 0
+
+
+def _compare(test, trial, parts):
+    arguments, half = trial.arguments(parts), len(parts) // 2
+    if not _lowered(trial, parts, arguments, compiles=False):
+        return sum(_compare(test, trial, x) for x in (parts[:half], parts[half:])) if half else 0
+    if not (ours := _lowered(trial, parts, arguments, compiles=True)):
+        return 0
+    got = ours.compile(_QUICKLY)(*arguments)
+    with jk.backend("xla"):
+        want = trial.program(parts, is_ours=False).lower(*arguments).compile(_QUICKLY)(*arguments)
+    test.assertEqual(jax.tree.structure(got), jax.tree.structure(want))
+    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
+        try:
+            test.assertTrue(np.isfinite(b).all(), "the case is outside its primitive's domain")
+            test.assertEqual(a.dtype, b.dtype)
+            test.assertClose(a, b, ROUNDINGS, max(harness.typical(b), 1))
+        except AssertionError as error:
+            raise AssertionError(f"{trial}, {jax.tree_util.keystr(path)}: {error}") from None
+    return len(parts)
+
+
+def _in_rounds(pattern, seed):
+    """Each round has every rule. Element-wise ones share their code, and take their turn less."""
+    rng, streams = random.Random(seed), []
+    for name, is_complex in (x for x in rules() if re.fullmatch(pattern, x[0])):
+        functions = range(len(CASES[name].functions))
+        each = [trials(name, is_complex, k, seed) for k in rng.sample(functions, len(functions))]
+        is_minor = is_complex or registry.named(name, is_complex).is_elementwise
+        mixed = itertools.chain.from_iterable(zip(*each, strict=True))
+        streams += [mixed] * (1 if is_minor else len(each))
+    while True:
+        yield from rng.sample(streams, len(streams))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--rules", default=".*", help="a regular expression for their names")
+    parser.add_argument("--backend", default="native", choices=harness.BACKENDS)
+    options = parser.parse_args()
+    test = harness.TestCase()
+    test.backend = options.backend
+    test.setUp()
+    counts, reached, end = collections.Counter(), set(), time.monotonic() + 60 * options.minutes
+    for stream in _in_rounds(options.rules, options.seed):
+        if time.monotonic() > end:
+            break
+        # A refusal takes little time, and the rule has another try.
+        for trial in itertools.islice(stream, 3):
+            start = time.monotonic()
+            try:
+                outcome = "agreed" if run(test, trial) else "refused"
+            except Exception:
+                outcome = "FAILED"
+                traceback.print_exc(limit=-4, file=sys.stdout)
+            counts[outcome] += 1
+            print(f"{outcome:7} {time.monotonic() - start:4.1f} s  {trial}", flush=True)
+            if outcome != "refused":
+                reached.add((trial.name, trial.is_complex))
+                break
+    print(dict(counts), f"in {len(reached)} of {len(rules())} rules")
+    test.doCleanups()
+    return bool(counts["FAILED"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

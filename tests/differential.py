@@ -79,7 +79,7 @@ USES = {
     "picked": lambda r, x, i: x * (r[i[0] % len(r)].sum() if r.ndim else r),
 }
 # Each use, and whether the primitive is given one array twice.
-PARTS = list(itertools.product(USES, (False, True)))
+PARTS = tuple(itertools.product(USES, (False, True)))
 
 
 def rules():
@@ -98,6 +98,7 @@ class Trial:
 
     Attributes:
       shares: all items have one `y`, so its gradient is a sum.
+      parts: the uses that it makes of the results.
     """
 
     name: str
@@ -107,6 +108,10 @@ class Trial:
     form: str
     derivative: str
     shares: bool = False
+    parts: tuple[tuple[str, bool], ...] = PARTS
+
+    def __str__(self):
+        return f"Trial{tuple(x for x in vars(self).values() if x is not PARTS)}"
 
     @property
     def entry(self):
@@ -189,7 +194,11 @@ def trials(name, is_complex, function, seed):
         settings = list(itertools.product(shapes, DERIVATIVES, (False, True)))
         rng.shuffle(settings)
         for shape, derivative, shares in itertools.cycle(settings):
-            yield Trial(name, is_complex, function, shape, form, derivative, shares)
+            # One use can hide another's fault by changing what the strategy chooses, or by having
+            # the result stored. Where the form is forced, only the second can happen.
+            is_alone = not forcing.FORMS[form].lanes or rng.random() < 0.25
+            parts = tuple(rng.sample(PARTS, 1)) if is_alone else PARTS
+            yield Trial(name, is_complex, function, shape, form, derivative, shares, parts)
 
     forms = rng.sample(list(forcing.FORMS), len(forcing.FORMS))
     return itertools.chain.from_iterable(zip(*map(of_form, forms), strict=True))
@@ -217,19 +226,18 @@ def launched(trial):
     return record.calls
 
 
-def _has_derivative(trial):
+def _has_derivative(trial, part):
+    """Whether JAX has one, and it is not zero whatever the weights."""
     try:
         with jk.backend("xla"):
-            trial.program(PARTS[:1], is_ours=False).trace(*trial.arguments(PARTS[:1]))
+            jaxpr = trial.program([part], is_ours=False).trace(*trial.arguments([part])).jaxpr
     except (NotImplementedError, ValueError, TypeError):
         return False
-    return True
+    return any(_read_inputs(jaxpr)[4:])
 
 
-def _reads_both(trial):
-    """Unless the function reads `y`, one array twice gives the same program."""
-    jaxpr = trial.jaxpr()
-    return jaxprs.prune(jaxpr, [True] * len(jaxpr.out_avals))[1][1]
+def _read_inputs(jaxpr):
+    return jaxprs.prune(jaxpr, [True] * len(jaxpr.out_avals))[1]
 
 
 def run(test, trial):
@@ -238,9 +246,14 @@ def run(test, trial):
     They share a kernel, as compiling takes most of the time. One part that the form refuses would
     hide the others, so each is first tried alone, as far as its graph.
     """
-    if not _has_derivative(trial):
-        trial = dataclasses.replace(trial, derivative="value")
-    parts = PARTS if _reads_both(trial) else [x for x in PARTS if not x[1]]
+    # Unless the function reads `y`, one array twice gives the same program.
+    reads_both = _read_inputs(trial.jaxpr())[1]
+    parts = list(dict.fromkeys((use, twice and reads_both) for use, twice in trial.parts))
+    if trial.derivative != "value" and not _has_derivative(trial, PARTS[0]):
+        if found := [x for x in parts if _has_derivative(trial, x)]:
+            parts = found
+        else:
+            trial = dataclasses.replace(trial, derivative="value")
     form = forcing.FORMS[trial.form]
     if form.may_refuse and form.lanes:
         parts = [x for x in parts if _lowered(trial, [x], trial.arguments([x]), compiles=False)]
@@ -248,11 +261,10 @@ def run(test, trial):
 
 
 def _compare(test, trial, parts):
-    arguments, half = trial.arguments(parts), len(parts) // 2
-    if not _lowered(trial, parts, arguments, compiles=False):
-        return sum(_compare(test, trial, x) for x in (parts[:half], parts[half:])) if half else 0
+    arguments = trial.arguments(parts)
     if not (ours := _lowered(trial, parts, arguments, compiles=True)):
-        return 0
+        fewer = random.Random(str(trial)).sample(parts, len(parts) // 3)
+        return _compare(test, trial, fewer) if fewer else 0
     got = ours.compile(_QUICKLY)(*arguments)
     with jk.backend("xla"):
         want = trial.program(parts, is_ours=False).lower(*arguments).compile(_QUICKLY)(*arguments)

@@ -1,6 +1,8 @@
 """Every rule means what JAX means, in every form. `differential.py` has the method."""
 
+import dataclasses
 import itertools
+import math
 import random
 from unittest import mock
 
@@ -11,7 +13,7 @@ from absl.testing import absltest, parameterized
 from differential import Trial
 from rule_cases import CASES
 
-from jaxkern.frontend import jaxprs, registry, steps
+from jaxkern.frontend import expand, jaxprs, registry, steps
 from jaxkern.frontend.rules import moves
 from jaxkern.primitive import entries
 
@@ -46,9 +48,9 @@ class CasesTest(harness.TestCase):
 class ForcingTest(harness.TestCase):
     @parameterized.parameters(*forcing.FORMS)
     def test_each_form_is_taken_where_the_strategy_would_not(self, form):
-        trial = Trial("mul", False, 0, (20,), form, "value")
+        trial, parts = Trial("mul", False, 0, (20,), form, "value"), [("centred", False)]
         with forcing.forced(forcing.FORMS[form], compiles=False) as record:
-            trial.program(parts := [("alone", False)], is_ours=True).lower(*trial.arguments(parts))
+            trial.program(parts, is_ours=True).lower(*trial.arguments(parts))
         self.assertTrue(record.ran())
 
     @parameterized.parameters("longest_axis", "passes")
@@ -60,7 +62,7 @@ class ForcingTest(harness.TestCase):
             return moves._alike(step, range(step.output.ndim))
 
         place = "rev", registry.Numbers.REAL
-        wrong = registry.Rule(**vars(registry._RULES[place]) | {"links": links})
+        wrong = dataclasses.replace(registry._RULES[place], links=links)
         self.enterContext(mock.patch.dict(registry._RULES, {place: wrong}))
         with self.assertRaisesRegex(AssertionError, "wrong, at"):
             differential.run(self, Trial("rev", False, 0, (5,), "passes", "value"))
@@ -72,19 +74,25 @@ class AgreementTest(harness.TestCase):
         turn = itertools.islice(trials, 2 * len(forcing.FORMS))
         self.assertTrue(any(differential.run(self, trial) for trial in turn))
 
-    @parameterized.parameters(("scatter-add", 1, "chosen"), ("scatter", 0, "passes"))
+    @parameterized.product(
+        [{"name": "scatter-add", "function": 1}, {"name": "scatter", "function": 0}],
+        form=["longest_axis", "passes"],
+    )
     def test_a_scatter_whose_result_is_used(self, name, function, form):
+        """The form may refuse it. An item in each lane may not."""
         trial = Trial(name, False, function, (entries._LONG_ROW,), form, "value")
-        others = (Trial(**vars(trial) | {"form": "row_in_lane_4"}),)
-        self.check([trial, *others])
+        self.check([trial, dataclasses.replace(trial, form="chosen", parts=(("gathered", True),))])
 
     @parameterized.parameters(*forcing.FORMS)
     def test_a_seeded_rule_in_each_form(self, form):
-        names = [name for name in CASES if (name, False) in differential.rules()]
-        names = [name for name in names if len(CASES[name].functions) > 1]
+        """Of the rules that move entries or combine them, and at sizes that compile quickly."""
+        names = sorted(name for name, case in CASES.items() if len(case.functions) > 1)
         random.Random(form).shuffle(names)
-        streams = (differential.trials(name, False, 0, seed=0) for name in names)
-        self.check(next(x for x in stream if x.form == form) for stream in streams)
+
+        def is_quick(trial):
+            return trial.form == form and math.prod(trial.shape) <= 2 * max(expand.SMALL_SIZES)
+
+        self.check(next(filter(is_quick, differential.trials(x, False, 0, seed=0))) for x in names)
 
     @harness.sweep(
         [

@@ -52,6 +52,7 @@ FORMS = {
     **{f"row_in_lane_{n}": Form("rowwise", ITEM, n) for n in expand.SMALL_SIZES},
     "fuse": Form("fuse"),
     "fuse_vmap": Form("fuse_vmap"),
+    "fuse_longest_axis": Form("fuse_vmap", LONGEST_AXIS),
 }
 
 

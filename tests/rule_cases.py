@@ -18,6 +18,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Primitive
 
 import jaxkern as jk
+from jaxkern.frontend import folding
 from jaxkern.frontend.rules import linalg, sorting
 
 # Those that the installed JAX has, and our own.
@@ -28,8 +29,9 @@ PRIMITIVES = {
     for value in list(vars(module).values())
     if issubclass(type(value), Primitive)
 }
-if "closed_call" in PRIMITIVES:
-    del PRIMITIVES["eval_jaxpr"]  # JAX 0.10 puts the one in a jaxpr for the other.
+# A jaxpr never holds these: tracing drops the first, and JAX 0.10 makes the second a closed_call.
+for _name in ["stage", *["eval_jaxpr"] * ("closed_call" in PRIMITIVES)]:
+    del PRIMITIVES[_name]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +117,7 @@ case("add_any", lambda x, y, i, p: bound("add_any", x, y))
 case("bitcast_convert_type", lambda x, y, i, p: lax.bitcast_convert_type(x, np.int64) % 1000)
 case("conj", lambda x, y, i, p: lax.conj(x))
 case("convert_element_type", lambda x, y, i, p: x.astype(np.complex64).astype(np.complex128),
-     lambda x, y, i, p: (99 * x.real).astype(np.int8) + x.astype(np.complex64).astype(x.dtype))
+     lambda x, y, i, p: (99 * x.real).astype(np.int8) + x.astype(np.complex128).astype(np.complex64))
 case("integer_pow", lambda x, y, i, p: (x**5, x**-2), prepare=positive)
 case("nextafter", lambda x, y, i, p: lax.nextafter(x, y) > x)
 case("polygamma", lambda x, y, i, p: lax.polygamma(2.0, x), prepare=positive)
@@ -130,7 +132,7 @@ case("select_n", lambda x, y, i, p: lax.select(x.real > 0, x, y),
 # Primitives that change nothing.
 case("copy", lambda x, y, i, p: jnp.copy(x))
 case("device_put", lambda x, y, i, p: jax.device_put((x, y)))
-case("stage", lambda x, y, i, p: x * lax.stage(x.dtype.type(2)))
+case("stage", lambda x, y, i, p: lax.stage(x))
 case("name", lambda x, y, i, p: checkpoint_name(x, "kept"))
 case("optimization_barrier", lambda x, y, i, p: lax.optimization_barrier((x, y, i)))
 case("reshard", lambda x, y, i, p: bound(
@@ -215,7 +217,7 @@ for _name, _prepare in {**_TOTALS, "and": whole, "or": lambda x: x > 0.9, "xor":
 for _name, _prepare in {**_TOTALS, "logsumexp": lambda x: x}.items():
     _f = getattr(lax, f"cum{_name}")
     along_axes(f"cum{_name}", lambda x, y, d, f=_f: (f(x, d), f(y, d, reverse=True)),
-               prepare=_prepare)
+               prepare=_prepare, longest=folding.SUM_BLOCK**2 + 1)
 along_axes("argmax", lambda x, y, d: lax.argmax(x, d, np.int32), prepare=coarse)
 along_axes("argmin", lambda x, y, d: lax.argmin(x, d, np.int64), prepare=coarse)
 along_axes("reduce", lambda x, y, d: lax.reduce(

@@ -210,6 +210,62 @@ class LinalgTest(harness.TestCase):
         product = (u[:, :, :rank] * values[:, None]) @ vt[:, :rank]
         self.assertSmall(product - a, largest(want), dtype, eps)
 
+    def far_apart(self, dtype):
+        """Symmetric matrices in every order of rows, and their eigenvalues, each to its last digit.
+
+        Each has a diagonal, a block of two, or is graded, over nearly all the range of the type.
+        """
+        matrices, values = [], []
+        for share in (0.22, 0.53, 0.85):
+            big = float(np.finfo(dtype).max) ** share
+            roots, small = np.sqrt([big, 1, 1 / big]), 1 / big
+            # So steeply graded, its eigenvalues are the pivots of elimination.
+            graded = roots[:, None] * [[4, 2, 2], [2, 3, 2], [2, 2, 3]] * roots
+            found = [
+                (np.diag([big, small, 1]), [small, 1, big]),
+                (scipy.linalg.block_diag(big, small * F64([[2, 1], [1, 2]])), [small, 3 * small, big]),
+                (scipy.linalg.block_diag(small, big * F64([[2, 1], [1, 2]])), [small, big, 3 * big]),
+                (graded, [1.5 * small, 2, 4 * big]),
+            ]  # fmt: skip
+            for (a, want), order in itertools.product(found, itertools.permutations(range(3))):
+                matrices.append(a[np.ix_(order, order)])
+                values.append(want)
+        return np.array(matrices, dtype), np.array(values)
+
+    @parameterized.parameters(F32, F64)
+    def test_small_eigenvalues_and_singular_values_beside_large_ones(self, dtype):
+        a, want = self.far_apart(dtype)
+        got = jk.vmap(lambda a: (jnp.linalg.eigvalsh(a), jnp.linalg.svdvals(a)[::-1]))(a)
+        self.assertClose(got, (want, want), eps=32)
+
+    @parameterized.parameters(F32, F64)
+    def test_singular_values_of_graded_rows_and_columns(self, dtype):
+        """They are the grades times the diagonal of R, in the QR of the columns, longest first."""
+        big = float(np.finfo(dtype).max) ** 0.53
+        grades, plain = F64([big, 1, 1 / big]), self.conditioned((4, 3), F64, 4)
+        want = grades * abs(np.linalg.qr(plain)[1].diagonal(0, 1, 2))
+        a = dtype(plain * grades)
+        got = jk.vmap(jnp.linalg.svdvals)(np.concatenate([a, a[..., ::-1]]))
+        self.assertClose(got, np.concatenate([want, want]), eps=32)
+        square = self.conditioned((3, 3), F64, 4)
+        want = grades * abs(np.linalg.qr(square)[1].diagonal(0, 1, 2))
+        got = jk.vmap(jnp.linalg.svdvals)(dtype(transposed(square * grades)))
+        self.assertClose(got, want, eps=32)
+
+    @parameterized.parameters(F32, F64)
+    def test_factors_and_solutions_of_columns_far_apart(self, dtype):
+        """Scaling by powers of two changes no digit, so LAPACK gives the answers without it."""
+        grades = dtype(2) ** (np.finfo(dtype).maxexp * 7 // 16 * dtype([1, -1, 0]))
+        a, b = self.conditioned((3, 3), dtype, 4, symmetric=True), self.normal((ITEMS, 3), dtype)
+
+        def function(a, b):
+            r = jnp.linalg.qr(a * grades**2)[1] / grades**2
+            factor = jnp.linalg.cholesky(grades[:, None] * a * grades) / grades[:, None]
+            return r, factor, jnp.linalg.solve(a * grades**2, b) * grades**2
+
+        want = np.linalg.qr(a)[1], np.linalg.cholesky(a), np.linalg.solve(a, b[..., None])[..., 0]
+        self.assertClose(jk.vmap(function)(a, b), want, 32, harness.typical(want))
+
     def test_least_squares_of_deficient_rank(self):
         def function(a, b):
             x, _, rank, values = jnp.linalg.lstsq(a, b, rcond=1e-8)

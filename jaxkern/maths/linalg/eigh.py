@@ -11,6 +11,9 @@ from jaxkern.maths.linalg.steps import columns, diagonal, identity, rows
 
 # The diagonal, a matrix that holds the rest below its own diagonal, and the vectors as rows.
 _State = tuple[Array, Array, Array]
+# The largest entry is scaled to this many binades under overflow, which leaves the rest of the
+# range to small entries. The gap between two eigenvalues of a 64 x 64 matrix still fits.
+_HEADROOM = 11
 
 
 def eigh(
@@ -30,7 +33,10 @@ def eigh(
     del sort_eigenvalues, algorithm  # JAX too always sorts on CPU. No algorithm promises a basis.
     values, vectors = diagonal(a), identity((len(a), len(a)), a.dtype)
     if len(a) > 1:
-        a, unscale, finite = scaling.scaled(_mirror(a if lower else a.T))
+        a = _mirror(a if lower else a.T)
+        largest = jnp.max(abs(a))
+        scale, unscale = scaling.factors(largest, jnp.finfo(a.dtype).maxexp - _HEADROOM)
+        a, finite = a * scale, largest < jnp.inf
         values, _, vectors = jacobi.converge(
             lambda state: finite & _unfinished(state),
             lambda state: jacobi.sweep(_play_round, state, a.shape),
@@ -52,12 +58,12 @@ def _mirror(a: Array) -> Array:
 def _matters(off: Array, first: Array, second: Array) -> Array:
     """Whether an entry is more than rounding beside the diagonal entries in its row and column.
 
-    Comparing it with the whole matrix would lose a block of small entries beside a large one.
+    Comparing it with the whole matrix would lose a block of small entries beside a large one. It
+    also moves the smaller of the two by `off**2 / larger`, which matters if they are far apart.
     """
-    info = jnp.finfo(off.dtype)
-    # A rotation squares the entry, and that must not underflow.
-    floor = 2 * math.sqrt(info.tiny)
-    return abs(off) > lax.max(*(fma(abs(x), info.eps / 2, floor) for x in (first, second)))
+    eps, sizes = float(jnp.finfo(off.dtype).eps), (abs(first), abs(second))
+    beside_smaller = scaling.geometric_mean(*sizes) * math.sqrt(eps)
+    return abs(off) > lax.min(lax.max(*sizes) * (eps / 2), beside_smaller)
 
 
 def _unfinished(state: _State) -> Array:
@@ -71,7 +77,12 @@ def _play_round(state: _State) -> _State:
     half = len(values) // 2
     first, second, _ = jacobi.pairs(values)
     between = diagonal(off[half : 2 * half, :half])
-    rotation = jacobi.rotation(first, second, between, _matters(between, first, second))
+    # Each pair has its own scale, as the squares of a small block would underflow in any other.
+    unit, scale = scaling.leading_power(lax.max(lax.max(abs(first), abs(second)), abs(between)))
+    rise, wanted = (between + between) * scale, _matters(between, first, second)
+    cos, slope, gap = jacobi.angle((second - first) * scale, rise, wanted)
+    sin = rise * slope
+    rotation = jacobi.Rotation(cos, sin, sin)
 
     off = jacobi.rotate(jacobi.rotate(_mirror(off), rotation).T, rotation)
     # Exact zeros keep the diagonal's rounding errors out of the rest, which can then vanish.
@@ -79,7 +90,7 @@ def _play_round(state: _State) -> _State:
     cleared = (i == j) | ((abs(i - j) == half) & (lax.min(i, j) < half))
     off = jnp.where(cleared, 0, off)
     return (
-        jacobi.move_on(jacobi.shifted(values, rotation)),
+        jacobi.move_on(jacobi.shifted(values, sin * (sin * (gap * unit)))),
         jacobi.move_on(jacobi.move_on(off).T),
         jacobi.move_on(jacobi.rotate(vectors, rotation)),
     )

@@ -25,27 +25,30 @@ _ROUND_COST = 4
 
 
 class Rotation(NamedTuple):
-    """One entry for each pair. `shift` moves from the pair's first diagonal entry to its second."""
+    """Rows `x` and `y` become `cos x - back y` and `cos y + forth x`. Each pair has an entry.
+
+    Both `forth` and `back` are the sine, unless the two rows are held in different units.
+    """
 
     cos: Array
-    sin: Array
-    shift: Array
+    forth: Array
+    back: Array
 
 
-def rotation(first: Array, second: Array, off: Array, wanted: Array) -> Rotation:
-    """The smaller rotation that makes `[[first, off], [off, second]]` diagonal, where `wanted`.
+def angle(gap: Array, rise: Array, wanted: Array) -> tuple[Array, Array, Array]:
+    """The smaller rotation that makes `[[0, rise / 2], [rise / 2, gap]]` diagonal, where `wanted`.
 
-    With `gap = second - first` and `radius = hypot(gap, 2 off)`, the tangent is
-    `2 off / (|gap| + radius)`, signed by `gap`. Normalising that fraction's two parts, rather than
-    dividing them, takes two square roots and one division in all. Their squares must be in range.
+    Returns its cosine, its sine over `rise`, and the gap after it. With `radius = hypot(gap, rise)`
+    the tangent is `rise / (|gap| + radius)`, signed by `gap`. Normalising that fraction's two
+    parts, rather than dividing them, takes two square roots and one division in all. The square of
+    `radius` must be in range.
     """
-    gap, rise = second - first, off + off
     square = rise * rise
     radius = lax.sqrt(fma(gap, gap, square))
     run = abs(gap) + radius
     inverse = lax.rsqrt(fma(run, run, square))
-    sin = jnp.where(wanted, flip_sign(rise, gap) * inverse, 0)
-    return Rotation(jnp.where(wanted, run * inverse, 1), sin, sin * sin * flip_sign(radius, gap))
+    slope = jnp.where(wanted, flip_sign(inverse, gap), 0)
+    return jnp.where(wanted, run * inverse, 1), slope, flip_sign(radius, gap)
 
 
 def pairs(x: Array) -> tuple[Array, Array, Array]:
@@ -56,8 +59,8 @@ def pairs(x: Array) -> tuple[Array, Array, Array]:
 
 def rotate(x: Array, by: Rotation) -> Array:
     first, second, odd = pairs(x)
-    cos, sin = by.cos[:, None], by.sin[:, None]
-    return _join(fma(first, cos, -sin * second), fma(second, cos, sin * first), odd)
+    cos, forth, back = (y[:, None] for y in by)
+    return _join(fma(first, cos, -back * second), fma(second, cos, forth * first), odd)
 
 
 def row_products(x: Array, y: Array) -> Array:
@@ -75,10 +78,10 @@ def move_on(x: Array) -> Array:
     return _join(first[:1], second[:1], first[1:-1], second[1:], first[-1:])
 
 
-def shifted(diagonal: Array, by: Rotation) -> Array:
-    """The diagonal of a symmetric matrix after the rotation."""
+def shifted(diagonal: Array, shift: Array) -> Array:
+    """A diagonal, with `shift` moved from the first entry of each pair to the second."""
     first, second, odd = pairs(diagonal)
-    return _join(first - by.shift, second + by.shift, odd)
+    return _join(first - shift, second + shift, odd)
 
 
 def sweep(play_round: Callable[[State], State], state: State, shape: tuple[int, ...]) -> State:

@@ -1,9 +1,9 @@
 """Exact scaling, so that sums of squares neither overflow nor underflow."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxkern.maths.floats import exponent, power_of_two
+from jaxkern.maths.floats import exponent, power_of_two, to_signed, to_unsigned
 
 
 def factors(largest: Array, target: int = 0) -> tuple[Array, Array]:
@@ -13,10 +13,17 @@ def factors(largest: Array, target: int = 0) -> tuple[Array, Array]:
     return power_of_two(-excess), power_of_two(excess)
 
 
-def scaled(a: Array) -> tuple[Array, Array, Array]:
-    """`a` with its largest entry made safe to square, the way back, and whether `a` is finite."""
-    largest = jnp.max(abs(a))
-    # Far above 1, which leaves more of the range to the squares of small entries. The squares of
-    # sums of thousands of large entries still fit.
-    scale, unscale = factors(largest, jnp.finfo(a.dtype).maxexp * 3 // 8)
-    return a * scale, unscale, largest < jnp.inf
+def leading_power(x: Array) -> tuple[Array, Array]:
+    """The power of two at or just under `x`, and its inverse, in two operations.
+
+    `x` must not be negative, nor in the top binade. For 0 they are 0 and a finite number.
+    """
+    info = jnp.finfo(x.dtype)
+    field = to_signed(x) & -(1 << info.nmant)
+    inverse = (2 * (info.maxexp - 1) << info.nmant) - field
+    return lax.bitcast_convert_type(field, x.dtype), lax.bitcast_convert_type(inverse, x.dtype)
+
+
+def geometric_mean(x: Array, y: Array) -> Array:
+    """Of numbers that are not negative, to within 7%. It cannot overflow or underflow."""
+    return lax.bitcast_convert_type((to_unsigned(x) + to_unsigned(y)) >> 1, x.dtype)

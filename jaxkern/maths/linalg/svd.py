@@ -3,17 +3,19 @@
 Rotations make the columns of a tall matrix orthogonal. Their product is V, and the lengths of the
 columns are the singular values. Dividing each column by its length would give U only at full rank,
 so U comes from a QR factorisation of the columns, longest first, which also completes the basis.
+
+No one scale keeps the squares of both 1e20 and 1e-20 in range. So each column is held in a unit of
+its own, a power of two, which follows it as it shrinks.
 """
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxkern.maths.fma import fma
 from jaxkern.maths.linalg import jacobi, qr, scaling
 from jaxkern.maths.linalg.steps import diagonal, identity
 
-# The columns as rows, the transpose of V, and whether this sweep has rotated anything.
-_State = tuple[Array, Array, Array]
+# The columns as rows, their units, the transpose of V, and whether this sweep has rotated anything.
+_State = tuple[Array, Array, Array, Array]
 
 
 def svd(
@@ -48,34 +50,64 @@ def _of_tall(a: Array, width: int) -> tuple[Array, ...]:
     vt = identity((n, n), a.dtype)
     if n == 0:
         return jnp.zeros(0, a.dtype), identity((m, width), a.dtype), vt
-    b, unscale, finite = scaling.scaled(a.T)
+    sizes, one = abs(a.T), _one(a)
+    finite = jnp.max(sizes) < jnp.inf
+    # A column that is only rounding beside the smallest entry counts as that long. Otherwise, at
+    # less than full rank, it would shrink in every sweep until it underflowed.
+    smallest = jnp.min(jnp.where(sizes > 0, sizes, jnp.inf))
+    _, floor = scaling.factors(smallest * jnp.finfo(a.dtype).eps)
+    scales, units = scaling.factors(jnp.maximum(sizes.max(1), floor))
+    # The two factors together may be out of range.
+    b = a.T * (jnp.minimum(scales, 1) * one)[:, None] * jnp.maximum(scales, 1)[:, None]
+
+    def sweep(state: _State) -> _State:
+        b, units, vt, rotated = jacobi.sweep(_play_round, (*state[:3], jnp.bool(False)), (n, m))
+        return *_in_new_units(b, units, floor), vt, rotated
+
     if n > 1:
-        b, vt, _ = jacobi.converge(
-            lambda state: state[2],
-            lambda state: jacobi.sweep(_play_round, (*state[:2], jnp.bool(False)), (n, m)),
-            (b, vt, finite),
-        )
-    lengths = lax.sqrt(jacobi.row_products(b, b))
+        b, units, vt, _ = jacobi.converge(lambda state: state[3], sweep, (b, units, vt, finite))
+    lengths = lax.sqrt(jacobi.row_products(b, b)) * (1 / one) * units
     lengths, b, vt = jacobi.sort_rows(-lengths, lengths, b, vt)
     packed, taus = qr.geqrf(b.T)
     # R is the singular values, up to signs and rounding.
     signs = jnp.where(diagonal(packed[:n]) < 0, -1, jnp.ones_like(lengths))
     # Every entry of the results depends on one of these, which saves a select for each.
-    unscale, taus, signs = (jnp.where(finite, x, jnp.nan) for x in (unscale, taus, signs))
-    return lengths * unscale, qr.form_q(packed, taus, width), vt * signs[:, None]
+    lengths, taus, signs = (jnp.where(finite, x, jnp.nan) for x in (lengths, taus, signs))
+    return lengths, qr.form_q(packed, taus, width), vt * signs[:, None]
+
+
+def _one(x: Array) -> float:
+    """How a column holds its unit.
+
+    It is far above 1, which leaves more of the range to the column's small entries. The sum of
+    thousands of its squares still fits.
+    """
+    return 2.0 ** (jnp.finfo(x.dtype).maxexp * 3 // 8)
+
+
+def _in_new_units(b: Array, units: Array, floor: Array) -> tuple[Array, Array]:
+    """Units only fall: a rotation lengthens the longer of two columns by little."""
+    least = 2 * float(jnp.finfo(b.dtype).tiny)
+    _, growth = scaling.leading_power(jnp.clip(abs(b).max(1) * (1 / _one(b)), least, 1))
+    growth = jnp.minimum(growth, units * scaling.leading_power(floor)[1])
+    return b * growth[:, None], units * scaling.leading_power(growth)[1]
 
 
 def _play_round(state: _State) -> _State:
-    b, vt, rotated = state
+    b, units, vt, rotated = state
     x, y, _ = jacobi.pairs(b)
-    xx, yy, xy = (jacobi.row_products(*pair) for pair in ((x, x), (y, y), (x, y)))
-    # These are squares already, and are about to be squared again.
-    scale, _ = scaling.factors(lax.max(xx, yy))
-    xx, yy, xy = xx * scale, yy * scale, xy * scale
-    # The cosine of a pair is known to about sqrt(length) roundings. A column that is only rounding
-    # beside the other counts as that long, or it would shrink in every sweep until it underflowed.
+    xx, yy, xy = (jacobi.row_products(*pair) * _one(b) ** -2 for pair in ((x, x), (y, y), (x, y)))
+    # The cosine of a pair is known to about sqrt(length) roundings. A column that has shrunk in
+    # this sweep counts as one unit long, so that no square below underflows.
     eps = float(jnp.finfo(b.dtype).eps)
-    wanted = xy * xy > b.shape[1] * eps**2 * fma(xx, yy, eps**2)
-    rotation = jacobi.rotation(xx, yy, xy, wanted)
-    b, vt = (jacobi.move_on(jacobi.rotate(rows, rotation)) for rows in (b, vt))
-    return b, vt, rotated | jnp.any(wanted)
+    wanted = xy * xy > b.shape[1] * eps**2 * jnp.maximum(xx * yy, 1)
+    # The two units, as shares of the larger.
+    p, q, _ = jacobi.pairs(units)
+    _, scale = scaling.leading_power(lax.max(p, q))
+    p, q = p * scale, q * scale
+    pp, qq, pq, twice = p * p, q * q, p * q, xy + xy
+    cos, slope, _ = jacobi.angle(yy * qq - xx * pp, twice * pq, wanted)
+    slope *= twice
+    b = jacobi.rotate(b, jacobi.Rotation(cos, slope * pp, slope * qq))
+    vt = jacobi.rotate(vt, jacobi.Rotation(cos, slope * pq, slope * pq))
+    return jacobi.move_on(b), jacobi.move_on(units), jacobi.move_on(vt), rotated | jnp.any(wanted)

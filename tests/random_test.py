@@ -102,6 +102,22 @@ class SamplersTest(harness.TestCase):
         # XLA's inverse of erf, and its derivative of gamma, are off by about this much.
         self.assertClose(run(jk.vmap), run(jax.vmap), eps=2**14, scale=1)
 
+    def test_poisson_at_rates_for_both_of_its_methods(self):
+        """A rate under 10 has a stand-in of 1e5 in the rejection loop, where rounding decides."""
+        keys, rates = keys_of(512), np.array([3.0, 30.0])
+
+        def draws(vmap, rates):
+            return jax.jit(vmap(lambda k, r: random.poisson(k, r, (3, 2)), (0, None)))(keys, rates)
+
+        self.assertSame(*(draws(vmap, rates + 10) for vmap in (jk.vmap, jax.vmap)))
+        got, want = (draws(vmap, rates).reshape(-1, 2) for vmap in (jk.vmap, jax.vmap))
+        self.assertSame(got[:, 0], want[:, 0])
+        self.assertLess(np.mean(got != want), 0.03)
+        # Four standard errors of the mean and of the variance.
+        np.testing.assert_array_less(abs(got.mean(0) - rates), 4 * np.sqrt(rates / len(got)))
+        spread = np.sqrt((rates + 2 * rates**2) / len(got))
+        np.testing.assert_array_less(abs(got.var(0) - rates), 4 * spread)
+
 
 class KeysTest(harness.TestCase):
     def assertSameBits(self, got, want):

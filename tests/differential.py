@@ -24,7 +24,17 @@ import numpy as np
 from rule_cases import CASES, PRIMITIVES
 
 import jaxkern as jk
-from jaxkern.frontend import accumulators, arrays, carries, expand, folding, jaxprs, registry, rows, scope
+from jaxkern.frontend import (
+    accumulators,
+    arrays,
+    carries,
+    expand,
+    folding,
+    jaxprs,
+    registry,
+    rows,
+    scope,
+)
 from jaxkern.frontend.rules import linalg, sorting
 from jaxkern.fusion import flow
 from jaxkern.primitive import entries, sampling, tape
@@ -189,14 +199,16 @@ def trials(name, is_complex, function, seed):
     rng = random.Random(f"{name} {is_complex} {function} {seed}")
 
     def of_form(form):
-        is_row = forcing.FORMS[form].entry == "rowwise"
+        is_row, lanes = forcing.FORMS[form].entry == "rowwise", forcing.FORMS[form].lanes
         shapes = [x for x in SHAPES if x[0] <= CASES[name].longest and not (is_row and x[1:])]
         settings = list(itertools.product(shapes, DERIVATIVES, (False, True)))
         rng.shuffle(settings)
         for shape, derivative, shares in itertools.cycle(settings):
             # One use can hide another's fault by changing what the strategy chooses, or by having
             # the result stored. Where the form is forced, only the second can happen.
-            is_alone = not forcing.FORMS[form].lanes or rng.random() < 0.25
+            is_alone = not lanes or rng.random() < 0.25
+            # Each entry of a matrix's other axis is an operand, and many take minutes to compile.
+            is_alone |= lanes == forcing.LONGEST_AXIS and math.prod(shape[1:]) > flow.TINY
             parts = tuple(rng.sample(PARTS, 1)) if is_alone else PARTS
             yield Trial(name, is_complex, function, shape, form, derivative, shares, parts)
 

@@ -215,7 +215,7 @@ class LinalgTest(harness.TestCase):
 
         Each has a diagonal, a block of two, or is graded, over nearly all the range of the type.
         """
-        matrices, values = [], []
+        matrices, values, block = [], [], F64([[2, 1], [1, 2]])
         for share in (0.22, 0.53, 0.85):
             big = float(np.finfo(dtype).max) ** share
             roots, small = np.sqrt([big, 1, 1 / big]), 1 / big
@@ -223,10 +223,10 @@ class LinalgTest(harness.TestCase):
             graded = roots[:, None] * [[4, 2, 2], [2, 3, 2], [2, 2, 3]] * roots
             found = [
                 (np.diag([big, small, 1]), [small, 1, big]),
-                (scipy.linalg.block_diag(big, small * F64([[2, 1], [1, 2]])), [small, 3 * small, big]),
-                (scipy.linalg.block_diag(small, big * F64([[2, 1], [1, 2]])), [small, big, 3 * big]),
+                (scipy.linalg.block_diag(big, small * block), [small, 3 * small, big]),
+                (scipy.linalg.block_diag(small, big * block), [small, big, 3 * big]),
                 (graded, [1.5 * small, 2, 4 * big]),
-            ]  # fmt: skip
+            ]
             for (a, want), order in itertools.product(found, itertools.permutations(range(3))):
                 matrices.append(a[np.ix_(order, order)])
                 values.append(want)

@@ -19,7 +19,7 @@ from jax.extend.core import Primitive
 
 import jaxkern as jk
 from jaxkern.frontend import folding
-from jaxkern.frontend.rules import linalg, sorting
+from jaxkern.frontend.rules import composites, linalg, sorting
 
 # Those that the installed JAX has, and our own.
 PRIMITIVES = {
@@ -117,7 +117,7 @@ case("add_any", lambda x, y, i, p: bound("add_any", x, y))
 case("bitcast_convert_type", lambda x, y, i, p: lax.bitcast_convert_type(x, np.int64) % 1000)
 case("conj", lambda x, y, i, p: lax.conj(x))
 case("convert_element_type", lambda x, y, i, p: x.astype(np.complex64).astype(np.complex128),
-     lambda x, y, i, p: (99 * x.real).astype(np.int8) + x.astype(np.complex128).astype(np.complex64))
+     lambda x, y, i, p: ((99 * x.real).astype(np.int8), lax.convert_element_type(coarse(x), bool)))
 case("integer_pow", lambda x, y, i, p: (x**5, x**-2), prepare=positive)
 case("nextafter", lambda x, y, i, p: lax.nextafter(x, y) > x)
 case("polygamma", lambda x, y, i, p: lax.polygamma(2.0, x), prepare=positive)
@@ -135,8 +135,8 @@ case("device_put", lambda x, y, i, p: jax.device_put((x, y)))
 case("stage", lambda x, y, i, p: lax.stage(x))
 case("name", lambda x, y, i, p: checkpoint_name(x, "kept"))
 case("optimization_barrier", lambda x, y, i, p: lax.optimization_barrier((x, y, i)))
-case("reshard", lambda x, y, i, p: bound(
-    "reshard", x, dst_sharding=jax.typeof(x).sharding, concrete_mesh=None))
+case("reshard", lambda x, y, i, p: bound("reshard", x, **dict.fromkeys(
+    composites.keywords_of(PRIMITIVES["reshard"].impl)) | {"dst_sharding": jax.typeof(x).sharding}))
 
 # Moves.
 case("broadcast_in_dim", lambda x, y, i, p: lax.broadcast_in_dim(x[0], x.shape, range(last(x))),
@@ -386,7 +386,8 @@ of_keys("threefry2x32", lambda x, y, i, p: [z >> 20 for z in bound("threefry2x32
         prepare=lambda x: whole(x).astype(np.uint32))
 of_keys("random_gamma", lambda x, y, i, p: random.gamma(key(i), x), prepare=positive,
         longest=sorting.MAX_SORTED)
-of_keys("random_gamma_grad", lambda x, y, i, p: lax.random_gamma_grad(x, y), prepare=positive)
+of_keys("random_gamma_grad", lambda x, y, i, p: bound("random_gamma_grad", x, y),
+        prepare=positive)
 of_keys("random_poisson", lambda x, y, i, p: random.poisson(key(i), x), prepare=positive,
         longest=sorting.MAX_SORTED)
 # fmt: on

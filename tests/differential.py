@@ -242,10 +242,11 @@ def _has_derivative(trial, part):
     """Whether JAX has one, and it is not zero whatever the weights."""
     try:
         with jk.backend("xla"):
-            jaxpr = trial.program([part], is_ours=False).trace(*trial.arguments([part])).jaxpr
+            traced = trial.program([part], is_ours=False).trace(*trial.arguments([part]))
+            traced.lower()  # Only this refuses the jvp of a custom_vjp.
     except (NotImplementedError, ValueError, TypeError):
         return False
-    return any(_read_inputs(jaxpr)[4:])
+    return any(_read_inputs(traced.jaxpr)[4:])
 
 
 def _read_inputs(jaxpr):

@@ -106,9 +106,9 @@ of_lax("clz not population_count", 1, prepare=whole)
 of_lax("add atan2 atan2pi complex max min mul sub", 2)
 of_lax("div igamma igamma_grad_a igammac pow rem", 2, prepare=positive)
 of_lax("zeta", 2, prepare=lambda x: x + 2.5)
-of_lax("eq eq_to le_to lt_to ne", 2, prepare=coarse)
-# JAX refuses to bind these on complex numbers.
-of_lax("ge gt le lt", 2, prepare=coarse, has_complex=False)
+of_lax("eq le_to lt_to ne", 2, prepare=coarse)
+# JAX does not bind or does not compile these on complex numbers.
+of_lax("eq_to ge gt le lt", 2, prepare=coarse, has_complex=False)
 of_lax("and or xor", 2, prepare=whole)
 of_lax("mulhi", 2, prepare=lambda x: whole(x) << 20)
 of_lax("shift_left shift_right_arithmetic shift_right_logical", 2, prepare=lambda x: whole(x / 99))
@@ -147,7 +147,7 @@ case("empty", lambda x, y, i, p: lax.empty(x.shape, x.dtype).at[p].set(x), has_c
 case("empty2", lambda x, y, i, p: jnp.where(x == x, x, bound(
     "empty2", dtype=x.dtype, memory_space=jax.typeof(x).memory_space)), has_complex=False)
 case("iota", lambda x, y, i, p: x * lax.broadcasted_iota(x.dtype, x.shape, 0),
-     lambda x, y, i, p: lax.broadcasted_iota(np.int32, x.shape, last(x)), has_complex=False)
+     lambda x, y, i, p: i + lax.broadcasted_iota(np.int32, x.shape, last(x)), has_complex=False)
 case("pad", lambda x, y, i, p: lax.pad(x, y.sum(), [(1, -1, 0)] * x.ndim),
      lambda x, y, i, p: lax.pad(x, x.dtype.type(0), [(0, 0, 0)] * last(x) + [(2, 1, 1)]),
      lambda x, y, i, p: lax.pad(x, y.sum(), [(0, 1 - len(x), 1)] + [(0, 0, 0)] * last(x)))
@@ -382,7 +382,7 @@ of_keys("random_clone", lambda x, y, i, p: draws(random.clone(keys(i))))
 of_keys("random_unwrap", lambda x, y, i, p: random.key_data(keys(i))[:, 1])
 of_keys("random_wrap", lambda x, y, i, p: draws(
     random.wrap_key_data(jnp.stack([i, p], 1).astype(np.uint32))))
-of_keys("threefry2x32", lambda x, y, i, p: [z >> 20 for z in bound("threefry2x32", x, y, y, x)],
+of_keys("threefry2x32", lambda x, y, i, p: [z >> 20 for z in bound("threefry2x32", x, x, y, x)],
         prepare=lambda x: whole(x).astype(np.uint32))
 of_keys("random_gamma", lambda x, y, i, p: random.gamma(key(i), x), prepare=positive,
         longest=sorting.MAX_SORTED)

@@ -1,7 +1,5 @@
 """Eigenvalues and eigenvectors of a symmetric matrix, by two-sided Jacobi rotations."""
 
-import math
-
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -58,12 +56,13 @@ def _mirror(a: Array) -> Array:
 def _matters(off: Array, first: Array, second: Array) -> Array:
     """Whether an entry is more than rounding beside the diagonal entries in its row and column.
 
-    Comparing it with the whole matrix would lose a block of small entries beside a large one. It
-    also moves the smaller of the two by `off**2 / larger`, which matters if they are far apart.
+    It is compared with their geometric mean. Comparing it with the whole matrix, or with the larger
+    of the two, would lose a small eigenvalue beside a large one.
     """
-    eps, sizes = float(jnp.finfo(off.dtype).eps), (abs(first), abs(second))
-    beside_smaller = scaling.geometric_mean(*sizes) * math.sqrt(eps)
-    return abs(off) > lax.min(lax.max(*sizes) * (eps / 2), beside_smaller)
+    digits = scaling.binades(jnp.finfo(off.dtype).nmant + 1, off)
+    # The mean of two sizes is that of their geometric mean, to within 7%.
+    x, y = ((scaling.size(x) - digits) >> 1 for x in (first, second))
+    return scaling.size(off) > jnp.maximum(x + y, 0)
 
 
 def _unfinished(state: _State) -> Array:
@@ -78,7 +77,8 @@ def _play_round(state: _State) -> _State:
     first, second, _ = jacobi.pairs(values)
     between = diagonal(off[half : 2 * half, :half])
     # Each pair has its own scale, as the squares of a small block would underflow in any other.
-    unit, scale = scaling.leading_power(lax.max(lax.max(abs(first), abs(second)), abs(between)))
+    x, y, z = map(scaling.size, (first, second, between))
+    unit, scale = scaling.leading_power(lax.max(lax.max(x, y), z))
     rise, wanted = (between + between) * scale, _matters(between, first, second)
     cos, slope, gap = jacobi.angle((second - first) * scale, rise, wanted)
     sin = rise * slope

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxkern.maths.floats import exponent, power_of_two, to_signed, to_unsigned
+from jaxkern.maths.floats import exponent, power_of_two, to_signed, width
 
 
 def factors(largest: Array, target: int = 0) -> tuple[Array, Array]:
@@ -13,17 +13,23 @@ def factors(largest: Array, target: int = 0) -> tuple[Array, Array]:
     return power_of_two(-excess), power_of_two(excess)
 
 
-def leading_power(x: Array) -> tuple[Array, Array]:
-    """The power of two at or just under `x`, and its inverse, in two operations.
+def size(x: Array) -> Array:
+    """The bits of `|x|`. Those are in the order of the numbers, and cheaper to compare."""
+    return to_signed(abs(x))
 
-    `x` must not be negative, nor in the top binade. For 0 they are 0 and a finite number.
+
+def binades(count: int, like: Array) -> int:
+    """What a `size` gains when its number is multiplied by `2**count`."""
+    return count << jnp.finfo(f"float{width(like)}").nmant
+
+
+def leading_power(size: Array) -> tuple[Array, Array]:
+    """The power of two at or just under a `size`, and its inverse, in two operations.
+
+    The size must not be in the top binade. For 0 they are 0 and a finite number.
     """
-    info = jnp.finfo(x.dtype)
-    field = to_signed(x) & -(1 << info.nmant)
-    inverse = (2 * (info.maxexp - 1) << info.nmant) - field
-    return lax.bitcast_convert_type(field, x.dtype), lax.bitcast_convert_type(inverse, x.dtype)
-
-
-def geometric_mean(x: Array, y: Array) -> Array:
-    """Of numbers that are not negative, to within 7%. It cannot overflow or underflow."""
-    return lax.bitcast_convert_type((to_unsigned(x) + to_unsigned(y)) >> 1, x.dtype)
+    info = jnp.finfo(f"float{width(size)}")
+    field = size & -binades(1, size)
+    inverse = binades(2 * (info.maxexp - 1), size) - field
+    power, inverse = (lax.bitcast_convert_type(x, info.dtype) for x in (field, inverse))
+    return power, inverse

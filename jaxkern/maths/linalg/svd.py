@@ -11,10 +11,11 @@ its own, a power of two, which follows it as it shrinks.
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxkern.maths.floats import to_signed, to_unsigned
 from jaxkern.maths.linalg import jacobi, qr, scaling
 from jaxkern.maths.linalg.steps import diagonal, identity
 
-# The columns as rows, their units, the transpose of V, and whether this sweep has rotated anything.
+# The columns as rows, their units, the transpose of V, and whether there is more to do.
 _State = tuple[Array, Array, Array, Array]
 
 
@@ -50,22 +51,27 @@ def _of_tall(a: Array, width: int) -> tuple[Array, ...]:
     vt = identity((n, n), a.dtype)
     if n == 0:
         return jnp.zeros(0, a.dtype), identity((m, width), a.dtype), vt
-    sizes, one = abs(a.T), _one(a)
-    finite = jnp.max(sizes) < jnp.inf
-    # A column that is only rounding beside the smallest entry counts as that long. Otherwise, at
-    # less than full rank, it would shrink in every sweep until it underflowed.
-    smallest = jnp.min(jnp.where(sizes > 0, sizes, jnp.inf))
-    _, floor = scaling.factors(smallest * jnp.finfo(a.dtype).eps)
-    scales, units = scaling.factors(jnp.maximum(sizes.max(1), floor))
-    # The two factors together may be out of range.
-    b = a.T * (jnp.minimum(scales, 1) * one)[:, None] * jnp.maximum(scales, 1)[:, None]
+    sizes, one, least = scaling.size(a), _one(a), scaling.binades(1, a)
+    finite = sizes.max() < scaling.size(jnp.array(jnp.inf, a.dtype))
+    # No unit is less than a rounding of the smallest entry. Otherwise, at less than full rank, a
+    # column would shrink again and again until it underflowed. The sizes of zeros wrap around.
+    smallest = to_signed(jnp.min(to_unsigned(sizes) - 1))
+    floor = jnp.maximum(smallest - scaling.binades(jnp.finfo(a.dtype).nmant, a), least) & -least
 
-    def sweep(state: _State) -> _State:
-        b, units, vt, rotated = jacobi.sweep(_play_round, (*state[:3], jnp.bool(False)), (n, m))
-        return *_in_new_units(b, units, floor), vt, rotated
+    def in_new_units(state: _State) -> _State:
+        """Most matrices need this once."""
+        b, units, vt = *_rescaled(*state[:2], floor), state[2]
+        if n > 1:
+            b, units, vt, _ = jacobi.converge(
+                lambda state: state[3],
+                lambda state: jacobi.sweep(_play_round, (*state[:3], jnp.bool(False)), (n, m)),
+                (b, units, vt, finite),
+            )
+        waits = ~_is_long(jacobi.row_products(b, b) * one**-2) & (to_signed(units) > floor)
+        return b, units, vt, finite & jnp.any(waits)
 
-    if n > 1:
-        b, units, vt, _ = jacobi.converge(lambda state: state[3], sweep, (b, units, vt, finite))
+    start = a.T, jnp.full(n, one, a.dtype), vt, jnp.bool(True)
+    b, units, vt, _ = jacobi.converge(lambda state: state[3], in_new_units, start)
     lengths = lax.sqrt(jacobi.row_products(b, b)) * (1 / one) * units
     lengths, b, vt = jacobi.sort_rows(-lengths, lengths, b, vt)
     packed, taus = qr.geqrf(b.T)
@@ -85,25 +91,37 @@ def _one(x: Array) -> float:
     return 2.0 ** (jnp.finfo(x.dtype).maxexp * 3 // 8)
 
 
-def _in_new_units(b: Array, units: Array, floor: Array) -> tuple[Array, Array]:
-    """Units only fall: a rotation lengthens the longer of two columns by little."""
-    least = 2 * float(jnp.finfo(b.dtype).tiny)
-    _, growth = scaling.leading_power(jnp.clip(abs(b).max(1) * (1 / _one(b)), least, 1))
-    growth = jnp.minimum(growth, units * scaling.leading_power(floor)[1])
-    return b * growth[:, None], units * scaling.leading_power(growth)[1]
+def _rescaled(b: Array, units: Array, floor: Array) -> tuple[Array, Array]:
+    """The columns in units near their largest entries, as far as the range allows."""
+    bits, top = to_signed(units), jnp.finfo(b.dtype).maxexp - 1
+    largest = scaling.size(b).max(1) & -scaling.binades(1, b)
+    gain = jnp.clip(
+        scaling.size(jnp.array(_one(b), b.dtype)) - largest,
+        bits - scaling.binades(2 * top - 1, b),
+        jnp.minimum(bits - floor, scaling.binades(top, b)),
+    )
+    factors = lax.bitcast_convert_type(scaling.binades(top, b) + gain, b.dtype)
+    return b * factors[:, None], lax.bitcast_convert_type(bits - gain, b.dtype)
+
+
+def _is_long(square: Array) -> Array:
+    """Whether a column has kept half the digits of its unit. Any other waits for a new unit.
+
+    Its rounding errors would swamp a smaller column, and the squares in a rotation could underflow.
+    """
+    return square > jnp.finfo(square.dtype).eps
 
 
 def _play_round(state: _State) -> _State:
     b, units, vt, rotated = state
     x, y, _ = jacobi.pairs(b)
     xx, yy, xy = (jacobi.row_products(*pair) * _one(b) ** -2 for pair in ((x, x), (y, y), (x, y)))
-    # The cosine of a pair is known to about sqrt(length) roundings. A column that has shrunk in
-    # this sweep counts as one unit long, so that no square below underflows.
+    # The cosine of a pair is known to about sqrt(length) roundings.
     eps = float(jnp.finfo(b.dtype).eps)
-    wanted = xy * xy > b.shape[1] * eps**2 * jnp.maximum(xx * yy, 1)
+    wanted = (xy * xy > b.shape[1] * eps**2 * (xx * yy)) & _is_long(xx) & _is_long(yy)
     # The two units, as shares of the larger.
     p, q, _ = jacobi.pairs(units)
-    _, scale = scaling.leading_power(lax.max(p, q))
+    _, scale = scaling.leading_power(lax.max(to_signed(p), to_signed(q)))
     p, q = p * scale, q * scale
     pp, qq, pq, twice = p * p, q * q, p * q, xy + xy
     cos, slope, _ = jacobi.angle(yy * qq - xx * pp, twice * pq, wanted)

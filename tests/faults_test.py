@@ -411,5 +411,11 @@ class ClosureTest(Checks):
             self.assertClose(got, harness.with_gradients(lambda t: t[x] ** 2, [t]), scale=1)
 
 
+class ForwardOnlyTest(Checks):
+    def test_the_jvp_of_a_fused_function_that_cannot_be_linearized(self):
+        function, x = jax.custom_batching.sequential_vmap(lambda x: x * x), np.arange(3.0)
+        self.assertSame(jax.jvp(jk.fuse(function), (x,), (np.ones(3),)), [x * x, 2 * x])
+
+
 if __name__ == "__main__":
     absltest.main()

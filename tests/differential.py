@@ -44,11 +44,11 @@ THRESHOLDS = {
     *expand.SMALL_SIZES,
     *(size for size, _ in scope._WORTH_STORING[:-1]),
     *(scope._STEP_ENTRIES, scope.NEIGHBOURS, arrays.SELECTED_ENTRIES, rows.MAX_PICKS),
-    *(folding.SUM_BLOCK, 2 * folding.SUM_BLOCK, folding.SUM_BLOCK**2, folding._WAYS**2),
+    *(folding.SUM_BLOCK, 2 * folding.SUM_BLOCK, folding.SUM_BLOCK**2),
     *(accumulators._LONG, carries._WRITTEN_ENTRIES, tape._SHORTEST_SPLIT, tape._LONGEST_BLOCK),
     *(sorting._UNROLLED, sorting.MAX_KEPT, sorting.MAX_SORTED, linalg.MAX_ORDER),
     *(entries._MOST_ENTRIES, entries._MOST_FEATURES, entries._FEW_ITEMS),
-    *(entries._LONG_AXIS, entries._LONG_ROW, sampling._LONG_AXIS),
+    *(entries._LONG_AXIS, entries.LONG_ROW, sampling._LONG_AXIS),
     *(flow.SHORT, flow.TINY, flow.LEAST_FORMULA),
 }
 _LENGTHS = sorted({n + k for n in THRESHOLDS for k in (-1, 0, 1)})

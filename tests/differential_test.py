@@ -80,7 +80,7 @@ class AgreementTest(harness.TestCase):
     )
     def test_a_scatter_whose_result_is_used(self, name, function, form):
         """The form may refuse it. An item in each lane may not."""
-        trial = Trial(name, False, function, (entries._LONG_ROW,), form, "value")
+        trial = Trial(name, False, function, (entries.LONG_ROW,), form, "value")
         self.check([trial, dataclasses.replace(trial, form="chosen", parts=(("gathered", True),))])
 
     @parameterized.parameters(*forcing.FORMS)

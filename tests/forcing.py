@@ -63,7 +63,7 @@ def _none(*args):
 _WITHOUT_OTHERS = {
     ITEM: [(entries, "long_axis_as_row", _none), (sampling, "entry_in_each_lane", _none)],
     LONGEST_AXIS: [
-        (entries, "_LONG_ROW", 2),
+        (entries, "LONG_ROW", 2),
         (entries, "_LONG_AXIS", 2),
         (entries, "_FEW_ITEMS", math.inf),
         (sampling, "entry_in_each_lane", _none),

@@ -116,8 +116,8 @@ of_lax("clamp fma fmuladd", 3)
 case("add_any", lambda x, y, i, p: bound("add_any", x, y))
 case("bitcast_convert_type", lambda x, y, i, p: lax.bitcast_convert_type(x, np.int64) % 1000)
 case("conj", lambda x, y, i, p: lax.conj(x))
-case("convert_element_type", lambda x, y, i, p: x.astype(np.complex64).astype(np.complex128),
-     lambda x, y, i, p: ((99 * x.real).astype(np.int8), (x != 0) * x))
+case("convert_element_type", lambda x, y, i, p: (
+    x.astype(np.complex64).astype(np.complex128), (99 * x.real).astype(np.int8), x.real > 0))
 case("integer_pow", lambda x, y, i, p: (x**5, x**-2), prepare=positive)
 case("nextafter", lambda x, y, i, p: lax.nextafter(x, y) > x)
 case("polygamma", lambda x, y, i, p: lax.polygamma(2.0, x), prepare=positive)

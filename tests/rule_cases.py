@@ -298,7 +298,10 @@ case("platform_index", lambda x, y, i, p: lax.platform_dependent(x, tpu=jnp.cos,
 def checked(x, y, i, p):
     """Its check never fires."""
     def call_back():
-        return jax.pure_callback(np.negative, jax.typeof(x), x, vmap_method="expand_dims")
+        # Under jax.vmap it does run, on a thread that has no 64-bit types.
+        flags = jax.ShapeDtypeStruct(x.shape, bool)
+        return x * jax.pure_callback(
+            np.isnan, flags, lax.stop_gradient(x), vmap_method="expand_dims")
 
     return lax.cond(i[0] < 0, call_back, lambda: x * y)
 

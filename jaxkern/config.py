@@ -26,8 +26,8 @@ def backend(name: str) -> AbstractContextManager[None]:
 
     Args:
       name: `"auto"` for C++ on CPU and Pallas on GPU, else plain XLA; `"native"` for the same with
-        an error in place of a fallback; `"xla"` for plain XLA; `"interpret"` for the Pallas
-        kernel, interpreted.
+        an error in place of a fallback; `"xla"` for plain XLA; `"interpret"` for the GPU's
+        code, interpreted.
     """
     return _backend(_checked(name, "The name given to backend()"))
 
@@ -65,3 +65,8 @@ def simd() -> str | None:
 def huge_pages() -> bool:
     """Whether large outputs are offered to the kernel for transparent huge pages."""
     return os.environ.get("JAXKERN_HUGE_PAGES") != "0"
+
+
+def unaligned_operands() -> bool:
+    """Whether a GPU's kernels must take operands that are not aligned to 256 bytes."""
+    return os.environ.get("JAXKERN_GPU_UNALIGNED") == "1"

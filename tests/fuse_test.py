@@ -357,7 +357,7 @@ class PromisesTest(Checks):
 
         want = jax.jit(function)(*self.args)
         self.enterContext(mock.patch("jaxkern.fusion.plan.FORGIVEN", (Exception,)))
-        for place in ("jaxkern.cpu.lowering.emit_rows", "jaxkern.fusion.plan.Regions"):
+        for place in ("jaxkern.cpu.printer.source_of", "jaxkern.fusion.plan.Regions"):
             with mock.patch(place, side_effect=KeyError("planted")):
                 self.assertAlike(jax.jit(jk.fuse(function))(*self.args), want)
                 self.assertIn("planted", jk.fuse(function).explain(*self.args))

@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import itertools
+import os
 import re
 import warnings
 from unittest import mock
 
-import bounds
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,13 +18,8 @@ import jaxkern as jk
 # Neither may fall back, so plain XLA cannot pass for a kernel.
 BACKENDS = ("native", "interpret")
 ALL_BACKENDS = (*BACKENDS, "xla")
-
-
-@contextlib.contextmanager
-def running_on(backend):
-    checks = bounds.checked_bounds if backend == "interpret" else contextlib.nullcontext
-    with jk.backend(backend), checks():
-        yield
+# With this set, the tests of "native" run the GPU's code in the interpreter instead.
+INTERPRETS = os.getenv("JAXKERN_TEST_INTERPRET") == "1"
 
 
 class TestCase(parameterized.TestCase):
@@ -44,7 +39,9 @@ class TestCase(parameterized.TestCase):
         self.rng = np.random.default_rng(0)
 
     def use(self, backend):
-        self.enterContext(running_on(backend))
+        self.enterContext(
+            jk.backend("interpret" if INTERPRETS and backend == "native" else backend)
+        )
 
     def normal(self, shape, dtype=np.float32):
         values = self.rng.normal(size=shape)
@@ -175,7 +172,7 @@ def hlo(function, *args, **jit_options):
 def kernel_calls(function, *args):
     """How many native kernels the compiled function launches."""
     text = hlo(function, *args)
-    return sum(text.count(f'custom_call_target="{target}') for target in ("jaxkern", "__gpu$xla"))
+    return sum(text.count(f'custom_call_target="{target}') for target in ("jaxkern", "mosaic_gpu"))
 
 
 def exhaustive(test):
@@ -225,7 +222,7 @@ def sweep(cases, quick):
 def cpu_only(test):
     @functools.wraps(test)
     def checked(self, *args, **kwargs):
-        if jax.default_backend() != "cpu":
+        if jax.default_backend() != "cpu" or INTERPRETS:
             self.skipTest("tests the CPU back end")
         test(self, *args, **kwargs)
 

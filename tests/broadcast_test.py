@@ -84,6 +84,7 @@ class BroadcastTest(harness.TestCase):
         x = self.normal((7, 100), np.float64)
         self.assertClose(kernel(x, 0.9, 3.0), x / (1 - 0.9**3))
 
+    @harness.compiled_only
     def test_nothing_is_expanded(self):
         column, row = jnp.ones((1000, 1), "float32"), jnp.ones(1000, "float32")
         for function in [

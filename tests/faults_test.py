@@ -120,7 +120,7 @@ class NestedLoopsTest(Checks):
         for _ in range(4):
             function = functools.partial(repeat, 15, function)
         x = jnp.ones(3)
-        if jax.default_backend() == "cpu":
+        if jax.default_backend() == "cpu" and not harness.INTERPRETS:
             source = jk.explain(jax.grad(lambda x: E(function)(x).sum()), x)
             self.assertLess(scratch_for_a_lane(source), 2**12)
         self.assertAsJax(E, function, x, eps=15**4)

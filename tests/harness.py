@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import re
+import unittest
 import warnings
 from unittest import mock
 
@@ -170,9 +171,9 @@ def hlo(function, *args, **jit_options):
 
 
 def kernel_calls(function, *args):
-    """How many native kernels the compiled function launches."""
-    text = hlo(function, *args)
-    return sum(text.count(f'custom_call_target="{target}') for target in ("jaxkern", "mosaic_gpu"))
+    """How many kernels the compiled function launches, compiled or interpreted."""
+    targets = r'custom_call_target="(?:jaxkern|mosaic_gpu|.*op_name="[^"]*jaxkern_interpreter)'
+    return len(re.findall(targets, hlo(function, *args)))
 
 
 def exhaustive(test):
@@ -227,3 +228,7 @@ def cpu_only(test):
         test(self, *args, **kwargs)
 
     return checked
+
+
+# For a test of the buffers that XLA holds, to which the interpreter adds its own.
+compiled_only = unittest.skipIf(INTERPRETS, "the interpreter copies its results")

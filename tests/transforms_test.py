@@ -165,7 +165,7 @@ class DonateTest(harness.TestCase):
         for function in (step, loop):
             compiled = jax.jit(function, donate_argnums=0).lower(x, w).compile()
             self.assertSame(compiled(jnp.array(x), w), jax.jit(function)(x, w))
-            if backend == "native":
+            if backend == "native" and not harness.INTERPRETS:
                 self.assertNotRegex(compiled.as_text(), r"f32\[64,512\]\S* copy\(")
                 self.assertLess(compiled.memory_analysis().temp_size_in_bytes, x.nbytes // 8)
 

@@ -100,5 +100,8 @@ def _finished(output: Output, partials: int, flat: jax.Array) -> jax.Array:
     shape = output.array.layout.shape
     x = flat[: partials * math.prod(shape)]
     if partials > 1:
+        # There may be thousands, and XLA may add them in sequence.
+        if output.fold is Op.ADD and x.dtype.kind in "fc":
+            x = lax.convert_element_type(x, np.promote_types(x.dtype, np.float64))
         x = _REDUCERS[output.fold](x.reshape(partials, -1), (0,))
     return lax.convert_element_type(x, output.array.dtype).reshape(shape)

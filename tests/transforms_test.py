@@ -79,7 +79,7 @@ class TransformsTest(harness.TestCase):
         kernel, args = KERNELS["element"][0], (jnp.ones((30, 40)), jnp.ones(40))
         gradient = jax.grad(lambda *a: kernel(*a).sum(), (0, 1))
         self.assertEqual(harness.kernel_calls(gradient, *args), 1)
-        if jax.default_backend() == "cpu":
+        if jax.default_backend() == "cpu" and not harness.INTERPRETS:
             self.assertNotIn(" reduce(", harness.hlo(gradient, *args))
 
     def test_unused_results_are_dropped(self):

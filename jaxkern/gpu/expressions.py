@@ -20,8 +20,8 @@ _PLAIN = {
     Op.SUB: ("subf", "subi", "subi"),
     Op.MUL: ("mulf", "muli", "muli"),
     Op.DIV: (None, "divsi", "divui"),
-    Op.MAX: ("maximumf", "maxsi", "maxui"),
-    Op.MIN: ("minimumf", "minsi", "minui"),
+    Op.MAX: (None, "maxsi", "maxui"),
+    Op.MIN: (None, "minsi", "minui"),
     Op.NEG: ("negf", None, None),
     Op.AND: (None, "andi", "andi"),
     Op.OR: (None, "ori", "ori"),
@@ -35,11 +35,13 @@ _PREDICATES = {
     Op.LT: ("OLT", "slt", "ult"),
     Op.LE: ("OLE", "sle", "ule"),
 }
-# Mosaic makes float32's `arith.divf` and `math.sqrt` approximate, and refuses the others as
-# operations of the `llvm` dialect.
+# Mosaic makes float32's `arith.divf` and `math.sqrt` approximate. In JAX 0.10.2 it expands
+# `arith.maximumf` to a comparison that takes -0 for +0. It refuses the `llvm` dialect's own forms.
 _INTRINSICS = {
     Op.DIV: "llvm.nvvm.div.rn.{letter}",
     Op.SQRT: "llvm.nvvm.sqrt.rn.{letter}",
+    Op.MAX: "llvm.maximum.{type}",
+    Op.MIN: "llvm.minimum.{type}",
     Op.FMA: "llvm.fma.{type}",
     Op.ABS: "llvm.fabs.{type}",
     Op.FLOOR: "llvm.floor.{type}",

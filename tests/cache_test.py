@@ -35,7 +35,7 @@ class CacheTest(machine.TestCase):
         """Caches a kernel without loading it, as another process would have."""
         target, source = compiler.target(), machine.source_of(kernel, X)
         key, library = cache.key_of(source, target), self.folder / "planted.so"
-        compiler.build(change(cache.translation_unit([source], target)), target, library)
+        compiler.build([change(cache.translation_unit([source], target))], target, library)
         with store.user_folder() as folder:
             store.put(folder, key, library.read_bytes())
         return self.cache / f"{key}.so"
@@ -248,7 +248,7 @@ class CompilerTest(machine.TestCase):
         kernel, want = new_kernel()
         self.assertSame(kernel(X), want)
         if compiler.target() != "neon":
-            compiler.build("#ifdef __SSE3__\n#error beyond SSE2\n#endif\n", "sse2", library)
+            compiler.build(["#ifdef __SSE3__\n#error beyond SSE2\n#endif\n"], "sse2", library)
 
     def test_the_self_check(self):
         run = "import runpy; runpy.run_module('jaxkern', run_name='__main__')"

@@ -111,7 +111,7 @@ def build_library(sources: Sequence[str], target: str, path: Path) -> dict[str, 
     """Returns the library's entries for the index."""
     with tempfile.TemporaryDirectory() as scratch:
         library = Path(scratch, path.name)
-        compiler.build(cache.translation_unit(sources, target), target, library)
+        compiler.build([cache.translation_unit(sources, target)], target, library)
         path.write_bytes(store.sealed(path.name, library.read_bytes()))
     return {cache.key_of(source, target): path.name for source in sources}
 

@@ -10,11 +10,14 @@ from pathlib import Path
 
 from jaxkern import _runtime
 from jaxkern.cpu import compiler, store
+from jaxkern.cpu.statements import APART
 from jaxkern.errors import UnsupportedHere
 
 _MAPPING_LIMIT = Path("/proc/sys/vm/max_map_count")
 # Fewer kernels than this are not why mappings run out. Past it, they leave some to the others.
 _FEW_KERNELS, _SHARE_OF_MAPPINGS = 1000, 0.9
+# About 30,000 operations.
+_UNIT_CHARACTERS = 1_500_000
 
 _locks: dict[str, threading.Lock] = {}
 
@@ -90,11 +93,19 @@ def _check_mappings() -> None:
         )
 
 
+def _units(source: str) -> list[str]:
+    """A source in parts of like size: one for each compiler, or more to bound their memory."""
+    head, *pieces = source.split(APART)
+    rounds = -(-len(source) // (_UNIT_CHARACTERS * compiler.processes()))
+    count = max(min(rounds * compiler.processes(), len(pieces)), 1)
+    return [head + "".join(pieces[i::count]) for i in range(count)]
+
+
 def _compile(source: str, key: str, folder: Path | None) -> None:
     try:
         with tempfile.TemporaryDirectory(prefix="jaxkern-", ignore_cleanup_errors=True) as scratch:
             path = Path(scratch, f"{key}.so")
-            compiler.build(_exported(source, key), compiler.target(), path)
+            compiler.build([_exported(x, key) for x in _units(source)], compiler.target(), path)
             library = path.read_bytes()
         _runtime.load_copy(key, library, _symbol(key))
     except (OSError, RuntimeError) as error:

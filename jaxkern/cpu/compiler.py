@@ -1,5 +1,6 @@
 """Finding and running the C++ compiler."""
 
+import collections
 import contextlib
 import functools
 import importlib.util
@@ -9,6 +10,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from jaxkern import _runtime, config
@@ -34,6 +36,8 @@ _FLAGS = (
 )
 _FOR_ZIG = {"-march=x86-64": "-march=x86_64", _TWO_MAPPINGS: "-Wl,-z,norelro"}
 _SHOWN_OUTPUT = 4000
+# Each may take a few hundred megabytes.
+_MOST_PROCESSES = 8
 # Each names its baseline, because a compiler's default may be more than that: zig's is this CPU.
 _SSE2 = ("-march=x86-64",)
 _AVX2 = (*_SSE2, "-mavx2", "-mfma", "-mf16c", "-mbmi2")
@@ -91,14 +95,32 @@ def find() -> list[str]:
     )
 
 
-def build(source: str, target: str, library: Path) -> None:
-    """Compiles `source` to `library`, whose folder it uses for scratch."""
-    if (failure := _run(source, target, library)) is None:
+def build(units: Sequence[str], target: str, library: Path) -> None:
+    """Compiles and links some sources to `library`, whose folder it uses for scratch."""
+    if (failure := _build(units, target, library)) is None:
         return
     # A compiler that cannot build an empty kernel is at fault. Otherwise our source is.
-    if _run('#include "kernel/kernel.h"\n', target, library.with_name("probe.so")):
+    if _build(['#include "kernel/kernel.h"\n'], target, library.with_name("probe.so")):
         raise UnsupportedHere(failure, "set CXX to g++ 12, clang++ 14 or later")
     raise OurFault(f"its C++ does not build: {failure}")
+
+
+def processes() -> int:
+    """How many compilers run at once."""
+    return min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
+
+
+def _build(units: Sequence[str], target: str, library: Path) -> str | None:
+    """What went wrong, if anything."""
+    files = [library.with_suffix(f".{i}.cc") for i in range(len(units))]
+    for file, source in zip(files, units, strict=True):
+        file.write_text(source)
+    if len(files) > 1:
+        jobs = [(["-c", str(x)], x.with_suffix(".o")) for x in files]
+        if failure := _run_all(jobs, target):
+            return failure
+        files = [output for _, output in jobs]
+    return _run_all([(list(map(str, files)), library)], target)
 
 
 def _kill(process: int) -> None:
@@ -112,33 +134,44 @@ def _kill(process: int) -> None:
         _kill(int(child))
 
 
-def _run(source: str, target: str, library: Path) -> str | None:
-    """What went wrong, if anything."""
-    file = library.with_suffix(".cc")
-    file.write_text(source)
-    command = [*find(), *flags(target), f"-I{INCLUDE}", str(file), "-o", str(library)]
+def _run_all(jobs: Sequence[tuple[list[str], Path]], target: str) -> str | None:
+    """Each job has some arguments and an output. Returns the first failure."""
+    running: collections.deque[tuple[subprocess.Popen[bytes], Path]] = collections.deque()
+    try:
+        for i, (arguments, output) in enumerate(jobs):
+            running.append((_start(arguments, target, output), output))
+            while len(running) > (processes() - 1 if jobs[i + 1 :] else 0):
+                if failure := _wait(*running[0]):
+                    return failure
+                running.popleft()
+    finally:
+        for process, _ in running:
+            if process.poll() is None:
+                _kill(process.pid)
+                process.wait()
+    return None
+
+
+def _start(arguments: Sequence[str], target: str, output: Path) -> subprocess.Popen[bytes]:
+    command = [*find(), *flags(target), f"-I{INCLUDE}", *arguments, "-o", str(output)]
     if Path(command[0]).name == "zig":
         command = [_FOR_ZIG.get(word, word) for word in command]
     # Left alone, zig needs a home and keeps a second, unbounded cache there. And a compiler that
     # is killed leaves its temporary files.
     folders = ("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR", "TMPDIR")
-    scratch = dict.fromkeys(folders, str(library.parent))
-    with subprocess.Popen(
-        command,
-        env=os.environ | scratch,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
-    ) as process:
-        try:
-            output, _ = process.communicate()
-        except BaseException:
-            _kill(process.pid)
-            raise
-    if not process.returncode and library.exists():
+    environment = os.environ | dict.fromkeys(folders, str(output.parent))
+    with output.with_suffix(".log").open("wb") as log:
+        return subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        )
+
+
+def _wait(process: subprocess.Popen[bytes], output: Path) -> str | None:
+    if not process.wait() and output.exists():
         return None
+    said = output.with_suffix(".log").read_text(errors="replace")
+    assert isinstance(process.args, list)
     return (
         f"the compiler failed with status {process.returncode}:\n"
-        f"$ {shlex.join(command)}\n{output[:_SHOWN_OUTPUT]}"
+        f"$ {shlex.join(process.args)}\n{said[:_SHOWN_OUTPUT]}"
     )

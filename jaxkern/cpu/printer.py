@@ -110,6 +110,17 @@ class _Items(Printer):
             self.body(loop.body)
         self._in_sweep = False
 
+    def piece(self, x: loops.Piece) -> None:
+        name, items = f"piece{len(self.pieces)}", f"Items<Mask, {len(self.numbers)}>"
+        self.line(f"{name}(at);")
+        with self.apart(f"void {name}(const Group<{items}, First, true>& given) {{"):
+            self.line("const auto at = given;")
+            self.line("const auto& items = at.items;")
+            for buffer in x.buffers:
+                if buffer.place is Place.LANE:
+                    self.allocate(buffer)
+            self.body(x.body)
+
     def _port(self, buffer: Buffer, inlined: bool = False) -> str:
         return f"Port<{self.numbers[buffer]}, {buffer.step}, {flag(inlined)}>{{}}"
 

@@ -17,6 +17,9 @@ from jaxkern.ir.ops import Op
 # Marks a name that has a copy for each of the interleaved vectors. A line with one is written for
 # each.
 EACH = "@"
+# Starts text that can be compiled after the file's head alone, which ends at the first of these.
+APART = "// Compiled apart.\n"
+_NAMESPACE, _END = "namespace jk::JK_KERNEL {", "}  // namespace jk::JK_KERNEL"
 # The ABI's field is an int.
 _MOST_COST = 2**30
 
@@ -40,6 +43,7 @@ class Printer(abc.ABC):
         self.copies = [""]
         self._tables: dict[Buffer, str] = {}
         self._counters: dict[Value, str] = {}
+        self.pieces: list[list[str]] = []
         self._indent = self._count = 0
 
     @abc.abstractmethod
@@ -51,11 +55,14 @@ class Printer(abc.ABC):
     @abc.abstractmethod
     def write_argument(self, x: loops.Store | loops.Sum) -> None: ...
 
+    def piece(self, x: loops.Piece) -> None:
+        raise NotImplementedError("a piece")
+
     def unit(self, header: str, opening: str, first: str) -> list[str]:
         """The file, up to the end of the kernel's body."""
         for i, function in enumerate(self.kernel.functions):
             self._function(f"function{i}", function)
-        self.lines.append("")
+        functions, self.lines = self.lines, [""]
         with self.block(opening):
             self.line(first)
             self.body(self.kernel.body)
@@ -67,15 +74,33 @@ class Printer(abc.ABC):
         return [
             *(f'#include "kernel/{name}"' for name in (header, *maths)),
             "",
-            "namespace jk::JK_KERNEL {",
+            _NAMESPACE,
             "",
             "template <class T>",
             f"using V = Vec<T, {size} / {self.vectors.lane_bytes}>;",
             f"using Mask = V<i{8 * self.vectors.lane_bytes}>;",
             *(_table(name, x) for x, name in self._tables.items()),
+            *functions,
+            *self._apart(),
             *self.lines,
             "",
         ]
+
+    def _apart(self) -> Iterator[str]:
+        if self.pieces:
+            yield from (lines[0].replace(" {", ";") for lines in self.pieces)
+            for lines in (*self.pieces, []):
+                yield from (_END, APART + _NAMESPACE, *lines)
+
+    @contextlib.contextmanager
+    def apart(self, opening: str) -> Iterator[None]:
+        """Opens a function that may be compiled by itself."""
+        outer = self.lines, self._indent
+        self.lines, self._indent = [], 0
+        self.pieces.append(self.lines)
+        with self.block(f"__attribute__((noinline)) {opening}"):
+            yield
+        self.lines, self._indent = outer
 
     def description(self, together: int, passes: int, rest: str) -> list[str]:
         """The `jk_kernel` of csrc/abi.h. `rest` starts at its field `reduction_count`."""
@@ -92,7 +117,7 @@ class Printer(abc.ABC):
             f"i64({kernel.bytes_in(Place.LANE)}) * lanes<Mask>, /*passes=*/{passes},",
             f"    {inputs}, {len(arguments) - inputs}, kPorts, {rest}}};",
             "",
-            "}  // namespace jk::JK_KERNEL",
+            _END,
             "",
         ]
 
@@ -162,7 +187,7 @@ class Printer(abc.ABC):
                     args = ", ".join(map(self.name, x.args))
                     self.define(x.result, f"{self.names[x.function]}({args})")
                 case loops.Allocate():
-                    self._allocate(x.buffer)
+                    self.allocate(x.buffer)
                 case loops.Copy(source=None):
                     self.line(f"clear({self.names[x.to]}, {x.to.size});")
                 case loops.Copy():
@@ -181,6 +206,8 @@ class Printer(abc.ABC):
                     self._loop(x)
                 case loops.If():
                     self._branch(x)
+                case loops.Piece():
+                    self.piece(x)
                 case _:
                     raise NotImplementedError(type(x).__name__)
 
@@ -192,8 +219,8 @@ class Printer(abc.ABC):
             self.body(function.body)
             self.line(f"return {self.name(function.result)};")
 
-    def _allocate(self, buffer: Buffer) -> None:
-        self.names[buffer] = self.fresh(True)
+    def allocate(self, buffer: Buffer) -> None:
+        self.names[buffer] = self.names.get(buffer) or self.fresh(True)
         for copy, name in enumerate(self.each(self.names[buffer])):
             place = f"{self.FRAME}.scratch(), {buffer.start + copy * buffer.room}"
             self.line(f"auto* const {name} = buffer<{vector_type(buffer.dtype)}>({place});")

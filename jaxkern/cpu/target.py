@@ -10,6 +10,10 @@ TARGET = VectorTarget(
     long_maths=LIBRARY,
     # Inlining more maths functions than this costs more in the compiler than it gains.
     inlined_maths=24,
+    # The compiler's time grows faster than a function does. A kernel of more statements than the
+    # first is cut into functions of about the second.
+    whole_statements=5000,
+    piece_statements=500,
     # In bytes: SSE2's and NEON's, and AVX-512's.
     narrowest_vector=16,
     widest_vector=64,

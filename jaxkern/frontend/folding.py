@@ -6,16 +6,17 @@ the same bits, however each of them unrolls it.
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxkern.frontend import elements
-from jaxkern.frontend.arrays import Array
+from jaxkern.frontend import elements, indices
+from jaxkern.frontend.arrays import Array, Stored
 from jaxkern.frontend.elements import Element, Pair, from_parts, lane_dtype, parts, partwise
-from jaxkern.frontend.indices import Index
+from jaxkern.frontend.indices import Index, Position
 from jaxkern.frontend.scope import MAX_ENTRIES, Body, Scope, too_long
 from jaxkern.ir.builder import Builder
 from jaxkern.ir.graph import Node, Shape
@@ -70,6 +71,34 @@ class Fold:
             like, lambda index: finish(self._totals(scope, [index])[0]), operands, count * self.cost
         )
 
+    def tiled(
+        self, scope: Scope, like: Any, tile: Shape, finish: Callable[[Element], Element]
+    ) -> Array:
+        """The result in scratch. The entries of a tile share one loop, and stay in registers."""
+        b = scope.b
+
+        def from_axis(spans: tuple[list[Position], ...], buffers: list[Node]) -> list[Node]:
+            if len(spans) == len(tile):
+                places = list(itertools.product(*spans))
+                totals = self._looped(scope.replace(small=1), places)
+                for index, total in zip(places, totals, strict=True):
+                    buffers = scope.put(Op.STORE, buffers, index, b.true, finish(total))
+                return buffers
+            size, width = like.shape[len(spans)], tile[len(spans)]
+            turns = -(-size // width)
+            width = -(-size // turns)
+
+            def turn(i: Position, buffers: list[Node]) -> list[Node]:
+                # The last tile overlaps the one before it, and so needs no code of its own.
+                first = indices.clamped(b, indices.times(b, i, width), size - width)
+                return from_axis(
+                    (*spans, [indices.plus(b, first, k) for k in range(width)]), buffers
+                )
+
+            return scope.counted(turns, 1, buffers, turn)
+
+        return Stored(b, like.dtype, from_axis((), scope.buffers(Op.EMPTY, like)))
+
     def _totals(self, scope: Scope, results: Sequence[Index]) -> list[Element]:
         """Several totals share their loop, and so the terms that they have in common."""
         count, cost = math.prod(self.shape), self.cost * len(results)
@@ -77,6 +106,10 @@ class Fold:
             scope.unrolls(self.shape) and count * cost <= _OPERATIONS_PER_ENTRY * scope.small
         ):
             return [self._unrolled(index) for index in results]
+        return self._looped(scope, results)
+
+    def _looped(self, scope: Scope, results: Sequence[Index]) -> list[Element]:
+        count, cost = math.prod(self.shape), self.cost * len(results)
         width = len(parts(self.start))
         start = list(parts(self.start)) * len(results)
 
@@ -111,6 +144,7 @@ def sum_of_products(
     shape: Shape,
     factors: Callable[[Index, Index], tuple[Element, Element]],
     finish: Callable[[Element], Element] = lambda total: total,
+    tile: Shape = (),
 ) -> Array:
     """`factors` takes the result's index and one of `shape`, and gives an entry of `x` and `y`."""
     b = scope.b
@@ -126,8 +160,15 @@ def sum_of_products(
         product = combine(b, Op.MUL, p, q)
         return combine(b, Op.ADD, total, product) if total else product
 
+    def finished(total: Element) -> Element:
+        return elements.convert(b, finish(total), like.dtype)
+
     fold = sum_of(scope, shape, dtype, add, x.cost + y.cost + 1)
-    return fold.array(scope, like, [x, y], lambda z: elements.convert(b, finish(z), like.dtype))
+    return (
+        fold.tiled(scope, like, tile, finished)
+        if tile
+        else fold.array(scope, like, [x, y], finished)
+    )
 
 
 def _in_blocks(scope: Scope, shape: Shape, zeros: list[Node], add: Body, cost: int) -> list[Node]:

@@ -20,7 +20,7 @@ _RANGES: dict[Op, Callable[[int, int], int]] = {
     Op.MAX: max,
     Op.MIN: min,
 }
-_FOLLOWED = 5
+_FOLLOWED = 8
 
 
 def known(i: Position) -> Position:
@@ -74,15 +74,18 @@ def unravel(b: Builder, flat: Position, shape: Shape) -> Index:
     return (flat, *reversed(index)) if shape else ()
 
 
-def _range(b: Builder, x: Node, depth: int = _FOLLOWED) -> tuple[int, int]:
+def range_of(b: Builder, x: Node, depth: int = _FOLLOWED) -> tuple[int, int]:
     """Bounds on an integer in every lane, which spare it a clamp that could do nothing."""
     if x.op is Op.CONST:
         return int(x.attr), int(x.attr)
     info = np.iinfo(x.dtype)
-    if x.op not in _RANGES or not depth:
+    if depth and x.op is Op.CAST and x.args[0].dtype.kind in "iu":
+        ends = list(range_of(b, x.args[0], depth - 1))
+    elif depth and x.op in _RANGES:
+        left, right = (range_of(b, arg, depth - 1) for arg in x.args)
+        ends = [_RANGES[x.op](p, q) for p in left for q in right]
+    else:
         return b.ranges.get(x, (info.min, info.max))
-    left, right = (_range(b, arg, depth - 1) for arg in x.args)
-    ends = [_RANGES[x.op](p, q) for p in left for q in right]
     wraps = min(ends) < info.min or max(ends) > info.max
     return (info.min, info.max) if wraps else (min(ends), max(ends))
 
@@ -93,7 +96,7 @@ def clamped(b: Builder, i: Position, last: int) -> Position:
         return min(max(i, 0), last)
     if last == 0:
         return 0
-    low, high = _range(b, i)
+    low, high = range_of(b, i)
     i = i if low >= 0 else b(Op.MAX, i, 0)
     return known(b.cast(i if high <= last else b(Op.MIN, i, last), I32))
 
@@ -102,7 +105,7 @@ def within(b: Builder, i: Position, last: int) -> Node:
     """Whether a value of any integer type is from 0 to `last`."""
     if not isinstance(i, Node):
         return b.true if 0 <= i <= last else b.false
-    low, high = _range(b, i)
+    low, high = range_of(b, i)
     above = b.true if low >= 0 else b(Op.LE, b.const(0, i.dtype), i)
     return above if high <= last else b(Op.AND, above, b(Op.LE, i, last))
 

@@ -107,6 +107,10 @@ class Block:
                 yield from body.every_step()
 
     @functools.cached_property
+    def makers(self) -> dict[Var, Step]:
+        return {x: step for step in self.steps for x in step.outputs}
+
+    @functools.cached_property
     def last_reads(self) -> dict[Var, int]:
         """The position of the last step that takes each variable. Results are taken after all."""
         found = {x: i for i, step in enumerate(self.steps) for x in step.inputs}

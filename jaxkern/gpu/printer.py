@@ -1,6 +1,7 @@
 """Prints the loop IR as the MLIR that one thread runs, in the arith, scf, gpu and llvm dialects."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -53,6 +54,15 @@ def _advanced(pointer: ir.Value, count: ir.Value, dtype: np.dtype) -> ir.Value:
     return llvm.getelementptr(pointer.type, pointer, [count], _DYNAMIC, type_of(dtype), flags)
 
 
+@contextlib.contextmanager
+def _defined(name: str, result: ir.Type, params: Sequence[ir.Type]) -> Iterator[list[ir.Value]]:
+    """Opens a function. Unless it is internal it is compiled for the host too, which aborts."""
+    options = {"linkage": ir.Attribute.parse("#llvm.linkage<internal>"), "no_inline": True}
+    block = declare(name, result, params, **options).body.blocks.append(*params)
+    with ir.InsertionPoint(block):
+        yield list(block.arguments)
+
+
 class _Printer:
     def __init__(self, kernel: Kernel, refs: Sequence[ir.Value]) -> None:
         self._values: dict[Value, ir.Value] = {}
@@ -60,6 +70,7 @@ class _Printer:
         self._starts = {buffer: _pointer(ref, Place.GLOBAL) for buffer, ref in pairs}
         self._shared = [_pointer(x, Place.GROUP) for x in refs[len(kernel.arguments) :]]
         self._functions = {x: f"jaxkern_function{i}" for i, x in enumerate(kernel.functions)}
+        self._pieces = itertools.count()
         for function in kernel.functions:
             self._function(function)
 
@@ -102,16 +113,25 @@ class _Printer:
                     self._values[x.result] = llvm.call(
                         result, self.values(x.args), [], [], callee=name
                     )
+                case loops.Piece():
+                    self._piece(x)
                 case _:
                     raise NotImplementedError(type(x).__name__)
 
+    def _piece(self, x: loops.Piece) -> None:
+        name, outer = f"jaxkern_piece{next(self._pieces)}", self._starts
+        pointers = [outer[buffer] for buffer in x.buffers]
+        llvm.call(None, pointers, [], [], callee=name)
+        with _defined(name, ir.Type.parse("!llvm.void"), [y.type for y in pointers]) as given:
+            self._starts = dict(zip(x.buffers, given, strict=True))
+            self.body(x.body)
+            llvm.return_()
+        self._starts = outer
+
     def _function(self, function: loops.Function) -> None:
-        """Unless it is internal it is compiled for the host too, where an intrinsic aborts."""
         params = [type_of(x.dtype) for x in function.params]
-        options = {"linkage": ir.Attribute.parse("#llvm.linkage<internal>"), "no_inline": True}
-        op = declare(self._functions[function], type_of(function.result.dtype), params, **options)
-        with ir.InsertionPoint(block := op.body.blocks.append(*params)):
-            self._bind(function.params, list(block.arguments))
+        with _defined(self._functions[function], type_of(function.result.dtype), params) as given:
+            self._bind(function.params, given)
             self.body(function.body)
             llvm.return_(arg=self.value(function.result))
 
@@ -119,7 +139,7 @@ class _Printer:
         if buffer.place is Place.GROUP:
             return _advanced(self._shared[0], constant(buffer.start, I64), U8)
         # In the first block, so that the frame has a fixed size.
-        entry = enclosing("gpu.launch", "func.func").regions[0].blocks[0]
+        entry = enclosing("gpu.launch", "func.func", "llvm.func").regions[0].blocks[0]
         with ir.InsertionPoint.at_block_begin(entry):
             pointer = ir.Type.parse(_POINTERS[Place.LANE])
             return llvm.alloca(pointer, constant(buffer.size, I32), type_of(_stored(buffer)))

@@ -11,6 +11,10 @@ TARGET = ThreadTarget(
     # arguments. Past this many uses, the compiler takes seconds over them.
     long_maths=frozenset({Op.SIN, Op.COS, Op.TAN, Op.POW, Op.FMOD}),
     inlined_maths=64,
+    # The assembler's time grows faster than a function does. A kernel of more statements than the
+    # first, which spills its registers anyway, is cut into functions of about the second.
+    whole_statements=16_000,
+    piece_statements=2000,
     # Mosaic's blocks are multiples of the first. The second still leaves a thread 128 registers.
     least_threads=128,
     most_threads=512,

@@ -9,10 +9,10 @@ import numpy as np
 from jaxkern.errors import Unsupported
 from jaxkern.ir.attributes import Region
 from jaxkern.ir.graph import Node, Shape, ordered
-from jaxkern.ir.ops import BOOL, Form, Op, identity
+from jaxkern.ir.ops import ARITHMETIC, BOOL, Form, Op, identity
 
-# Far above real kernels, and still only seconds in the compiler.
-MAX_OPERATIONS = 20_000
+# Twenty times a humanoid robot's step, and minutes in the compiler.
+MAX_OPERATIONS = 1_000_000
 # Many nodes turn out to be dead, such as the half of a symmetric matrix that is never read.
 _MAX_MADE = 4 * MAX_OPERATIONS
 
@@ -46,6 +46,7 @@ class Builder:
         self._made: dict[Node, int] = {}
         self._levels = itertools.count(1)
         self._open = [0]
+        self._shared: set[Node] = set()
         self.true, self.false = self.const(True, BOOL), self.const(False, BOOL)
         self.stopped = self.false
         self.ranges: dict[Node, tuple[int, int]] = {}
@@ -62,7 +63,13 @@ class Builder:
             level = max([x.level for x in args], default=0)
             node = self._nodes[key] = Node(op, dtype, args, attr, shape, level)
             self._made[node] = len(self._made)
+            if dtype.kind == "i" and op.spec.form in ARITHMETIC and op is not Op.REDUCE:
+                self._shared.update([node] * all(map(self.is_shared, args)))
         return node
+
+    def is_shared(self, x: Node) -> bool:
+        """Whether an integer is made of constants and counters, and so is alike in all lanes."""
+        return x.op is Op.CONST or x in self._shared
 
     def const(self, value: Any, dtype: np.dtype) -> Node:
         if type(value) is not dtype.type:
@@ -177,6 +184,10 @@ class Builder:
         head, *carries = (
             Node(Op.PARAM, x.dtype, (), i, x.shape, level) for i, x in enumerate((first, *start))
         )
+        if op is Op.FOR:
+            self._shared.add(head)
+            if (most := first.args[1] if first.op is Op.MIN else first).op is Op.CONST:
+                self.ranges[head] = 0, max(int(most.attr) - 1, 0)
         earlier = self.stopped
         if self._may_stop:
             self.stopped = Node(Op.PARAM, BOOL, (), len(carries) + 1, (), level)

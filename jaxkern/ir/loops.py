@@ -266,6 +266,18 @@ class Call:
     args: tuple[Value, ...]
 
 
+@dataclass(eq=False)
+class Piece:
+    """Statements that are compiled as a function. It sees no value from outside, and gives none.
+
+    Attributes:
+      buffers: those from outside that it uses, besides tables.
+    """
+
+    body: list[Statement]
+    buffers: tuple[Buffer, ...] = ()
+
+
 Statement = (
     Value
     | Allocate
@@ -280,7 +292,9 @@ Statement = (
     | Reduce
     | Barrier
     | Call
+    | Piece
 )
+Compound = Loop | While | If | Piece
 
 
 @dataclass(frozen=True)
@@ -328,7 +342,7 @@ def _ends(body: Sequence[Statement], copies: int) -> Iterator[tuple[Buffer, int]
     for x in body:
         if isinstance(x, Allocate | Store):
             yield x.buffer, x.buffer.start + x.buffer.room * (copies if type(x) is Allocate else 1)
-        elif isinstance(x, Loop | While | If):
+        elif isinstance(x, Compound):
             yield from _ends(x.body, copies * (x.interleave if isinstance(x, Loop) else 1))
 
 
@@ -336,8 +350,15 @@ def walk(body: Sequence[Statement]) -> Iterator[Statement]:
     """The statements, and those in their bodies."""
     for statement in body:
         yield statement
-        if isinstance(statement, Loop | While | If):
+        if isinstance(statement, Compound):
             yield from walk(statement.body)
+
+
+def buffers_of(x: Statement) -> Sequence[Buffer]:
+    """Those that a statement itself names."""
+    if isinstance(x, Copy):
+        return (x.to, x.source or x.to)
+    return (x.buffer,) if isinstance(x, Allocate | Load | Store | Sum) else ()
 
 
 def is_varying(offset: Offset) -> bool:

@@ -51,7 +51,7 @@ class Text:
     def lines(self, body: Sequence[Statement], *last: str) -> Iterator[str]:
         for statement in body:
             yield f"  {self.heading(statement)}"
-            if isinstance(statement, loops.Loop | loops.While | loops.If):
+            if isinstance(statement, loops.Compound):
                 yield from (f"  {x}" for x in self.lines(statement.body))
                 yield from (f"    {x}" for x in self._ending(statement))
         yield from (f"  {x}" for x in last)
@@ -91,9 +91,13 @@ class Text:
                 return "barrier"
             case loops.Call():
                 return f"{self.name(x.result)} = {self.name(x.function)}({self.names(x.args)})"
+            case loops.Piece():
+                return f"piece({', '.join(map(self.name, x.buffers))}):"
 
-    def _ending(self, x: loops.Loop | loops.While | loops.If) -> Iterator[str]:
+    def _ending(self, x: loops.Compound) -> Iterator[str]:
         name = self.name
+        if isinstance(x, loops.Piece):
+            return
         if isinstance(x, loops.If):
             yield from (f"give {name(result)} = {name(inner)}" for result, inner in x.results)
             return

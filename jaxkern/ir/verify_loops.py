@@ -11,7 +11,7 @@ from jaxkern.ir.verify import fault_in
 
 _FUNCTION = "function"
 _ANY_LANE = {Place.GLOBAL, Place.LANE, Kind.SERIAL, Value, loops.Call, loops.While, loops.If}
-_ANY_LANE |= {loops.Allocate, loops.Load, loops.Store, loops.Sum}
+_ANY_LANE |= {loops.Allocate, loops.Load, loops.Store, loops.Sum, loops.Piece}
 _ON_VECTORS = _ANY_LANE | {Place.CONSTANT, loops.Copy, Op.INDEX, Op.LENGTH}
 # The statements, kinds of loop, places and sources that may be used directly in a kernel (None),
 # under each kind of parallel loop, and in a function.
@@ -38,7 +38,7 @@ class InvalidKernel(Exception):
 def verify_loops(kernel: Kernel) -> None:
     for function in kernel.functions:
         _Scope(set(), _FUNCTION).body(function.body, function.params, [function.result])
-    _Scope({*kernel.arguments, *kernel.functions}, None).body(kernel.body)
+    _Scope(set(kernel.arguments), None, kernel.functions).body(kernel.body)
 
 
 def _require(condition: object, statement: Statement, problem: str) -> None:
@@ -52,6 +52,7 @@ class _Scope:
 
     known: set[object]
     within: object
+    functions: Sequence[loops.Function] = ()
     diverged: bool = False
     _own: list[object] = dataclasses.field(default_factory=list)
 
@@ -68,7 +69,8 @@ class _Scope:
 
     def _inside(self, *conditions: Value, kind: Kind = Kind.SERIAL) -> "_Scope":
         diverged = self.diverged or any(x.varying for x in conditions)
-        return _Scope(self.known, self.within if kind is Kind.SERIAL else kind, diverged)
+        within = self.within if kind is Kind.SERIAL else kind
+        return _Scope(self.known, within, self.functions, diverged)
 
     def _allow(self, x: Statement, feature: object) -> None:
         _require(feature in ALLOWED[self.within], x, f"cannot be used under {self.within}")
@@ -134,10 +136,13 @@ class _Scope:
                 _require(not self.diverged, x, "may be missed by some threads")
             case loops.Call():
                 self._read(x, *x.args)
-                _require(x.function in self.known, x, "calls a function that the kernel lacks")
+                _require(x.function in self.functions, x, "calls a function that the kernel lacks")
                 given, wanted = (*x.args, x.result), (*x.function.params, x.function.result)
                 _require([v.dtype for v in given] == [v.dtype for v in wanted], x, "mixes types")
                 self._define(x, x.result, *x.args)
+            case loops.Piece():
+                _require(self.known.issuperset(x.buffers), x, "uses a buffer out of scope")
+                _Scope(set(x.buffers), self.within, self.functions, self.diverged).body(x.body)
 
     def _parting(self, condition: Value | None) -> list[Value]:
         """Threads that a condition sends different ways come back with different results."""

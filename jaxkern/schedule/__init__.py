@@ -9,6 +9,8 @@ from jaxkern.ir.loops import Kernel
 from jaxkern.ir.verify_loops import verify_loops
 from jaxkern.schedule.items import Domain, choose_lanes, item_in_each_lane
 from jaxkern.schedule.outlining import outline_maths
+from jaxkern.schedule.pieces import cut_into_pieces
+from jaxkern.schedule.reuse import reuse_scratch
 from jaxkern.schedule.stages import whole_task
 from jaxkern.schedule.sweeps import hoist_scalars, sweep_rows
 from jaxkern.schedule.target import Target, ThreadTarget, VectorTarget
@@ -22,7 +24,8 @@ def rows_on_vectors(
     """`scalars` says which operands have one element. It is empty for a kernel of any shapes."""
     graph = hoist_scalars(graph, scalars, target)
     kernel = sweep_rows(graph, rowwise, target)
-    _finish(kernel, target)
+    outline_maths(kernel, target)
+    verify_loops(kernel)
     return kernel
 
 
@@ -32,6 +35,7 @@ def items_on_vectors(
     layouts = call.operand_layouts(operands), call.result_layouts()
     domain = choose_lanes(graph, call.shape, *layouts, target)
     kernel = item_in_each_lane(graph, domain, call.really_summed, len(call.program.sampled), target)
+    reuse_scratch(kernel)
     _finish(kernel, target)
     return kernel, domain
 
@@ -50,4 +54,5 @@ def on_threads(
 
 def _finish(kernel: Kernel, target: Target) -> None:
     outline_maths(kernel, target)
+    cut_into_pieces(kernel, target)
     verify_loops(kernel)

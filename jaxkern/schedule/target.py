@@ -17,6 +17,8 @@ def climb(ladder: Ladder, amount: int, beyond: int) -> int:
 class Target:
     long_maths: frozenset[Op]
     inlined_maths: int
+    whole_statements: int
+    piece_statements: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxkern import compat
-from jaxkern.frontend import axes, elements, indices, jaxprs, merging, rows
+from jaxkern.frontend import axes, counters, elements, indices, jaxprs, merging, rows
 from jaxkern.frontend.arrays import Array, Stored, Writes
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.carries import held, is_update, packed, rebased, unpacked
@@ -41,6 +41,10 @@ def _while(scope: Scope, step: Step, *args: Array) -> list[Array]:
     b, (test, body) = scope.b, step.bodies
     split, carried = _while_counts(step)
     constants = list(map(scope.reusable, args[:carried]))
+    start = held(scope, args[carried:], body, body.inputs[carried - split :])
+    known = counters.counters_of(b, body, carried - split, start)
+    if count := counters.steps_of_while(b, test, constants[:split], known):
+        return _counted_while(scope, body, count, known, constants[split:], start)
     # Under jax.vmap the test is an array, and each of its entries has a part of each carry.
     flags = test.outputs[0]
     is_batched = math.prod(flags.shape) != 1
@@ -86,13 +90,33 @@ def _while(scope: Scope, step: Step, *args: Array) -> list[Array]:
         tested = [y if isinstance(y, Stored) else x for x, y in zip(new, following, strict=True)]
         return [runs(tested, running), *packed(scope, [*following, *compress(new, counts)], first)]
 
-    start = held(scope, args[carried:], body, body.inputs[carried - split :])
     # The body has its own copy of each counter, which goes on in finished lanes. All lanes then
     # share it, and what it indexes is one plain access.
     counts = [x.dtype.kind == "i" and x.shape == () and x.is_read for x in step.outputs]
     first = [*start, *compress(start, counts)]
     final = b.while_loop(runs(start, scope.active), packed(scope, first, first), advance)
     return list(map(functools.partial(rebased, scope), unpacked(scope, final, start), start))
+
+
+def _counted_while(
+    scope: Scope,
+    body: Block,
+    count: Node,
+    known: dict[int, counters.Counter],
+    constants: Sequence[Array],
+    start: Sequence[Array],
+) -> list[Array]:
+    b, in_place = scope.b, [False] * len(start)
+
+    def advance(i: Node, nodes: list[Node]) -> list[Node]:
+        old = counters.counted(b, unpacked(scope, nodes, start), known, i)
+        new = scope.run(body, [*constants, *old])
+        in_place[:] = map(is_update, new, old)
+        return packed(scope, new, start)
+
+    final = unpacked(scope, b.for_loop(count, packed(scope, start, start), advance), start)
+    given = zip(final, start, in_place, strict=True)
+    return [rebased(scope, x, old) if kept else x for x, old, kept in given]
 
 
 def _while_counts(step: Step) -> tuple[int, int]:
@@ -196,6 +220,7 @@ def _scan_loop(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
     (body,), places = step.bodies, slice(constants, constants + carries)
     start = held(scope, args[places], body, body.inputs[places])
     first, outputs = packed(scope, start, start), step.outputs[carries:]
+    known = counters.counters_of(b, body, constants, start)
     empty = [scope.buffers(Op.EMPTY, y) for y in outputs]
     reverse, in_place = step.params["reverse"], list[list[bool]]()
 
@@ -203,9 +228,9 @@ def _scan_loop(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
         rest = iter(nodes[len(first) :])
         return [[next(rest) for _ in buffers] for buffers in empty]
 
-    def steps_from(low: Position, count: int, nodes: Sequence[Node]) -> list[Node]:
+    def steps_from(low: Position, taken: Position, count: int, nodes: Sequence[Node]) -> list[Node]:
         """Those whose inputs lie from `low` on. Their outputs are stored in the order of memory."""
-        carry = old = unpacked(scope, nodes, start)
+        carry = old = counters.counted(b, unpacked(scope, nodes, start), known, taken)
         places, results = [indices.plus(b, low, k) for k in range(count)], {}
         for i in places[:: -1 if reverse else 1]:
             carry, results[i] = _scan_step(scope, step, args, carry, i)
@@ -225,7 +250,7 @@ def _scan_loop(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
                 if reverse
                 else indices.plus(b, passed, done)
             )
-            return steps_from(low, count, nodes)
+            return steps_from(low, indices.plus(b, passed, done), count, nodes)
 
         return b.for_loop(
             b.const(turns, I32 if length <= np.iinfo(I32).max else I64), nodes, advance

@@ -19,8 +19,13 @@ from jaxkern.frontend.registry import AlongRow, Numbers, Rule, register
 from jaxkern.frontend.rules.elementwise import cost_of, on_elements, passes_on
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Step, Var
-from jaxkern.ir.graph import Node
+from jaxkern.ir.graph import Node, Shape
 from jaxkern.ir.ops import BOOL, I32, Op, identity
+
+# A tile of a product's result. With a factor from each operand, it fills AVX2's registers.
+_TILE = 3, 4
+# With fewer terms, or more entries, a result is better computed in the loop that reads it.
+_FEWEST_TERMS, _MOST_TILED = 8, 2**12
 
 
 def identity_of(scope: Scope, op: Op, dtype: np.dtype) -> Element:
@@ -160,6 +165,9 @@ def _dot(scope: Scope, step: Step, x: Array, y: Array) -> Array:
     x, y = (z if z.size == math.prod(shape + result.shape) else scope.reusable(z) for z in (x, y))
     first, second = placer(*left), placer(*right)
     batch, split = len(left[0]), len(left[0]) + len(left[1])
+    tile = _tile(scope, step, math.prod(shape), [range(batch, split), range(split, result.ndim)])
+    if tile:
+        x, y = (scope.settled(z) if z.cost else z for z in (x, y))
 
     def factors(index: Index, summed: Index) -> tuple[Element, Element]:
         return x.at(first(index[:split], summed)), y.at(
@@ -170,7 +178,26 @@ def _dot(scope: Scope, step: Step, x: Array, y: Array) -> Array:
         is_row = step.inputs[0].row in left[2]
         return partwise(functools.partial(rows.reduce, b, Op.ADD), total) if is_row else total
 
-    return sum_of_products(scope, result, x, y, shape, factors, finish)
+    return sum_of_products(scope, result, x, y, shape, factors, finish, tile)
+
+
+def _tile(scope: Scope, step: Step, terms: int, free: Sequence[range]) -> Shape:
+    """The part of a product's result to hold in registers, if it is best computed all at once.
+
+    `free` has the result's axes that come from each operand alone.
+    """
+    shape = step.output.shape
+    longest = [max(axes, key=shape.__getitem__, default=None) for axes in free]
+    is_matrix = all(d is not None and shape[d] >= min(_TILE) for d in longest)
+    is_middling = not scope.unrolls(shape) and step.output.size <= _MOST_TILED
+    if (
+        not (is_matrix and is_middling)
+        or terms < _FEWEST_TERMS
+        or scope.wants_formulas
+        or scope.row_length
+    ):
+        return ()
+    return tuple(dict(zip(longest, _TILE, strict=True)).get(d, 1) for d in range(len(shape)))
 
 
 def refuse_algorithm(step: Step) -> str | None:

@@ -12,6 +12,7 @@ from typing import TypeVar
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 State = TypeVar("State")
 
@@ -37,6 +38,37 @@ def for_each(
 
     unroll = unrolls(len(indices), entries)
     return lax.fori_loop(np.int32(0), np.int32(len(indices)), counted, state, unroll=unroll)
+
+
+def repeat(
+    first: ArrayLike, end: ArrayLike, step: Callable[[Array, State], State], state: State
+) -> State:
+    """The same as a real loop, whose bounds may depend on the counters of those around it."""
+    first, end = (jnp.asarray(x, np.int32) for x in (first, end))
+    return lax.while_loop(lambda s: s[0] < end, lambda s: (s[0] + 1, step(*s)), (first, state))[1]
+
+
+def tile(x: Array, corner: tuple[ArrayLike, ArrayLike], shape: tuple[int, int]) -> Array:
+    return lax.dynamic_slice(x, _positions(corner), shape, allow_negative_indices=False)
+
+
+def with_tile(x: Array, corner: tuple[ArrayLike, ArrayLike], value: Array) -> Array:
+    return lax.dynamic_update_slice(x, value, _positions(corner), allow_negative_indices=False)
+
+
+def _positions(corner: tuple[ArrayLike, ArrayLike]) -> list[Array]:
+    return [jnp.asarray(i, np.int32) for i in corner]
+
+
+def in_blocks(
+    size: int, width: int, step: Callable[[ArrayLike, int, State], State], state: State
+) -> State:
+    """`step` takes where a block starts and its width. Only the first may be narrower."""
+    count, rest = divmod(size, width)
+    state = step(0, rest, state) if rest else state
+    return (
+        repeat(0, count, lambda i, s: step(rest + width * i, width, s), state) if count else state
+    )
 
 
 def upwards_or_down(count: int, upwards: bool) -> range:

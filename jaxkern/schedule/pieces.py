@@ -1,0 +1,187 @@
+"""Cuts a long kernel into functions, so that the compiler's time is in step with its size.
+
+A value that another piece reads goes through a slot in the lane's scratch.
+"""
+
+import collections
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from jaxkern.ir import loops
+from jaxkern.ir.code import variable
+from jaxkern.ir.loops import Allocate, Buffer, Kernel, Kind, Piece, Place, Statement, Value
+from jaxkern.ir.offsets import Offset
+from jaxkern.ir.ops import Op
+from jaxkern.schedule.reuse import lifetimes, predecessors
+from jaxkern.schedule.target import Target
+
+Read = Callable[[Value], Value]
+
+_WIDEST_BYTES = 8
+
+
+def cut_into_pieces(kernel: Kernel, target: Target) -> None:
+    every = list(loops.walk(kernel.body))
+    # Threads that work together hold a few operations for each of many elements.
+    cooperates = any(isinstance(x, loops.Reduce | loops.Barrier) for x in every)
+    if len(every) <= target.whole_statements or cooperates:
+        return
+    lane = next(
+        x for x in every if isinstance(x, loops.Loop) and x.kind in (Kind.LANES, Kind.THREADS)
+    )
+    lane.interleave, lane.peeled, end = 1, False, kernel.bytes_in(Place.LANE)
+    _cut(lane.body, target.piece_statements)
+    slots = _Slots()
+    outer = [x.index for x in every if isinstance(x, loops.Loop) and x.kind is not Kind.SERIAL]
+    given = list(filter(None, outer))
+    slots.load(lane.body, collections.ChainMap({x: x for x in given}))
+    slots.store(lane.body, given)
+    for buffer in slots.pack(lane.body):
+        assert buffer.size
+        buffer.start, buffer.room = end, buffer.size * _WIDEST_BYTES
+        end += buffer.room
+        lane.body.insert(0, Allocate(buffer))
+    _find_buffers(lane.body)
+
+
+def _cut(body: list[Statement], most: int) -> int:
+    """Returns how many statements are left in the function that holds the body."""
+    sizes = [1 + _cut(x.body, most) if isinstance(x, loops.Compound) else 1 for x in body]
+    # A loop that is cut passes values through memory in each step.
+    if sum(sizes) <= 2 * most:
+        return sum(sizes)
+    pieces, room = list[Piece](), 0
+    for x, size in zip(body, sizes, strict=True):
+        if not isinstance(x, Allocate):
+            if room <= 0:
+                pieces.append(Piece([]))
+                room = most
+            pieces[-1].body.append(x)
+            room -= size
+    body[:] = [*(x for x in body if isinstance(x, Allocate)), *pieces]
+    return len(pieces)
+
+
+class _Slots:
+    """Each value that crosses has a place of its own, until they are packed."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[np.dtype, Buffer] = {}
+        self._offsets: dict[Value, Offset] = {}
+        self._accesses: dict[Statement, Value] = {}
+
+    def load(
+        self,
+        body: list[Statement],
+        visible: collections.ChainMap[Value, Value],
+        owner: Statement | None = None,
+    ) -> None:
+        """Makes the statements read what is not visible from its slot."""
+        statements, body[:] = list(body), []
+
+        def read(x: Value) -> Value:
+            if x.op is Op.CONST:
+                return x
+            if (found := visible.get(x)) is None:
+                buffer = self._buffers.setdefault(x.dtype, Buffer(Place.LANE, x.dtype, 0))
+                found = visible[x] = variable(x.dtype, x.varying)
+                body.append(loops.Load((found,), buffer, self._offsets.setdefault(x, Offset())))
+                self._accesses[body[-1]] = x
+            return found
+
+        for x in statements:
+            _replace_reads(x, read)
+            if isinstance(x, Piece):
+                self.load(x.body, collections.ChainMap())
+            elif isinstance(x, loops.Compound):
+                self.load(x.body, visible.new_child({y: y for y in _variables(x)}), x)
+            body.append(x)
+            visible.maps[0].update((y, y) for y in _results(x))
+        if isinstance(owner, loops.If):
+            owner.results = tuple((result, read(inner)) for result, inner in owner.results)
+        elif isinstance(owner, loops.Loop | loops.While):
+            for carry in owner.carries:
+                carry.following = read(carry.following)
+
+    def store(self, body: list[Statement], given: Sequence[Value]) -> None:
+        """Fills each slot as soon as its value is made."""
+
+        def stores(values: Sequence[Value]) -> Iterator[Statement]:
+            for x in filter(self._offsets.__contains__, values):
+                store = loops.Store((x,), self._buffers[x.dtype], self._offsets[x])
+                self._accesses[store] = x
+                yield store
+
+        statements, body[:] = list(body), stores(given)
+        for x in statements:
+            if isinstance(x, loops.Compound):
+                self.store(x.body, _variables(x))
+            body += (x, *stores(_results(x)))
+
+    def pack(self, body: Sequence[Statement]) -> list[Buffer]:
+        spans = lifetimes(body, lambda x: [self._accesses[x]] if x in self._accesses else ())
+        for x, owner in predecessors(spans, lambda x: x.dtype).items():
+            buffer = self._buffers[x.dtype]
+            assert buffer.size is not None
+            self._offsets[x] = Offset((), buffer.size) if owner is x else self._offsets[owner]
+            buffer.size += owner is x
+        for access, x in self._accesses.items():
+            assert isinstance(access, loops.Load | loops.Store)
+            access.offset = self._offsets[x]
+        return list(self._buffers.values())
+
+
+def _replace_reads(x: Statement, read: Read) -> None:
+    """Of those that a statement makes before any body of its own."""
+    if isinstance(x, Value | loops.Call):
+        x.args = tuple(map(read, x.args))
+    elif isinstance(x, loops.Load | loops.Store | loops.Sum):
+        x.offset = Offset(tuple((read(y), n) for y, n in x.offset.terms), x.offset.constant)
+        if isinstance(x, loops.Store):
+            x.values, x.mask = tuple(map(read, x.values)), x.mask and read(x.mask)
+        elif isinstance(x, loops.Sum):
+            x.value, x.mask = read(x.value), x.mask and read(x.mask)
+    elif isinstance(x, loops.If):
+        x.condition = read(x.condition)
+    elif isinstance(x, loops.Loop | loops.While):
+        for carry in x.carries:
+            carry.start = read(carry.start)
+        if isinstance(x, loops.Loop) and x.count:
+            x.count = read(x.count)
+
+
+def _variables(x: loops.Compound) -> list[Value]:
+    """What a statement defines for its body."""
+    if isinstance(x, loops.If | Piece):
+        return []
+    index = [x.index] if isinstance(x, loops.Loop) and x.index else []
+    return index + [carry.variable for carry in x.carries]
+
+
+def _results(x: Statement) -> Sequence[Value]:
+    match x:
+        case Value():
+            return (x,)
+        case loops.Call():
+            return (x.result,)
+        case loops.Load():
+            return x.results
+        case loops.If():
+            return [result for result, _ in x.results]
+        case loops.Loop() | loops.While():
+            return [carry.final for carry in x.carries]
+    return ()
+
+
+def _find_buffers(body: Sequence[Statement]) -> dict[Buffer, None]:
+    """Tells each piece those that it uses from outside, and returns the body's own."""
+    used: dict[Buffer, None] = {}
+    for x in body:
+        if isinstance(x, loops.Compound):
+            used |= (inner := _find_buffers(x.body))
+            if isinstance(x, Piece):
+                x.buffers = tuple(inner)
+        used |= {y: None for y in loops.buffers_of(x) if y.place is not Place.CONSTANT}
+    made = {x.buffer for x in body if isinstance(x, Allocate)}
+    return {x: None for x in used if x not in made}

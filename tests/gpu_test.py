@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import pathlib
 import subprocess
 import sys
@@ -334,6 +335,28 @@ class TilingTest(harness.TestCase):
         args = self.normal((6, 10)), self.normal(10)
         got = harness.with_gradients(sharded, args)
         self.assertClose(got, harness.with_gradients(jk.rms_norm, args))
+
+
+_ON_FOUR_DEVICES = """
+import jax, numpy as np, jaxkern as jk
+from jax.sharding import AxisType, PartitionSpec
+
+x, w = np.arange(80.0).reshape(8, 10), np.arange(10.0)
+with jax.set_mesh(jax.make_mesh((4,), ("rows",), (AxisType.Explicit,))), jk.backend("interpret"):
+    function = jax.jit(jax.value_and_grad(lambda w, x: jk.multiply(x, w).sum()))
+    value, gradient = function(w, sharded := jax.device_put(x, PartitionSpec("rows")))
+    assert "all-gather" not in function.lower(w, sharded).compile().as_text()
+np.testing.assert_array_equal(gradient, x.sum(0))
+np.testing.assert_array_equal(value, (x * w).sum())
+"""
+
+
+class MeshTest(absltest.TestCase):
+    def test_each_shard_of_an_explicit_mesh_is_interpreted(self):
+        settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+        command = [sys.executable, "-P", "-c", _ON_FOUR_DEVICES]
+        done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+        self.assertEqual(done.returncode, 0, done.stderr)
 
 
 class MeaningTest(harness.TestCase):

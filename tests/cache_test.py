@@ -37,7 +37,7 @@ class CacheTest(machine.TestCase):
         key, library = cache.key_of(source, target), self.folder / "planted.so"
         compiler.build([change(cache.translation_unit([source], target))], target, library)
         with store.user_folder() as folder:
-            store.put(folder, key, library.read_bytes())
+            store.put(folder, f"{key}.so", library.read_bytes())
         return self.cache / f"{key}.so"
 
     def plant_forgery(self, kernel):
@@ -95,9 +95,9 @@ class CacheTest(machine.TestCase):
         kernel, want = new_kernel()
         entry = self.plant(kernel)
         entry.write_bytes(damage(entry.read_bytes()))
-        self.assertIsNone(store.fetch(self.cache, entry.stem))
+        self.assertIsNone(store.fetch(self.cache, entry.name))
         self.assertSame(kernel(X), want)
-        self.assertEqual(store.fetch(self.cache, entry.stem), entry.read_bytes())
+        self.assertEqual(store.fetch(self.cache, entry.name), entry.read_bytes())
 
     @parameterized.named_parameters(
         ("group_entry", lambda entry: entry.chmod(0o660)),

@@ -20,6 +20,8 @@ BACKENDS = ("native", "interpret")
 ALL_BACKENDS = (*BACKENDS, "xla")
 # With this set, the tests of "native" run the GPU's code in the interpreter instead.
 INTERPRETS = os.getenv("JAXKERN_TEST_INTERPRET") == "1"
+# Tests move the thresholds that a plan depends on. tests/warm_test.py has processes of its own.
+mock.patch("jaxkern.cpu.plans.name_of", lambda *_: None).start()
 
 
 class TestCase(parameterized.TestCase):

@@ -62,6 +62,16 @@ def load(source: str) -> str:
     return key
 
 
+def is_found(key: str) -> bool:
+    """Whether a kernel that `load` once gave is loaded, or can be without its source."""
+    with _locks.setdefault(key, threading.Lock()):
+        if _runtime.is_loaded(key):
+            return True
+        _check_mappings()
+        with store.user_folder() as folder:
+            return bool(folder and _loads_cached(key, folder))
+
+
 def _loads_prebuilt(key: str) -> bool:
     # The package's file system may be mounted noexec.
     with contextlib.suppress(RuntimeError):
@@ -74,7 +84,7 @@ def _loads_prebuilt(key: str) -> bool:
 def _loads_cached(key: str, folder: Path) -> bool:
     """From a copy: another host that shares the folder may replace the file."""
     with contextlib.suppress(RuntimeError):
-        if library := store.fetch(folder, key):
+        if library := store.fetch(folder, f"{key}.so"):
             _runtime.load_copy(key, library, _symbol(key))
             return True
     return False
@@ -114,4 +124,4 @@ def _compile(source: str, key: str, folder: Path | None) -> None:
             "check CXX, set TMPDIR to a folder that can be written, and mount /proc",
         ) from error
     if folder:
-        store.put(folder, key, library)
+        store.put(folder, f"{key}.so", library)

@@ -11,7 +11,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxkern import _runtime, config, schedule
-from jaxkern.cpu import cache, compiler, dispatch, handler, printer
+from jaxkern.cpu import cache, compiler, dispatch, handler, plans, printer
+from jaxkern.cpu.plans import Plan
 from jaxkern.cpu.target import TARGET
 from jaxkern.errors import NotARow, UnsupportedHere
 from jaxkern.frontend.expand import graph_of
@@ -53,40 +54,45 @@ def _custom_call(name: str) -> Primitive:
     return primitive
 
 
-def _run(call: Call, graph: Graph, key: str, shape: Shape, axes: Shape, *args: Any) -> Any:
-    key, operands = (
-        dispatch.with_ballast(key, args) if dispatch.is_long(call, graph) else (key, args)
-    )
+def _run(call: Call, plan: Plan, *args: Any) -> Any:
+    given = [*args, *plan.tables]
+    key, operands = dispatch.with_ballast(plan.key, given) if plan.is_long else (plan.key, given)
     return _custom_call(call.program.name).bind(
-        *operands, call=call, key=key, shape=shape, axes=axes
+        *operands, call=call, key=key, shape=plan.shape, axes=plan.axes
     )
 
 
 def launch(call: Call, operands: Sequence[Any]) -> Launch:
     handler.require()
+    made = functools.cache(lambda: _made(call, operands))
+    name = plans.name_of(call, operands)
+    if not (plan := name and plans.recall(name)):
+        plan, _ = made()
+        if name:
+            plans.keep(name, plan)
+    summary = f"C++ on CPU ({compiler.target()})"
+    return Launch(functools.partial(_run, call, plan), summary, lambda: made()[1])
+
+
+def _made(call: Call, operands: Sequence[Any]) -> tuple[Plan, str]:
+    """The plan and the source."""
     graph = graph_of(call, "cpu")
-    if call.has_arrays or passed_tables(graph, TARGET.longest_table):
+    is_long = dispatch.is_long(call, graph)
+    # Only a kernel of items is cut into pieces.
+    most = TARGET.longest_row_program if call.axes else TARGET.whole_statements
+    if call.has_arrays or passed_tables(graph, TARGET.longest_table) or len(graph.every) > most:
         if call.axes:
-            raise NotARow("it has a long table as well as a row")
-        return _launch_items(call, graph, operands)
+            raise NotARow("it has a long table or a long program as well as a row")
+        kernel, domain = schedule.items_on_vectors(call, graph, operands, TARGET)
+        source = printer.source_of(kernel)
+        tables, strides = [x.attr.values for x in domain.tables], sum(domain.strides, ())
+        return Plan(cache.load(source), domain.shape, strides, tables, is_long), source
     try:
         key = cache.load(source := source_of(call, operands))
     except UnsupportedHere:
         # Only the general form of a built-in is prebuilt.
         key = cache.load(source := source_of(call))
-    run = functools.partial(_run, call, graph, key, call.shape, call.axes)
-    return Launch(run, f"C++ on CPU ({compiler.target()})", lambda: source)
-
-
-def _launch_items(call: Call, graph: Graph, operands: Sequence[Any]) -> Launch:
-    kernel, domain = schedule.items_on_vectors(call, graph, operands, TARGET)
-    key = cache.load(source := printer.source_of(kernel))
-    tables, strides = [x.attr.values for x in domain.tables], sum(domain.strides, ())
-
-    def run(*args: jax.Array) -> Sequence[jax.Array]:
-        return _run(call, graph, key, domain.shape, strides, *args, *tables)
-
-    return Launch(run, f"C++ on CPU ({compiler.target()})", lambda: source)
+    return Plan(key, call.shape, call.axes, (), is_long), source
 
 
 _runtime.enable_huge_pages(config.huge_pages())

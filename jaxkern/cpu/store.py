@@ -1,4 +1,4 @@
-"""Libraries on disk: the user's cache folder, and the read-only one that the build fills.
+"""Libraries and plans on disk: the user's cache folder, and the read-only one that the build fills.
 
 Loading a damaged library can crash the process, so each file ends with a digest of its name and
 content. The loader ignores that tail. Whatever goes wrong on disk, the outcome is a miss.
@@ -23,7 +23,7 @@ INDEX = "index.json"
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # The folder may hold the user's other files, which are never evicted.
-_OURS = re.compile(r"[0-9a-f]{32}\.so(\.[0-9a-f]{16})?")
+_OURS = re.compile(r"[0-9a-f]{32}\.(so|plan)(\.[0-9a-f]{16})?")
 
 
 def sealed(name: str, library: bytes) -> bytes:
@@ -55,17 +55,19 @@ def _verified(path: Path) -> Path | None:
 
 
 @contextlib.contextmanager
-def user_folder() -> Iterator[Path | None]:
+def user_folder(is_needed: bool = True) -> Iterator[Path | None]:
     """The cache folder, or None unless it exists or can be made, and only this user can write it.
 
     The path goes through the open folder, so whoever owns a parent cannot swap it after the check.
+    One that is not needed is neither made nor missed.
     """
     chosen = config.cache_dir()
     with contextlib.ExitStack() as stack:
         folder = None
         if chosen:
             try:
-                os.makedirs(chosen, 0o700, exist_ok=True)
+                if is_needed:
+                    os.makedirs(chosen, 0o700, exist_ok=True)
                 descriptor = os.open(chosen, os.O_RDONLY | os.O_DIRECTORY)
                 stack.callback(os.close, descriptor)
                 if not _is_private(os.fstat(descriptor)):
@@ -73,7 +75,8 @@ def user_folder() -> Iterator[Path | None]:
                 pinned = Path(f"/proc/self/fd/{descriptor}")
                 folder = pinned if pinned.is_dir() else Path(chosen).resolve()
             except OSError as error:
-                _report(chosen, error.strerror or str(error))
+                if is_needed:
+                    _report(chosen, error.strerror or str(error))
         yield folder
 
 
@@ -91,9 +94,9 @@ def _report(folder: str | None, problem: str) -> None:
     )
 
 
-def fetch(folder: Path, key: str) -> bytes | None:
+def fetch(folder: Path, name: str) -> bytes | None:
     """The entry, if it is whole and no other user could have written it."""
-    path = folder / f"{key}.so"
+    path = folder / name
     try:
         status = path.lstat()
         if not (stat.S_ISREG(status.st_mode) and _is_private(status)):
@@ -106,14 +109,14 @@ def fetch(folder: Path, key: str) -> bytes | None:
     return content if _is_intact(path.name, content) else None
 
 
-def put(folder: Path, key: str, library: bytes) -> None:
+def put(folder: Path, name: str, content: bytes) -> None:
     """Adds an entry if it can. Other processes see all of it or none."""
-    path = folder / f"{key}.so"
+    path = folder / name
     partial = folder / f"{path.name}.{secrets.token_hex(8)}"
     try:
-        _evict(folder, config.cache_bytes() - len(library))
+        _evict(folder, config.cache_bytes() - len(content))
         with open(partial, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
-            file.write(sealed(path.name, library))
+            file.write(sealed(name, content))
         os.replace(partial, path)
     except OSError as error:
         _report(config.cache_dir(), error.strerror or str(error))

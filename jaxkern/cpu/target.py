@@ -33,6 +33,8 @@ TARGET = VectorTarget(
     # costlier one has chains of its own.
     long_chain=range(33, 401),
     abreast=3,
+    # With more operations, a row goes in each lane, where they can be compiled in pieces.
+    longest_row_program=20_000,
     # A pass this costly leaves the memory system time to prefetch.
     hides_prefetch=16,
     # Each step of a loop waits for the last, so up to this many operations take 4 or 2 vectors at

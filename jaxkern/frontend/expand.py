@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 import jax
 import numpy as np
 
+from jaxkern.collector import paused_collector
 from jaxkern.errors import NotARow, Unsupported
 from jaxkern.frontend import accumulators, axes, elements, halves, rows, steps
 from jaxkern.frontend.arrays import Array, Filled, Stored, terms_of
@@ -16,8 +17,8 @@ from jaxkern.frontend.staging import Staging
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.ir.attributes import Part
 from jaxkern.ir.builder import MAX_OPERATIONS, Builder, TooLarge
-from jaxkern.ir.graph import Graph, Node, Port, flattened
-from jaxkern.ir.memory import Memory
+from jaxkern.ir.graph import Graph, Node, Port
+from jaxkern.ir.memory import memory_of
 from jaxkern.ir.ops import I32, Op
 from jaxkern.ir.passes import varying_nodes
 from jaxkern.ir.verify import verify
@@ -42,6 +43,7 @@ def graph_of(call: Call, platform: str) -> Graph:
 
 
 @per_program
+@paused_collector()
 def _graph_of(program: Program, row_length: int | None, summed: Flags, platform: str) -> Graph:
     with program.settings():
         block = steps.flatten(program.jaxpr, rounds=program.origin.rounds_every_step)
@@ -53,7 +55,7 @@ def _graph_of(program: Program, row_length: int | None, summed: Flags, platform:
         along = axes.erase_row(block, [x for x, is_row in ports if is_row]) if any(flags) else set()
         graph = _smallest(_Expansion(program, block, along, row_length, summed), platform)
     verify(graph)
-    storages = Memory(graph).scratch()
+    storages = memory_of(graph).scratch()
     if sum(x.size * x.dtype.itemsize for x in storages) > MAX_SCRATCH_BYTES:
         raise Unsupported(
             f"one item needs more than {MAX_SCRATCH_BYTES >> 20} MiB of scratch, for arrays of up "
@@ -76,7 +78,7 @@ def _smallest(expansion: "_Expansion", platform: str) -> Graph:
         except TooLarge:
             continue
         # A call of a maths function counts twice: the compiler's time is quadratic in those.
-        size = sum((x.op is not Op.CONST) + x.op.spec.is_maths for x in flattened(graph.nodes()))
+        size = sum((x.op is not Op.CONST) + x.op.spec.is_maths for x in graph.every)
         # Loops are slower, so they must save much.
         if size < (least if best is None else least * 2 // 3):
             best, least = graph, size
@@ -121,7 +123,8 @@ class _Expansion:
             results = self._once_per_row(scope, graph)
         elif any(port.shape for port in self._outputs):
             results = self._only_written(scope, graph, values)
-        return Graph(self._inputs, self._outputs, tuple(results))
+        is_same = tuple(results) == graph.results
+        return graph if is_same else Graph(self._inputs, self._outputs, tuple(results))
 
     def _operand(self, scope: Scope, i: int, var: Var) -> Array:
         shape, lane = self._inputs[i].shape, lane_dtype(var.dtype)
@@ -156,10 +159,10 @@ class _Expansion:
     def _only_written(
         self, scope: Scope, graph: Graph, values: Sequence[Array]
     ) -> list[tuple[Node, ...]]:
-        memory, results = Memory(graph), list(graph.results)
+        written, results = memory_of(graph).only_written(graph), list(graph.results)
         for i, buffers in enumerate(results):
             op = Op.ACCUMULATE if self._summed[i] else Op.STORE
-            if buffers[0].shape and not all(memory.is_only_written(x, op) for x in buffers):
+            if buffers[0].shape and not all(written.get(x) is op for x in buffers):
                 # An array that is in scratch anyway is copied from there.
                 is_cheap = not values[i].cost and not isinstance(values[i], Stored)
                 source = values[i] if is_cheap else Stored(scope.b, values[i].dtype, buffers)

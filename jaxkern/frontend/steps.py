@@ -15,6 +15,7 @@ from jaxkern import compat, errors
 from jaxkern.errors import Unsupported
 from jaxkern.frontend import jaxprs, registry
 from jaxkern.frontend.elements import KEY, THREEFRY, lane_dtype
+from jaxkern.frontend.program import Program, per_program
 from jaxkern.ir.builder import MAX_OPERATIONS, TooLarge
 from jaxkern.ir.graph import Shape
 
@@ -133,6 +134,13 @@ class Block:
 def flatten(jaxpr: ClosedJaxpr, consts: Sequence[Var] | None = None, rounds: bool = False) -> Block:
     """The block of a jaxpr. It fails only for one that is too large."""
     return Flattener(rounds).block(jaxpr, (), consts)
+
+
+@per_program
+def opened(program: Program) -> Block:
+    """A program's block, for analyses that leave no marks on it."""
+    with program.settings():
+        return flatten(program.jaxpr, rounds=program.origin.rounds_every_step)
 
 
 def var_of(aval: Any, value: Any = None) -> Var:

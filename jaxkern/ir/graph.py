@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -82,8 +83,17 @@ class Graph:
     def roots(self) -> list[Node]:
         return [node for parts in self.results for node in parts]
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> Sequence[Node]:
+        return self._nodes
+
+    @functools.cached_property
+    def _nodes(self) -> Sequence[Node]:
         return ordered(self.roots)
+
+    @functools.cached_property
+    def every(self) -> Sequence[Node]:
+        """The nodes, and those in their regions."""
+        return list(flattened(self._nodes))
 
 
 def ordered(

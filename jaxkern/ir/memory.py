@@ -9,11 +9,12 @@ import collections
 import dataclasses
 import heapq
 import math
+import weakref
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from jaxkern.ir.graph import Graph, Node, Shape, flattened
+from jaxkern.ir.graph import Graph, Node, Shape
 from jaxkern.ir.ops import Form, Op
 
 
@@ -37,6 +38,10 @@ class Copy:
     source: Storage | Op
 
 
+# The only write that a result may have, by what it starts as.
+_WRITES_INTO: dict[Storage | Op, Op] = {Op.EMPTY: Op.STORE, Op.ZEROS: Op.ACCUMULATE}
+
+
 class Memory:
     """Where a graph's buffers live.
 
@@ -53,15 +58,14 @@ class Memory:
         self.after: dict[Node, list[Node]] = {}
         self.opening: dict[Node, list[Copy]] = collections.defaultdict(list)
         self.closing: dict[Node, list[Copy]] = collections.defaultdict(list)
-        self._graph = graph
-        self._nodes = graph.nodes()
-        self._place(self._nodes, graph.roots, varying)
+        self._results = graph.results
+        self._place(graph.nodes(), graph.roots, varying)
 
     def results(self) -> dict[Storage, tuple[int, int]]:
         """The storages that are a (result, part), and so need no scratch."""
         return {
             self.home[node]: (i, part)
-            for i, parts in enumerate(self._graph.results)
+            for i, parts in enumerate(self._results)
             for part, node in enumerate(parts)
             if node in self.home
         }
@@ -70,19 +74,21 @@ class Memory:
         results = self.results()
         return [x for x in dict.fromkeys(c.to for c in self._copies()) if x not in results]
 
-    def is_only_written(self, result: Node, op: Op) -> bool:
-        """Whether `op` alone makes this result, once, so that it can be built in the output."""
-        storage = self.home.get(result)
-        start = Op.ZEROS if op is Op.ACCUMULATE else Op.EMPTY
-        copies = [c for c in self._copies() if storage in (c.to, c.source)]
-        accesses = (x for x in flattened(self._nodes) if x.op.spec.form in (Form.READ, Form.WRITE))
-        return (
-            storage is not None
-            and copies == [Copy(storage, start)]
-            and self._graph.roots.count(result) == 1
-            and all(x.op is op for x in accesses if self.home.get(x.args[0]) is storage)
-            and all(x.op is op for x, home in self.home.items() if home is storage and _writes(x))
-        )
+    def only_written(self, graph: Graph) -> dict[Node, Op]:
+        """The results that one kind of write alone makes, once. They need no scratch."""
+        uses: dict[Storage | Op | None, list[Op | None]] = collections.defaultdict(list)
+        for copy in self._copies():
+            uses[copy.to].append(_WRITES_INTO.get(copy.source))
+            uses[copy.source].append(None)
+        starts = {storage: ops[0] for storage, ops in uses.items() if len(ops) == 1}
+        for x in graph.every:
+            if x.op.spec.form in (Form.READ, Form.WRITE):
+                for storage in (self.home.get(x.args[0]), self.home.get(x)):
+                    if starts.get(storage) is not x.op:
+                        starts.pop(storage, None)
+        counts = collections.Counter(graph.roots)
+        ops = ((x, starts.get(self.home.get(x))) for x, count in counts.items() if count == 1)
+        return {x: op for x, op in ops if op}
 
     def _copies(self) -> Iterator[Copy]:
         for copies in (*self.opening.values(), *self.closing.values()):
@@ -97,12 +103,13 @@ class Memory:
                 if arg.is_scratch and not arg.is_ambient:
                     users[arg].append(node)
         done: set[Node] = set()
+        kept = set(roots)
 
         def claim(buffer: Node, writer: Node) -> Storage:
             readers = list(users[buffer])
             if not buffer.is_ambient:
                 readers.remove(writer)
-            is_last = done.issuperset(readers) and buffer not in roots
+            is_last = done.issuperset(readers) and buffer not in kept
             # A pass may run again, or once for each element, so it must find the old buffer again.
             if varying is not None:
                 is_last &= not readers and (buffer in varying) == (writer in varying)
@@ -141,6 +148,16 @@ class Memory:
                 saved.append(Copy(spare, copy.source))
                 copies[i] = Copy(copy.to, spare)
         self.closing[loop] = saved + copies
+
+
+_memories: weakref.WeakKeyDictionary[Graph, Memory] = weakref.WeakKeyDictionary()
+
+
+def memory_of(graph: Graph) -> Memory:
+    """For a graph that runs in one pass."""
+    if graph not in _memories:
+        _memories[graph] = Memory(graph)
+    return _memories[graph]
 
 
 def _writes(node: Node) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable
 from types import NoneType
 from typing import Any
@@ -183,6 +184,7 @@ MATHS = {op.name.lower(): op for op in Op if op.spec.is_maths}
 REDUCERS = (Op.ADD, Op.MAX, Op.MIN, Op.AND, Op.OR)
 
 
+@functools.cache
 def is_half(dtype: np.dtype) -> bool:
     return dtype.name in ("float16", "bfloat16")
 

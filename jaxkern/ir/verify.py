@@ -42,7 +42,7 @@ def _check_body(
         _require(node.op is not Op.PARAM, node, "is used outside its loop")
         _require(node.op is not Op.REDUCE or not inside, node, "is inside a region")
         for arg in node.args:
-            _require(arg in known or arg.is_ambient, node, f"reads {arg!r}, which is out of scope")
+            _require(arg in known or arg.is_ambient, node, "reads what is out of scope")
         _check_node(graph, node)
         known.add(node)
     for root in roots:

@@ -17,8 +17,7 @@ from jaxkern.primitive.forms import Launcher
 @per_program
 def has_checks(program: Program) -> bool:
     """A callback may be inside another library's primitive, which only opening it shows."""
-    with program.settings():
-        return any(x.name == steps.CALLBACK for x in steps.flatten(program.jaxpr).every_step())
+    return any(x.name == steps.CALLBACK for x in steps.opened(program).every_step())
 
 
 @per_program

@@ -141,8 +141,7 @@ def without_tables(launch: Launcher, call: Call, operands: Sequence[Any]) -> Lau
 @per_program
 def _longest_axis(program: Program) -> Ports | None:
     """Where each port has the longest axis of the operands, unless one has it twice."""
-    with program.settings():
-        block = steps.flatten(program.jaxpr)
+    block = steps.opened(program)
     candidates = [(x, d) for x in block.inputs for d in range(x.ndim)]
     if not candidates:
         return None

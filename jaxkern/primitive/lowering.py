@@ -1,17 +1,24 @@
 """The primitive's lowering rule, for every platform."""
 
+import contextlib
 import functools
+import logging
 import math
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxkern.frontend.launch import Launch
-from jaxkern.frontend.program import Call
+from jaxkern.frontend.program import Call, Origin
 from jaxkern.primitive import foreign, inline, route, sharding
 from jaxkern.primitive.core import kernel_p
+
+# In seconds.
+PATIENCE = 10
+_LONG_COMPILE = "jaxkern has been compiling %s() for %g s. The time grows with the program's size."
 
 
 def _devices(axis_context: Any) -> int:
@@ -32,7 +39,29 @@ def site_of(platform: str, ctx: mlir.LoweringRuleContext) -> route.Site:
     )
 
 
+@contextlib.contextmanager
+def _announced(origin: Origin) -> Iterator[None]:
+    """Says that a compile is long, while it lasts."""
+
+    def announce() -> None:
+        if _LONG_COMPILE not in origin.warned:
+            origin.warned.add(_LONG_COMPILE)
+            logging.getLogger("jaxkern").warning(_LONG_COMPILE, origin.name, PATIENCE)
+
+    timer = threading.Timer(PATIENCE, announce)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> Any:
+    with _announced(call.program.origin):
+        return _lowered(platform, ctx, *args, call=call)
+
+
+def _lowered(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, call: Call) -> Any:
     launch, error = route.choose(call, ctx.avals_in, site_of(platform, ctx))
     if not launch.plain:
         try:

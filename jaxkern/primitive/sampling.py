@@ -21,7 +21,7 @@ from jaxkern.frontend.expand import graph_of
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Program, per_program
 from jaxkern.ir.graph import Shape, cost
-from jaxkern.ir.memory import Memory
+from jaxkern.ir.memory import memory_of
 from jaxkern.primitive.forms import Launcher, through
 
 # A shorter last axis would leave many lanes idle.
@@ -68,7 +68,7 @@ def _is_cheap(call: Call, platform: str) -> bool:
     graph = graph_of(call, platform)
     equations = sum(1 for _ in jaxprs.equations(call.program.jaxpr.jaxpr))
     limit = min(_COST_PER_EQUATION * equations, _MOST_COST)
-    return not Memory(graph).scratch() and cost(graph.nodes()) <= limit
+    return not memory_of(graph).scratch() and cost(graph.nodes()) <= limit
 
 
 def _adds_few_terms(call: Call, platform: str) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jaxkern.collector import paused_collector
 from jaxkern.frontend.program import Call
 from jaxkern.ir.graph import Graph
 from jaxkern.ir.loops import Kernel
@@ -29,6 +30,7 @@ def rows_on_vectors(
     return kernel
 
 
+@paused_collector()
 def items_on_vectors(
     call: Call, graph: Graph, operands: Sequence[Any], target: VectorTarget
 ) -> tuple[Kernel, Domain]:
@@ -40,6 +42,7 @@ def items_on_vectors(
     return kernel, domain
 
 
+@paused_collector()
 def on_threads(
     call: Call, graph: Graph, operands: Sequence[Any], target: ThreadTarget
 ) -> list[Stage]:

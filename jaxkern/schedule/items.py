@@ -25,7 +25,7 @@ from jaxkern.ir.loops import (
     Vectors,
     is_varying,
 )
-from jaxkern.ir.memory import Memory, Storage
+from jaxkern.ir.memory import Storage, memory_of
 from jaxkern.ir.offsets import Offset, offset_of
 from jaxkern.ir.ops import I32, Form, Op
 from jaxkern.schedule.statements import View
@@ -105,7 +105,7 @@ class _Items(VectorStatements):
         def differs(x: Node) -> bool:
             return x.op is Op.INPUT and arguments[x.attr.port].step != 0
 
-        super().__init__(graph, Memory(graph), differs, arguments, target)
+        super().__init__(graph, memory_of(graph), differs, arguments, target)
         self._domain = domain
         self._positions = range(len(graph.inputs) - positions, len(graph.inputs))
         self._passed = dict(zip(domain.tables, self._views[len(graph.inputs) :], strict=False))

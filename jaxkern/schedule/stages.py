@@ -10,7 +10,7 @@ import numpy as np
 from jaxkern.errors import NotARow
 from jaxkern.frontend.program import Axes, Call, Layout
 from jaxkern.ir.graph import Graph, Node, Shape, buffers_read, ordered
-from jaxkern.ir.memory import Memory, Storage
+from jaxkern.ir.memory import Memory, Storage, memory_of
 from jaxkern.ir.ops import Op
 from jaxkern.ir.passes import Pass, passes_of
 
@@ -90,7 +90,7 @@ class Task:
 
 
 def whole_task(call: Call, graph: Graph, avals: Sequence[Any]) -> Task:
-    memory, passes, nodes = Memory(graph), passes_of(graph), graph.nodes()
+    memory, passes, nodes = memory_of(graph), passes_of(graph), graph.nodes()
     if call.axes and memory.scratch():
         raise NotARow("it needs scratch as well as a row")
     row = {d: call.shape[d] for d in call.axes if call.shape[d] != 1}

@@ -35,6 +35,7 @@ class VectorTarget(Target):
     unrolled_passes: int
     long_chain: range
     abreast: int
+    longest_row_program: int
     hides_prefetch: int
     # Loops and items.
     together: Ladder

@@ -50,7 +50,7 @@ def _whole(a: Array, failed: Array) -> State:
 
 
 def _in_tiles(a: Array, failed: Array) -> State:
-    """Some columns at a time, from the left. The first few make the rest a whole number of tiles."""
+    """Some columns at a time, from the left. After the first few, the rest are whole tiles."""
     count, rest = divmod(len(a), _SIDE)
 
     def factor_columns(j: ArrayLike, width: int, below: ArrayLike, state: State) -> State:
@@ -66,7 +66,7 @@ def _in_tiles(a: Array, failed: Array) -> State:
         x = with_tile(
             x,
             (j, j),
-            jnp.where(rows(corner) >= columns(corner), corner, tile(x, (j, j), corner.shape)),
+            jnp.where(rows(corner) >= columns(corner), corner, tile(x, (j, j), (width, width))),
         )
         return repeat(below, count, solve_tile, x), failed
 

@@ -4,7 +4,6 @@ The twins run this under `jax.vmap`, which checks the axes, and adds each to the
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
@@ -19,7 +18,7 @@ from jaxkern.errors import ByDesign, Unsupported
 from jaxkern.frontend import dependence, gain, jaxprs, sharing, steps
 from jaxkern.frontend.program import Call, Origin
 from jaxkern.frontend.trace import Trace, item_type, program_of, trace
-from jaxkern.ir.builder import TooLarge
+from jaxkern.ir.builder import MAX_OPERATIONS, TooLarge
 from jaxkern.primitive import eager
 
 OutAxes = Sequence[int | None]
@@ -88,7 +87,7 @@ class Item:
     ) -> list[Any]:
         if found.error:
             raise found.error
-        if _is_endless(found.jaxpr):
+        if steps.opened_size(found.jaxpr.jaxpr) > MAX_OPERATIONS:
             raise TooLarge
         consts = found.jaxpr.consts
         passed = tuple(isinstance(x, jax.core.Tracer) or found.is_tied for x in consts)
@@ -165,14 +164,3 @@ def _traced(function: Callable[..., Any], mapped: Sequence[Any]) -> Trace | Unsu
             f"no array ({type(error).__name__})",
             "compute that value before the call",
         )
-
-
-def _is_endless(jaxpr: ClosedJaxpr) -> bool:
-    """Whether it has too many equations once its jits are opened, as nested calls can."""
-
-    @functools.cache
-    def size(jaxpr: ClosedJaxpr) -> int:
-        inner = (x.params["jaxpr"] for x in jaxpr.jaxpr.eqns if x.primitive.name in ("jit", "scan"))
-        return len(jaxpr.jaxpr.eqns) + sum(map(size, inner))
-
-    return size(jaxpr) > steps.MAX_EQUATIONS

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import inspect
 import pickle
 import pydoc
@@ -188,13 +187,6 @@ class FallbackTest(harness.TestCase):
             jk.rowwise(function)(x)
         with jk.backend("auto"), self.assertWarnsRegex(jk.FallbackWarning, cause):
             self.assertClose(jk.rowwise(function)(x), jax.vmap(function)(x), scale=1)
-
-    def test_a_huge_program_falls_back(self):
-        def long(x):
-            return functools.reduce(lambda y, c: lax.lgamma(y + c), range(400), x)
-
-        with self.assertRaisesRegex(NotImplementedError, "more than 20,000 operations"):
-            jk.elementwise(long)(np.ones(3))
 
     def test_more_passes_than_a_row_kernel_takes(self):
         def centred(x):

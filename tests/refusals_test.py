@@ -29,7 +29,7 @@ class RefusalTest(harness.TestCase):
     @parameterized.parameters(
         (lambda x: jnp.pad(x[None], 200_000_000).sum(), "400,000,001 entries"),
         (lambda x: (x + jnp.arange(10**9, dtype=x.dtype)).sum(), "1,000,000,000 entries"),
-        (doubling_calls(25), "more than 20,000 operations"),
+        (doubling_calls(25), "more than 1,000,000 operations"),
     )
     def test_what_is_too_large_is_refused_at_once(self, function, cause):
         for wrap in (E, jk.vmap):
@@ -53,7 +53,7 @@ class RefusalTest(harness.TestCase):
 
     def test_nested_calls_on_a_closed_over_array_are_refused_at_once(self):
         function, weights = doubling_calls(25), np.ones(3)
-        with self.assertRaisesRegex(NotImplementedError, "more than 20,000 operations"):
+        with self.assertRaisesRegex(NotImplementedError, "more than 1,000,000 operations"):
             jax.jit(E(lambda x: function(x * weights))).lower(weights)
 
     def test_another_size_is_the_same_cause(self):

@@ -1,5 +1,6 @@
 """Expands a program into a graph, or raises `Unsupported` with the cause and the user's line."""
 
+import contextlib
 from collections.abc import Collection, Sequence
 
 import jax
@@ -15,6 +16,7 @@ from jaxkern.frontend.registry import AlongRow
 from jaxkern.frontend.scope import Scope, too_long
 from jaxkern.frontend.staging import Staging
 from jaxkern.frontend.steps import Block, Step, Var
+from jaxkern.frontend.unrolling import unrolled_size
 from jaxkern.ir.attributes import Part
 from jaxkern.ir.builder import MAX_OPERATIONS, Builder, TooLarge
 from jaxkern.ir.graph import Graph, Node, Port
@@ -23,10 +25,12 @@ from jaxkern.ir.ops import I32, Op
 from jaxkern.ir.passes import varying_nodes
 from jaxkern.ir.verify import verify
 
-# Arrays are unrolled up to the first size. If that gives a graph so large that the compiler would
-# take seconds longer over it than XLA does over the program, the next size is tried.
+# Arrays are unrolled up to the first size, or if the compiler would then take seconds longer over
+# the graph than XLA does over the program, up to the next.
 SMALL_SIZES = (64, 16, 4)
-_COMFORTABLE_OPERATIONS, _OPERATIONS_PER_STEP = 4000, 5
+_AMPLE_OPERATIONS, _OPERATIONS_PER_STEP = 8000, 10
+# Many nodes turn out to be dead, such as the half of a symmetric matrix that is never read.
+_MADE_PER_OPERATION = 2
 # What one item may hold in scratch.
 MAX_SCRATCH_BYTES = 8 << 20
 # Python's stack bounds how many formulas a read may go through.
@@ -53,7 +57,9 @@ def _graph_of(program: Program, row_length: int | None, summed: Flags, platform:
         flags = (*program.row_inputs, *program.row_outputs)
         ports = zip((*block.inputs, *block.outputs), flags, strict=True)
         along = axes.erase_row(block, [x for x, is_row in ports if is_row]) if any(flags) else set()
-        graph = _smallest(_Expansion(program, block, along, row_length, summed), platform)
+        graph = _expanded(_Expansion(program, block, along, row_length, summed), platform)
+    if sum(x.op is not Op.CONST for x in graph.every) > MAX_OPERATIONS:
+        raise TooLarge
     verify(graph)
     storages = memory_of(graph).scratch()
     if sum(x.size * x.dtype.itemsize for x in storages) > MAX_SCRATCH_BYTES:
@@ -65,28 +71,22 @@ def _graph_of(program: Program, row_length: int | None, summed: Flags, platform:
     return graph
 
 
-def _smallest(expansion: "_Expansion", platform: str) -> Graph:
-    best, least = None, MAX_OPERATIONS + 1
-    variables = [x for step in expansion.block.every_step() for x in step.outputs]
-    largest = max((int(np.prod(x.shape)) for x in variables), default=0)
-    sizes = SMALL_SIZES[-1:] if expansion.sampled else SMALL_SIZES
-    for small in sizes:
-        if small != sizes[0] and largest <= small:
-            continue
-        try:
-            graph = expansion.graph(small, platform)
-        except TooLarge:
-            continue
-        # A call of a maths function counts twice: the compiler's time is quadratic in those.
-        size = sum((x.op is not Op.CONST) + x.op.spec.is_maths for x in graph.every)
+def _expanded(expansion: "_Expansion", platform: str) -> Graph:
+    """Once, unless the estimate of its size proves far too low."""
+    block = expansion.block
+    sizes: Sequence[int] = SMALL_SIZES[-1:] if expansion.sampled else SMALL_SIZES
+    ample = _AMPLE_OPERATIONS + _OPERATIONS_PER_STEP * sum(1 for _ in block.every_step())
+    while (estimate := unrolled_size(block, sizes[0])) > ample:
         # Loops are slower, so they must save much.
-        if size < (least if best is None else least * 2 // 3):
-            best, least = graph, size
-        if least <= _COMFORTABLE_OPERATIONS + _OPERATIONS_PER_STEP * len(variables):
+        if unrolled_size(block, sizes[-1]) > estimate * 2 // 3:
             break
-    if best is None:
+        sizes = sizes[1:]
+    if estimate > _MADE_PER_OPERATION * MAX_OPERATIONS:
         raise TooLarge
-    return best
+    for small in sizes[:-1]:
+        with contextlib.suppress(TooLarge):
+            return expansion.graph(small, platform, min(5 * max(ample, estimate), MAX_OPERATIONS))
+    return expansion.graph(sizes[-1], platform, MAX_OPERATIONS)
 
 
 class _Expansion:
@@ -110,8 +110,9 @@ class _Expansion:
         self._inputs = ports(block.inputs, program.row_inputs, program.input_shapes)
         self._outputs = ports(block.outputs, program.row_outputs, program.output_shapes)
 
-    def graph(self, small: int, platform: str) -> Graph:
-        b = Builder(may_stop=any(x.name == steps.CALLBACK for x in self.block.every_step()))
+    def graph(self, small: int, platform: str, most: int) -> Graph:
+        may_stop = any(x.name == steps.CALLBACK for x in self.block.every_step())
+        b = Builder(_MADE_PER_OPERATION * most, may_stop)
         scope = Scope(b, b.true, small, self._row_length, platform, self._run, bool(self.sampled))
         operands = [self._operand(scope, i, x) for i, x in enumerate(self.block.inputs)]
         for position, size in zip(operands[::-1], self.sampled[::-1], strict=False):

@@ -18,12 +18,11 @@ from jaxkern.frontend.arrays import Array, Stored
 from jaxkern.frontend.elements import Element, Pair, from_parts, lane_dtype, parts, partwise
 from jaxkern.frontend.indices import Index, Position
 from jaxkern.frontend.scope import MAX_ENTRIES, Body, Scope, too_long
+from jaxkern.frontend.unrolling import OPERATIONS_PER_ENTRY
 from jaxkern.ir.builder import Builder
 from jaxkern.ir.graph import Node, Shape
 from jaxkern.ir.ops import I32, Op
 
-# One fold may be unrolled into this many operations for each entry that an array may.
-_OPERATIONS_PER_ENTRY = 16
 # A running sum's error grows with its length. So a long one is added up in blocks.
 SUM_BLOCK = 64
 
@@ -103,7 +102,7 @@ class Fold:
         """Several totals share their loop, and so the terms that they have in common."""
         count, cost = math.prod(self.shape), self.cost * len(results)
         if count <= 2 or (
-            scope.unrolls(self.shape) and count * cost <= _OPERATIONS_PER_ENTRY * scope.small
+            scope.unrolls(self.shape) and count * cost <= OPERATIONS_PER_ENTRY * scope.small
         ):
             return [self._unrolled(index) for index in results]
         return self._looped(scope, results)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -121,6 +121,11 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     return within(*jaxpr.eqns)
 
 
+def inner_jaxprs(eqn: JaxprEqn) -> Iterable[Jaxpr]:
+    program = program_in(eqn)
+    return [program.jaxpr.jaxpr] if program else jaxprs_in_params(eqn.params)
+
+
 def within(*eqns: JaxprEqn) -> Iterator[JaxprEqn]:
     """These equations, and those inside them."""
     seen: set[int] = set()
@@ -128,8 +133,7 @@ def within(*eqns: JaxprEqn) -> Iterator[JaxprEqn]:
     def walk(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
         for eqn in eqns:
             yield eqn
-            program = program_in(eqn)
-            for inner in [program.jaxpr.jaxpr] if program else jaxprs_in_params(eqn.params):
+            for inner in inner_jaxprs(eqn):
                 if id(inner) not in seen:
                     seen.add(id(inner))
                     yield from walk(inner.eqns)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jaxkern import compat, errors
 from jaxkern.errors import Unsupported
@@ -19,8 +19,6 @@ from jaxkern.frontend.program import Program, per_program
 from jaxkern.ir.builder import MAX_OPERATIONS, TooLarge
 from jaxkern.ir.graph import Shape
 
-# Calls, casts and broadcasts make no node, so a program may have more steps than its graph.
-MAX_EQUATIONS = 3 * MAX_OPERATIONS
 CALLBACK = "pure_callback"
 
 
@@ -143,13 +141,23 @@ def opened(program: Program) -> Block:
         return flatten(program.jaxpr, rounds=program.origin.rounds_every_step)
 
 
+def opened_size(jaxpr: Jaxpr) -> int:
+    """How many equations it has once its calls are opened. It is quick, however they nest."""
+
+    @functools.cache
+    def size(jaxpr: Jaxpr) -> int:
+        return sum(sum(map(size, jaxprs.inner_jaxprs(eqn))) or 1 for eqn in jaxpr.eqns)
+
+    return size(jaxpr)
+
+
 def var_of(aval: Any, value: Any = None) -> Var:
     dtype = getattr(aval, "dtype", aval)
     return Var(getattr(aval, "shape", ()), KEY if dtype == THREEFRY else dtype, value, aval=aval)
 
 
 class Flattener:
-    MAX_EQUATIONS = MAX_EQUATIONS
+    MAX_EQUATIONS = MAX_OPERATIONS
 
     def __init__(self, rounds: bool) -> None:
         self._rounds = rounds
@@ -164,6 +172,8 @@ class Flattener:
     def block(
         self, jaxpr: ClosedJaxpr, callers: tuple[JaxprEqn, ...], consts: Sequence[Var] | None = None
     ) -> Block:
+        if not self._depth and opened_size(jaxpr.jaxpr) > self.MAX_EQUATIONS:
+            raise TooLarge
         inputs, steps = list(map(var_of, jaxpr.in_avals)), list[Step]()
         outputs = self._add(steps, jaxpr, inputs, callers, consts)
         return Block(inputs, _live(steps, outputs), outputs)
@@ -177,9 +187,6 @@ class Flattener:
         consts: Sequence[Var] | None = None,
     ) -> list[Var]:
         inner = jaxpr.jaxpr
-        self._equations += len(inner.eqns)
-        if self._equations > self.MAX_EQUATIONS:
-            raise TooLarge
         if consts is None:
             consts = list(map(var_of, (x.aval for x in inner.constvars), jaxpr.consts))
         known = dict(zip((*inner.constvars, *inner.invars), (*consts, *args), strict=True))
@@ -195,6 +202,9 @@ class Flattener:
             if body := self.opened(eqn, rule, self._depth):
                 outputs = self._add(steps, body, inputs, (*callers, eqn))
             else:
+                self._equations += 1
+                if self._equations > self.MAX_EQUATIONS:
+                    raise TooLarge
                 outputs = [var_of(x.aval) for x in eqn.outvars]
                 self._depth += 1
                 bodies = [self.block(x, callers) for x in rule.bodies(eqn)] if rule else []

@@ -13,8 +13,6 @@ from jaxkern.ir.ops import ARITHMETIC, BOOL, Form, Op, identity
 
 # Twenty times a humanoid robot's step, and minutes in the compiler.
 MAX_OPERATIONS = 1_000_000
-# Many nodes turn out to be dead, such as the half of a symmetric matrix that is never read.
-_MAX_MADE = 4 * MAX_OPERATIONS
 
 Step = Callable[[Node, list[Node]], Sequence[Node]]
 
@@ -40,7 +38,8 @@ class Builder:
       ranges: the least and the greatest value of some integers, in every lane.
     """
 
-    def __init__(self, may_stop: bool = False) -> None:
+    def __init__(self, most_nodes: int = MAX_OPERATIONS, may_stop: bool = False) -> None:
+        self._most_nodes = most_nodes
         self._may_stop = may_stop
         self._nodes: dict[Hashable, Node] = {}
         self._made: dict[Node, int] = {}
@@ -58,7 +57,7 @@ class Builder:
         # Constants compare by their bytes, to keep -0.0 apart from 0.0 and NaN equal to itself.
         key = (op, dtype, args, attr.tobytes() if op is Op.CONST else attr, shape)
         if (node := self._nodes.get(key)) is None:
-            if len(self._made) > _MAX_MADE:
+            if len(self._made) > self._most_nodes:
                 raise TooLarge
             level = max([x.level for x in args], default=0)
             node = self._nodes[key] = Node(op, dtype, args, attr, shape, level)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxkern import compat
-from jaxkern.frontend import axes, counters, elements, indices, jaxprs, merging, rows
+from jaxkern.frontend import axes, counters, elements, indices, jaxprs, merging, rows, unrolling
 from jaxkern.frontend.arrays import Array, Stored, Writes
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.carries import held, is_update, packed, rebased, unpacked
@@ -28,9 +28,6 @@ from jaxkern.ir.passes import MAX_PASSES
 
 # A branch cheaper than this is not worth a test that may be mispredicted.
 _WORTH_SKIPPING = 24
-# A scan is unrolled up to this much work for each entry that an array may be: if it is so short or
-# has so many small arrays that a loop would cost more, and if the program asks for it.
-_UNROLLED_WORK, _ASKED_WORK = 4, 400
 # Up to this cost, a step's loads and stores take longer than its maths.
 _CHEAP_STEP = 24
 
@@ -139,23 +136,10 @@ def _while_links(step: Step) -> Iterator[list[Axis]]:
     yield from ([(x, d) for x in (flags, *step.outputs)] for d in range(flags.ndim))
 
 
-def _work(block: Block) -> int:
-    """Roughly how many nodes a block makes if all of it is unrolled."""
-    return sum(
-        sum(math.prod(x.shape) for x in step.outputs)
-        + sum(map(_work, step.bodies)) * min(step.params.get("length", 1), 8)
-        for step in block.steps
-    )
-
-
 def _scan(scope: Scope, step: Step, *args: Array) -> list[Array]:
-    length, (constants, carries) = step.params["length"], compat.scan_counts(step.params)
+    length, (constants, _) = step.params["length"], compat.scan_counts(step.params)
     args = (*map(scope.reusable, args[:constants]), *args[constants:])
-    has_arrays = len(args) > constants + carries or len(step.outputs) > carries
-    unroll, work = step.params["unroll"], length * _work(step.bodies[0]) / scope.small
-    is_asked = unroll is True or unroll == 0 or unroll >= length
-    is_short = (length <= 2 or has_arrays) and work <= _UNROLLED_WORK
-    if length <= 1 or is_short or (is_asked and work <= _ASKED_WORK):
+    if unrolling.unrolls_scan(step, scope.small):
         return _unrolled_scan(scope, step, args)
     if scope.row_length is None or length >= MAX_PASSES // 4:
         return _scan_loop(scope, step, args)
@@ -198,7 +182,8 @@ def _steps_in_a_turn(scope: Scope, step: Step, args: Sequence[Array]) -> int:
         for x, (_, piece) in zip(args[len(args) - len(inputs) :], inputs, strict=True)
     )
     is_written = any(math.prod(piece.shape) == 1 for _, piece in _scan_arrays(step)[1])
-    is_cheap = cost_of(step.bodies[0]) <= _CHEAP_STEP and _work(step.bodies[0]) <= scope.small // 2
+    (body,) = step.bodies
+    is_cheap = cost_of(body) <= _CHEAP_STEP and unrolling.work(body) <= scope.small // 2
     is_long = step.params["length"] >= 4 * NEIGHBOURS
     return (
         NEIGHBOURS

@@ -48,6 +48,10 @@ def keops(case: Case) -> Run | None:
     return _on_numpy("with_keops", case)
 
 
+def mujoco(case: Case) -> Run | None:
+    return _module("with_robots").with_c_engine(case) if case.program == "robot_rollout" else None
+
+
 def torch(case: Case) -> Run | None:
     function = getattr(_module("with_torch"), case.program, None)
     return function and function(case.items, case.steps)

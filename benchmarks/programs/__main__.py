@@ -25,7 +25,7 @@ def _options() -> argparse.Namespace:
         "--skip",
         nargs="*",
         default=[],
-        choices=(OURS, _NUMBA, _DRJIT, _KEOPS, measure.TORCH),
+        choices=(OURS, _NUMBA, _DRJIT, _KEOPS, measure.TORCH, measure.MUJOCO),
         metavar="PEER",
         help="any of %(choices)s. XLA always runs, as results are checked against it",
     )
@@ -51,6 +51,8 @@ def _contenders(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
         found[_KEOPS] = {"factory": "programs.keops"}
     if importlib.util.find_spec("torch"):
         found[measure.TORCH] = {"factory": "programs.torch"}
+    if importlib.util.find_spec("mujoco"):
+        found[measure.MUJOCO] = {"factory": "programs.mujoco"}
     return {name: how for name, how in found.items() if not name.startswith(tuple(options.skip))}
 
 

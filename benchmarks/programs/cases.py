@@ -18,6 +18,7 @@ _LIBRARIES = {
     "gymnax": ("rollout",),
     "numpyro": ("count_density", "count_nuts"),
     "flax": ("encoder", "encoder_with_dropout", "perceptron", "convolutional"),
+    "mujoco": ("robot_rollout", "robot_step", "robot_gradient"),
     "huggingface_hub": ("gpt2",),
 }
 
@@ -39,6 +40,7 @@ class Case:
       strays: the share of entries that may differ from XLA's, because rounding decides whether a
         draw or a step is accepted.
       compared: how many of the results are compared, if chaos parts the others from XLA's.
+      robot: the model in benchmarks/robots, for a program of `with_robots`.
     """
 
     title: str
@@ -53,6 +55,7 @@ class Case:
     signed: bool = True
     strays: float = 0
     compared: int | None = None
+    robot: str | None = None
 
     @property
     def name(self) -> str:
@@ -75,6 +78,15 @@ def _looped(title: str, program: str, items: int, steps: int, target: float, **m
 
 def _fused(title: str, program: str, items: int, steps: int, target: float, **more: Any) -> Case:
     return Case(f"fuse: {title}", program, items, steps, target=target, twin="fuse", **more)
+
+
+def _robots(title: str, program: str, steps: int, target: float) -> list[Case]:
+    """A contact that one contender has just made, and another not yet, parts their worlds."""
+    more: dict[str, Any] = {"target": target, "strays": 0.05, "compared": 1}
+    return [
+        Case(f"MJX {robot}{title}", program, 256, steps, robot=robot, **more)
+        for robot in ("cartpole", "hopper", "ant", "humanoid")
+    ]
 
 
 def _lorenz(items: int, steps: int, target: float = 5) -> Case:
@@ -115,6 +127,9 @@ CASES = [
     Case("gamma", "gamma", 2**16, target=8, strays=0.01),
     Case("poisson", "poisson", 2**16, target=8, strays=0.01),
     _looped("gymnax rollout", "rollout", 2048, 100, 5, strays=0.01),
+    *_robots("", "robot_rollout", 20, 3),
+    *_robots(", whole Data", "robot_step", 0, 3),
+    *_robots(", gradient", "robot_gradient", 20, NO_LOSS),
     Case("Gaussian kernel product", "gaussian", 4096, 4096, target=20),
     Case("Gaussian, all gradients", "gaussian_gradient", 4096, 4096, target=15),
     Case("Gaussian, 8 right-hand sides", "gaussian_8_sides", 4096, 4096, target=8),

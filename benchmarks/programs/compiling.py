@@ -5,6 +5,7 @@ Each function loads the libraries and the operands, and returns the work of a fi
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,8 @@ def _program(name: str) -> Callable[..., Any]:
 
 
 def function_of(case: Case, name: str, twin: Callable[..., Any]) -> unchanged.Program:
+    if case.robot:
+        return getattr(importlib.import_module("benchmarks.programs.with_robots"), name)(twin, case)
     if case.twin != "fuse":
         return functools.partial(_program(name), twin, **case.statics), tuple(case.operands())
     function, args = getattr(unchanged, name)(np.random.default_rng(0), case.items, case.steps)

@@ -16,7 +16,8 @@ from benchmarks.worker import Prepared, Worker
 
 COLD, WARM = f"{OURS}, cold cache", f"{OURS}, warm cache"
 OURS_NEWEST = f"{OURS}, newest"
-TORCH = "torch.compile"
+# Their results are not checked: one has other weights, and the other its own solver.
+TORCH, MUJOCO = "torch.compile", "MuJoCo"
 
 _ROUNDS = 7
 _TURN_SECONDS = 0.05
@@ -92,7 +93,7 @@ def _take_turns(workers: list[Worker]) -> list[list[float]]:
 
 
 def check(case: Case, prepared: Mapping[str, Prepared]) -> None:
-    for name in prepared.keys() - {XLA, TORCH}:
+    for name in prepared.keys() - {XLA, TORCH, MUJOCO}:
         pairs = list(zip(prepared[name].samples, prepared[XLA].samples, strict=True))
         for got, want in pairs[: case.compared]:
             errors = abs(got - want if case.signed else abs(got) - abs(want))

@@ -65,10 +65,10 @@ def first_calls(results: Sequence[Result]) -> str:
         times = [f"{time:.2f}" if time else "" for time in (cold, warm, xla)]
         if not (cold and warm and xla):
             return [result.case.name, *times, "", ""]
-        met = cold <= 2 * xla + _COMPILE_SECONDS, warm <= xla
+        met = cold <= 2 * xla + _COMPILE_SECONDS, warm <= xla / 2
         return [result.case.name, *times, *map(_verdict, met)]
 
-    limits = [f"cold within 2 x XLA + {_COMPILE_SECONDS} s", "warm within XLA"]
+    limits = [f"cold within 2 x XLA + {_COMPILE_SECONDS} s", "warm within half of XLA"]
     return table(["first call, s", COLD, WARM, XLA, *limits], map(row, results))
 
 

@@ -17,6 +17,7 @@ from jaxkern import config, primitive
 from jaxkern.errors import ByDesign, Unsupported
 from jaxkern.frontend import dependence, gain, jaxprs, sharing, steps
 from jaxkern.frontend.program import Call, Origin
+from jaxkern.frontend.repeats import Repeats
 from jaxkern.frontend.trace import Trace, item_type, program_of, trace
 from jaxkern.ir.builder import MAX_OPERATIONS, TooLarge
 from jaxkern.primitive import eager
@@ -87,7 +88,7 @@ class Item:
     ) -> list[Any]:
         if found.error:
             raise found.error
-        if steps.opened_size(found.jaxpr.jaxpr) > MAX_OPERATIONS:
+        if Repeats(found.jaxpr.jaxpr).size > MAX_OPERATIONS:
             raise TooLarge
         consts = found.jaxpr.consts
         passed = tuple(isinstance(x, jax.core.Tracer) or found.is_tied for x in consts)

@@ -15,14 +15,15 @@ import numpy as np
 from absl.testing import parameterized
 
 import jaxkern as jk
+from jaxkern.cpu import plans
 
 # Neither may fall back, so plain XLA cannot pass for a kernel.
 BACKENDS = ("native", "interpret")
 ALL_BACKENDS = (*BACKENDS, "xla")
 # With this set, the tests of "native" run the GPU's code in the interpreter instead.
 INTERPRETS = os.getenv("JAXKERN_TEST_INTERPRET") == "1"
-# Tests move the thresholds that a plan depends on. tests/warm_test.py has processes of its own.
-mock.patch("jaxkern.cpu.plans.name_of", lambda *_: None).start()
+# Tests move the thresholds that a plan depends on. tests/warm_test.py puts this back.
+name_of_plan, plans.name_of = plans.name_of, lambda *_: None
 
 
 class TestCase(parameterized.TestCase):

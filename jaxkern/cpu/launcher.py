@@ -19,6 +19,7 @@ from jaxkern.frontend.expand import graph_of
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Flags, Program, per_program
 from jaxkern.ir.graph import Graph, Shape
+from jaxkern.ir.ops import Op
 from jaxkern.schedule.items import passed_tables
 
 
@@ -80,7 +81,8 @@ def _made(call: Call, operands: Sequence[Any]) -> tuple[Plan, str]:
     is_long = dispatch.is_long(call, graph)
     # Only a kernel of items is cut into pieces.
     most = TARGET.longest_row_program if call.axes else TARGET.whole_statements
-    if call.has_arrays or passed_tables(graph, TARGET.longest_table) or len(graph.every) > most:
+    has_pieces = len(graph.every) > most or any(x.op is Op.CALL for x in graph.every)
+    if call.has_arrays or passed_tables(graph, TARGET.longest_table) or has_pieces:
         if call.axes:
             raise NotARow("it has a long table or a long program as well as a row")
         kernel, domain = schedule.items_on_vectors(call, graph, operands, TARGET)

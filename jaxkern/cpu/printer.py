@@ -110,8 +110,11 @@ class _Items(Printer):
         self._in_sweep = False
 
     def piece(self, x: loops.Piece) -> None:
-        name, items = f"piece{len(self.pieces)}", f"Items<Mask, {len(self.numbers)}>"
+        is_new, items = x not in self.names, f"Items<Mask, {len(self.numbers)}>"
+        name = self.names.setdefault(x, f"piece{len(self.pieces)}")
         self.line(f"{name}(at);")
+        if not is_new:
+            return
         with self.apart(f"void {name}(const Group<{items}, First, true>& given) {{"):
             self.line("const auto at = given;")
             self.line("const auto& items = at.items;")

@@ -67,6 +67,7 @@ class Printer(abc.ABC):
             self.line(first)
             self.body(self.kernel.body)
         bodies = [self.kernel.body, *(x.body for x in self.kernel.functions)]
+        bodies += [x.body for x in self.kernel.shared_pieces()]
         every = (x for body in bodies for x in loops.walk(body))
         maths = ["math.h"] * any(isinstance(x, Value) and x.op in LIBRARY for x in every)
         size, most = "kVectorBytes", self.vectors.most_bytes
@@ -208,6 +209,8 @@ class Printer(abc.ABC):
                     self._branch(x)
                 case loops.Piece():
                     self.piece(x)
+                case loops.Run():
+                    self.piece(x.piece)
                 case _:
                     raise NotImplementedError(type(x).__name__)
 

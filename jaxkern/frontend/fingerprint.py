@@ -7,6 +7,7 @@ is left that could change the graph.
 import enum
 import functools
 import hashlib
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ def fingerprint(program: Program) -> str | None:
         whole = _OURSELVES, jax.__version__, np.__version__, flags, _of_block(block)
     except _Unknown:
         return None
-    return _OURSELVES and hashlib.sha256(repr(whole).encode()).hexdigest()
+    return _OURSELVES and _digest(whole)
 
 
 def _of_block(block: Block) -> list[Any]:
@@ -58,6 +59,8 @@ def _of_block(block: Block) -> list[Any]:
 
     def of_step(step: Step) -> Any:
         variables = list(map(of_var, step.inputs)), list(map(of_var, step.outputs))
+        if step.callee:
+            return variables, _of_callee(step.callee)
         return step.name, step.rounds, _of_params(step), variables, *map(_of_block, step.bodies)
 
     return [
@@ -65,6 +68,19 @@ def _of_block(block: Block) -> list[Any]:
         list(map(of_step, block.steps)),
         list(map(of_var, block.outputs)),
     ]
+
+
+_callees: weakref.WeakKeyDictionary[Block, str] = weakref.WeakKeyDictionary()
+
+
+def _of_callee(block: Block) -> str:
+    if block not in _callees:
+        _callees[block] = _digest(_of_block(block))
+    return _callees[block]
+
+
+def _digest(parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def _of_params(step: Step) -> Any:

@@ -16,6 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jaxkern import compat
 from jaxkern.frontend import jaxprs, registry, slicing
 from jaxkern.frontend.expand import SMALL_SIZES
+from jaxkern.frontend.repeats import Repeats
 
 # Runs a function of no arguments, as a kernel of one item if it can.
 Alone = Callable[[Callable[[], Any]], Any]
@@ -37,8 +38,9 @@ def _is_free(eqn: JaxprEqn) -> bool:
 
 
 def _without_jits(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    repeats = Repeats(jaxpr.jaxpr)
     with jax.sharding.use_abstract_mesh(jaxprs.NO_MESH):
-        return slicing.without_jits(jaxpr)
+        return slicing.without_jits(jaxpr, lambda eqn: not repeats.keeps(eqn))
 
 
 class Split:

@@ -9,13 +9,14 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jaxkern import compat, errors
 from jaxkern.errors import Unsupported
 from jaxkern.frontend import jaxprs, registry
-from jaxkern.frontend.elements import KEY, THREEFRY, lane_dtype
+from jaxkern.frontend.elements import KEY, THREEFRY, is_half, lane_dtype
 from jaxkern.frontend.program import Program, per_program
+from jaxkern.frontend.repeats import Repeats
 from jaxkern.ir.builder import MAX_OPERATIONS, TooLarge
 from jaxkern.ir.graph import Shape
 
@@ -62,6 +63,7 @@ class Step:
     Attributes:
       callers: the calls that it was found in, outermost first.
       rounds: `Origin.rounds_every_step` of the innermost kernel that it is in.
+      callee: for a call that is not opened, the block that it shares with the others.
     """
 
     eqn: JaxprEqn
@@ -71,6 +73,7 @@ class Step:
     bodies: list[Block]
     callers: tuple[JaxprEqn, ...]
     rounds: bool
+    callee: Block | None = None
 
     @property
     def name(self) -> str:
@@ -98,6 +101,7 @@ class Block:
     inputs: list[Var]
     steps: list[Step]
     outputs: list[Var]
+    is_checked: bool = False
 
     def every_step(self) -> Iterator[Step]:
         for step in self.steps:
@@ -129,26 +133,20 @@ class Block:
         return {var for var, loops in readers.items() if len(loops) > 1}
 
 
-def flatten(jaxpr: ClosedJaxpr, consts: Sequence[Var] | None = None, rounds: bool = False) -> Block:
-    """The block of a jaxpr. It fails only for one that is too large."""
-    return Flattener(rounds).block(jaxpr, (), consts)
+def flatten(jaxpr: ClosedJaxpr, consts: Sequence[Var] | None = None) -> Block:
+    """The block of a jaxpr, with every call opened. It fails only for one that is too large."""
+    return Flattener(rounds=False).block(jaxpr, (), consts)
 
 
-@per_program
-def opened(program: Program) -> Block:
-    """A program's block, for analyses that leave no marks on it."""
+def block_of(program: Program) -> Block:
+    """A new one. A program with no row keeps its repeated calls."""
+    has_row = any((*program.row_inputs, *program.row_outputs))
     with program.settings():
-        return flatten(program.jaxpr, rounds=program.origin.rounds_every_step)
+        return Flattener(program.origin.rounds_every_step, not has_row).block(program.jaxpr, ())
 
 
-def opened_size(jaxpr: Jaxpr) -> int:
-    """How many equations it has once its calls are opened. It is quick, however they nest."""
-
-    @functools.cache
-    def size(jaxpr: Jaxpr) -> int:
-        return sum(sum(map(size, jaxprs.inner_jaxprs(eqn))) or 1 for eqn in jaxpr.eqns)
-
-    return size(jaxpr)
+# For analyses that leave no marks on it.
+opened = per_program(block_of)
 
 
 def var_of(aval: Any, value: Any = None) -> Var:
@@ -159,8 +157,10 @@ def var_of(aval: Any, value: Any = None) -> Var:
 class Flattener:
     MAX_EQUATIONS = MAX_OPERATIONS
 
-    def __init__(self, rounds: bool) -> None:
+    def __init__(self, rounds: bool, keeps_calls: bool = False) -> None:
         self._rounds = rounds
+        self._keeps_calls = keeps_calls
+        self._callees: dict[ClosedJaxpr, Block | None] = {}
         self._equations = 0
         self._depth = 0
 
@@ -172,8 +172,10 @@ class Flattener:
     def block(
         self, jaxpr: ClosedJaxpr, callers: tuple[JaxprEqn, ...], consts: Sequence[Var] | None = None
     ) -> Block:
-        if not self._depth and opened_size(jaxpr.jaxpr) > self.MAX_EQUATIONS:
-            raise TooLarge
+        if not self._depth:
+            self._repeats = Repeats(jaxpr.jaxpr)
+            if self._repeats.size > self.MAX_EQUATIONS:
+                raise TooLarge
         inputs, steps = list(map(var_of, jaxpr.in_avals)), list[Step]()
         outputs = self._add(steps, jaxpr, inputs, callers, consts)
         return Block(inputs, _live(steps, outputs), outputs)
@@ -199,7 +201,8 @@ class Flattener:
             rounds = self._rounds
             if program := jaxprs.program_in(eqn):
                 self._rounds = program.origin.rounds_every_step
-            if body := self.opened(eqn, rule, self._depth):
+            callee = self._callee(eqn, rule, callers)
+            if body := not callee and self.opened(eqn, rule, self._depth):
                 outputs = self._add(steps, body, inputs, (*callers, eqn))
             else:
                 self._equations += 1
@@ -209,10 +212,29 @@ class Flattener:
                 self._depth += 1
                 bodies = [self.block(x, callers) for x in rule.bodies(eqn)] if rule else []
                 self._depth -= 1
-                steps.append(Step(eqn, rule, inputs, outputs, bodies, callers, rounds))
+                steps.append(Step(eqn, rule, inputs, outputs, bodies, callers, rounds, callee))
             self._rounds = rounds
             known.update(zip(eqn.outvars, outputs, strict=True))
         return list(map(read, inner.outvars))
+
+    def _callee(
+        self, eqn: JaxprEqn, rule: registry.Rule | None, callers: tuple[JaxprEqn, ...]
+    ) -> Block | None:
+        """Where half types round, and whether a lane stops, depend on what is around a call."""
+        if not (self._keeps_calls and self._repeats.keeps(eqn)):
+            return None
+        if not rule or rule.strange_parameter(eqn.params):
+            return None
+        if (jaxpr := jaxprs.callee(eqn)) not in self._callees:
+            self._depth += 1
+            block = self.block(jaxpr, (*callers, eqn))
+            self._depth -= 1
+            inner = list(block.every_step())
+            variables = (*block.inputs, *(x for y in inner for x in (*y.inputs, *y.outputs)))
+            stops = any(x.name == CALLBACK for x in inner)
+            is_tied = stops or any(is_half(x.dtype) for x in variables)
+            self._callees[jaxpr] = None if is_tied else block
+        return self._callees[jaxpr]
 
 
 def _implementation(eqn: JaxprEqn, rule: registry.Rule | None) -> ClosedJaxpr | None:
@@ -262,6 +284,9 @@ def check_step(step: Step, in_branch: bool = False) -> None:
         raise
     for body in step.bodies:
         check(body, in_branch or step.name == "cond")
+    if step.callee and not step.callee.is_checked:
+        check(step.callee)
+        step.callee.is_checked = True
 
 
 def _check(step: Step, in_branch: bool) -> None:
@@ -293,7 +318,7 @@ def _check(step: Step, in_branch: bool) -> None:
 def why_not(jaxpr: ClosedJaxpr) -> Unsupported | None:
     """Why a jaxpr has no native form, without making one. It may still prove too large."""
     try:
-        check(flatten(jaxpr))
+        check(Flattener(rounds=False, keeps_calls=True).block(jaxpr, ()))
     except Unsupported as error:
         return error
     return None

@@ -1,7 +1,6 @@
 """Prints the loop IR as the MLIR that one thread runs, in the arith, scf, gpu and llvm dialects."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -70,7 +69,7 @@ class _Printer:
         self._starts = {buffer: _pointer(ref, Place.GLOBAL) for buffer, ref in pairs}
         self._shared = [_pointer(x, Place.GROUP) for x in refs[len(kernel.arguments) :]]
         self._functions = {x: f"jaxkern_function{i}" for i, x in enumerate(kernel.functions)}
-        self._pieces = itertools.count()
+        self._pieces: dict[loops.Piece, str] = {}
         for function in kernel.functions:
             self._function(function)
 
@@ -115,13 +114,18 @@ class _Printer:
                     )
                 case loops.Piece():
                     self._piece(x)
+                case loops.Run():
+                    self._piece(x.piece)
                 case _:
                     raise NotImplementedError(type(x).__name__)
 
     def _piece(self, x: loops.Piece) -> None:
-        name, outer = f"jaxkern_piece{next(self._pieces)}", self._starts
+        is_new, outer = x not in self._pieces, self._starts
+        name = self._pieces.setdefault(x, f"jaxkern_piece{len(self._pieces)}")
         pointers = [outer[buffer] for buffer in x.buffers]
         llvm.call(None, pointers, [], [], callee=name)
+        if not is_new:
+            return
         with _defined(name, ir.Type.parse("!llvm.void"), [y.type for y in pointers]) as given:
             self._starts = dict(zip(x.buffers, given, strict=True))
             self.body(x.body)

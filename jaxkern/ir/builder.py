@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxkern.errors import Unsupported
 from jaxkern.ir.attributes import Region
-from jaxkern.ir.graph import Node, Shape, ordered
+from jaxkern.ir.graph import Graph, Node, Shape, ordered
 from jaxkern.ir.ops import ARITHMETIC, BOOL, Form, Op, identity
 
 # Twenty times a humanoid robot's step, and minutes in the compiler.
@@ -36,6 +36,7 @@ class Builder:
       stopped: the lanes whose results are of no use, as they have come to something that a kernel
         cannot do. Loops and branches pass it on, and such a lane keeps no loop going.
       ranges: the least and the greatest value of some integers, in every lane.
+      functions: the graphs that have been made for calls, by what each is of.
     """
 
     def __init__(self, most_nodes: int = MAX_OPERATIONS, may_stop: bool = False) -> None:
@@ -49,6 +50,13 @@ class Builder:
         self.true, self.false = self.const(True, BOOL), self.const(False, BOOL)
         self.stopped = self.false
         self.ranges: dict[Node, tuple[int, int]] = {}
+        self.functions: dict[Hashable, Graph | None] = {}
+
+    def apart(self) -> "Builder":
+        """One for a graph that this one's nodes will call."""
+        b = Builder(self._most_nodes)
+        b.functions = self.functions
+        return b
 
     def node(
         self, op: Op, dtype: np.dtype, *args: Node, attr: Any = None, shape: Shape = ()
@@ -211,6 +219,10 @@ class Builder:
         if self._may_stop:
             self.stopped = final.pop()
         return final
+
+    def call(self, graph: Graph, args: Sequence[Node]) -> list[Node]:
+        node = self.node(Op.CALL, BOOL, *args, attr=graph)
+        return [self.node(Op.RESULT, x.dtype, node, attr=i) for i, x in enumerate(graph.outputs)]
 
     def mark(self) -> int:
         """The place where a branch starts, for `branch`."""

@@ -24,11 +24,13 @@ class Code:
 
     Attributes:
       diverged: whether threads may have gone different ways to get here.
+      routines: what has been made of each graph that is called.
     """
 
     def __init__(self) -> None:
         self.body: list[Statement] = []
         self.diverged = False
+        self.routines: dict[Hashable, Any] = {}
         self._constants: dict[Hashable, Value] = {}
         self._made: collections.ChainMap[Hashable, Any] = collections.ChainMap()
 

@@ -95,6 +95,10 @@ class Graph:
         """The nodes, and those in their regions."""
         return list(flattened(self._nodes))
 
+    @functools.cached_property
+    def cost(self) -> int:
+        return cost(self._nodes)
+
 
 def ordered(
     roots: Iterable[Node],
@@ -133,7 +137,8 @@ def buffers_read(nodes: Iterable[Node]) -> list[Node]:
 
 
 def has_loops(nodes: Iterable[Node]) -> bool:
-    return any(x.op in (Op.FOR, Op.WHILE) for x in flattened(nodes))
+    """A call may hold one."""
+    return any(x.op in (Op.FOR, Op.WHILE, Op.CALL) for x in flattened(nodes))
 
 
 def cost(nodes: Iterable[Node]) -> int:
@@ -141,6 +146,7 @@ def cost(nodes: Iterable[Node]) -> int:
     total = 0
     for node in nodes:
         total += cost(node.region.nodes) * steps_of(node) if node.region else node.op.spec.cost
+        total += node.attr.cost if node.op is Op.CALL else 0
     return total
 
 

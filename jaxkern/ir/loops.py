@@ -278,6 +278,13 @@ class Piece:
     buffers: tuple[Buffer, ...] = ()
 
 
+@dataclass(eq=False)
+class Run:
+    """Runs a piece that is run from other places too."""
+
+    piece: Piece
+
+
 Statement = (
     Value
     | Allocate
@@ -293,6 +300,7 @@ Statement = (
     | Barrier
     | Call
     | Piece
+    | Run
 )
 Compound = Loop | While | If | Piece
 
@@ -327,6 +335,19 @@ class Kernel:
     vectors: Vectors | None = None
     functions: Sequence[Function] = ()
 
+    def shared_pieces(self) -> list[Piece]:
+        """Those that `Run` names, each after the ones that it runs."""
+        found: dict[Piece, None] = {}
+
+        def visit(body: Sequence[Statement]) -> None:
+            for x in walk(body):
+                if isinstance(x, Run) and x.piece not in found:
+                    visit(x.piece.body)
+                    found[x.piece] = None
+
+        visit(self.body)
+        return list(found)
+
     def count(self, kind: Kind) -> int:
         """How many blocks it has, or how many threads in each."""
         loop = next(x for x in walk(self.body) if isinstance(x, Loop) and x.kind is kind)
@@ -356,6 +377,8 @@ def walk(body: Sequence[Statement]) -> Iterator[Statement]:
 
 def buffers_of(x: Statement) -> Sequence[Buffer]:
     """Those that a statement itself names."""
+    if isinstance(x, Run):
+        return x.piece.buffers
     if isinstance(x, Copy):
         return (x.to, x.source or x.to)
     return (x.buffer,) if isinstance(x, Allocate | Load | Store | Sum) else ()

@@ -40,6 +40,7 @@ class Form(enum.Enum):
     WRITE = enum.auto()  # (buffer, mask, value, *index) gives a new buffer.
     REGION = enum.auto()  # See `Region`.
     GET = enum.auto()
+    CALL = enum.auto()
 
 
 # These make a scalar of scalars.
@@ -169,6 +170,9 @@ class Op(enum.Enum):
     WHILE = Spec(Form.REGION, None, cost=0, attribute=Region)
     WHEN = Spec(Form.REGION, None, cost=0, attribute=Region)
     GET = Spec(Form.GET, 1, cost=0, attribute=int)  # A region's result, by its position.
+    # Runs a graph of scalars, which is its attribute. That uses no memory, and gives its `RESULT`s.
+    CALL = Spec(Form.CALL, None, cost=0, attribute=object)
+    RESULT = Spec(Form.CALL, 1, cost=1, attribute=int)
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec

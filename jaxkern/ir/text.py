@@ -24,6 +24,8 @@ def text_of(kernel: Kernel) -> str:
     for function in kernel.functions:
         lines.append(f"def {text.name(function)}({text.names(function.params)}):")
         lines += text.lines(function.body, f"return {text.name(function.result)}")
+    for piece in kernel.shared_pieces():
+        lines += [f"{text.name(piece)} = {text.heading(piece)}", *text.lines(piece.body)]
     lines.append(f"kernel({', '.join(map(text.declared, kernel.arguments))}):")
     return "\n".join([*lines, *text.lines(kernel.body), ""])
 
@@ -32,7 +34,7 @@ class Text:
     def __init__(self) -> None:
         self._numbers: dict[type, dict[object, int]] = collections.defaultdict(dict)
 
-    def name(self, x: Value | Buffer | Function) -> str:
+    def name(self, x: Value | Buffer | Function | loops.Piece) -> str:
         if isinstance(x, Value) and x.op is Op.CONST:
             return str(x.attr)
         letter = "uv"[x.varying] if isinstance(x, Value) else type(x).__name__[0].lower()
@@ -91,6 +93,8 @@ class Text:
                 return "barrier"
             case loops.Call():
                 return f"{self.name(x.result)} = {self.name(x.function)}({self.names(x.args)})"
+            case loops.Run():
+                return f"run {self.name(x.piece)}"
             case loops.Piece():
                 return f"piece({', '.join(map(self.name, x.buffers))}):"
 

@@ -102,6 +102,9 @@ def _check_node(graph: Graph, node: Node) -> None:
             _check_index(node, args[3:])
         case Form.REGION:
             _check_region(graph, node)
+        case Form.CALL if node.op is Op.CALL:
+            wanted = [(x.dtype, ()) for x in node.attr.inputs]
+            _require(list(map(_type, args)) == wanted, node, "mixes types")
         case Form.GET:
             results = args[0].region.results if args[0].region else ()
             fits = node.attr < len(results) and _type(results[node.attr]) == _type(node)

@@ -11,7 +11,7 @@ from jaxkern.ir.verify import fault_in
 
 _FUNCTION = "function"
 _ANY_LANE = {Place.GLOBAL, Place.LANE, Kind.SERIAL, Value, loops.Call, loops.While, loops.If}
-_ANY_LANE |= {loops.Allocate, loops.Load, loops.Store, loops.Sum, loops.Piece}
+_ANY_LANE |= {loops.Allocate, loops.Load, loops.Store, loops.Sum, loops.Piece, loops.Run}
 _ON_VECTORS = _ANY_LANE | {Place.CONSTANT, loops.Copy, Op.INDEX, Op.LENGTH}
 # The statements, kinds of loop, places and sources that may be used directly in a kernel (None),
 # under each kind of parallel loop, and in a function.
@@ -39,6 +39,9 @@ def verify_loops(kernel: Kernel) -> None:
     for function in kernel.functions:
         _Scope(set(), _FUNCTION).body(function.body, function.params, [function.result])
     _Scope(set(kernel.arguments), None, kernel.functions).body(kernel.body)
+    within = Kind.LANES if kernel.vectors else Kind.THREADS
+    for piece in kernel.shared_pieces():
+        _Scope(set(piece.buffers), within, kernel.functions, diverged=True).body(piece.body)
 
 
 def _require(condition: object, statement: Statement, problem: str) -> None:
@@ -140,6 +143,8 @@ class _Scope:
                 given, wanted = (*x.args, x.result), (*x.function.params, x.function.result)
                 _require([v.dtype for v in given] == [v.dtype for v in wanted], x, "mixes types")
                 self._define(x, x.result, *x.args)
+            case loops.Run():
+                _require(self.known.issuperset(x.piece.buffers), x, "uses a buffer out of scope")
             case loops.Piece():
                 _require(self.known.issuperset(x.buffers), x, "uses a buffer out of scope")
                 _Scope(set(x.buffers), self.within, self.functions, self.diverged).body(x.body)

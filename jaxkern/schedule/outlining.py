@@ -3,17 +3,18 @@
 import numpy as np
 
 from jaxkern.ir.code import Code, variable
-from jaxkern.ir.loops import Call, Function, If, Kernel, Loop, Value, While, walk
+from jaxkern.ir.loops import Call, Compound, Function, Kernel, Value, walk
 from jaxkern.ir.ops import Op
 from jaxkern.schedule.target import Target
 
 
 def outline_maths(kernel: Kernel, target: Target) -> None:
-    uses = {x for x in walk(kernel.body) if isinstance(x, Value) and x.op in target.long_maths}
+    every = list(walk([*kernel.shared_pieces(), *kernel.body]))
+    uses = {x for x in every if isinstance(x, Value) and x.op in target.long_maths}
     if len(uses) <= target.inlined_maths:
         return
     functions: dict[tuple[Op, np.dtype], Function] = {}
-    bodies = [x.body for x in walk(kernel.body) if isinstance(x, Loop | While | If)]
+    bodies = [x.body for x in every if isinstance(x, Compound)]
     for body in (kernel.body, *bodies):
         for i, x in enumerate(body):
             if isinstance(x, Value) and x in uses:

@@ -22,27 +22,35 @@ _WIDEST_BYTES = 8
 
 
 def cut_into_pieces(kernel: Kernel, target: Target) -> None:
-    every = list(loops.walk(kernel.body))
-    # Threads that work together hold a few operations for each of many elements.
-    cooperates = any(isinstance(x, loops.Reduce | loops.Barrier) for x in every)
-    if len(every) <= target.whole_statements or cooperates:
+    shared = kernel.shared_pieces()
+    every = list(loops.walk([*shared, *kernel.body]))
+    is_long = len(every) > target.whole_statements
+    if not (is_long or shared):
         return
-    lane = next(
-        x for x in every if isinstance(x, loops.Loop) and x.kind in (Kind.LANES, Kind.THREADS)
-    )
+    parallel = [x for x in every if isinstance(x, loops.Loop) and x.kind is not Kind.SERIAL]
+    lane = parallel[-1]
     lane.interleave, lane.peeled, end = 1, False, kernel.bytes_in(Place.LANE)
-    _cut(lane.body, target.piece_statements)
+    for piece in shared:
+        if is_long:
+            _split(piece.body, [], target)
+        piece.buffers = tuple(_find_buffers(piece.body))
+    # Threads that work together hold a few operations for each of many elements.
+    if is_long and not any(isinstance(x, loops.Reduce | loops.Barrier) for x in every):
+        _split(lane.body, [x.index for x in parallel if x.index], target)
+    outside = {x.buffer for x in kernel.body if isinstance(x, Allocate)}
+    for buffer in _find_buffers(lane.body):
+        if buffer.place is Place.LANE and buffer not in outside:
+            buffer.start, buffer.room = end, (buffer.size or 0) * _WIDEST_BYTES
+            end += buffer.room
+            lane.body.insert(0, Allocate(buffer))
+
+
+def _split(body: list[Statement], given: Sequence[Value], target: Target) -> None:
+    _cut(body, target.piece_statements)
     slots = _Slots()
-    outer = [x.index for x in every if isinstance(x, loops.Loop) and x.kind is not Kind.SERIAL]
-    given = list(filter(None, outer))
-    slots.load(lane.body, collections.ChainMap({x: x for x in given}))
-    slots.store(lane.body, given)
-    for buffer in slots.pack(lane.body):
-        assert buffer.size
-        buffer.start, buffer.room = end, buffer.size * _WIDEST_BYTES
-        end += buffer.room
-        lane.body.insert(0, Allocate(buffer))
-    _find_buffers(lane.body)
+    slots.load(body, collections.ChainMap({x: x for x in given}))
+    slots.store(body, given)
+    slots.pack(body)
 
 
 def _cut(body: list[Statement], most: int) -> int:
@@ -119,7 +127,7 @@ class _Slots:
                 self.store(x.body, _variables(x))
             body += (x, *stores(_results(x)))
 
-    def pack(self, body: Sequence[Statement]) -> list[Buffer]:
+    def pack(self, body: Sequence[Statement]) -> None:
         spans = lifetimes(body, lambda x: [self._accesses[x]] if x in self._accesses else ())
         for x, owner in predecessors(spans, lambda x: x.dtype).items():
             buffer = self._buffers[x.dtype]
@@ -129,7 +137,6 @@ class _Slots:
         for access, x in self._accesses.items():
             assert isinstance(access, loops.Load | loops.Store)
             access.offset = self._offsets[x]
-        return list(self._buffers.values())
 
 
 def _replace_reads(x: Statement, read: Read) -> None:

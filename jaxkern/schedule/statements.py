@@ -9,14 +9,15 @@ import collections
 import contextlib
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from jaxkern.ir.code import Code, variable
-from jaxkern.ir.graph import Node, Shape, ordered
+from jaxkern.ir.graph import Graph, Node, Shape, dependents, ordered
 from jaxkern.ir.loops import Buffer, If, Store, Sum, Use, Value, is_varying
-from jaxkern.ir.memory import Copy, Memory, Storage
+from jaxkern.ir.memory import Copy, Memory, Storage, memory_of
 from jaxkern.ir.offsets import Offset, offset_of
 from jaxkern.ir.ops import Form, Op
+from jaxkern.schedule.calls import Routine
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +96,10 @@ class Statements(abc.ABC):
                 return self._branch(node) if node.op is Op.WHEN else self._loop(node)
             case Form.GET:
                 return self.known[node.args[0]].get(node.attr)
+            case Form.CALL if node.op is Op.CALL:
+                return self._call(node)
+            case Form.CALL:
+                return self.known[node.args[0]][node.attr]
         return self.code.op(node.op, node.dtype, *map(self.value, node.args), attr=node.attr)
 
     @contextlib.contextmanager
@@ -155,6 +160,13 @@ class Statements(abc.ABC):
                 self._copy(copy)
             return [self.value(x) for x in region.roots if not x.shape]
 
+    def _call(self, node: Node) -> list[Value]:
+        routines, graph = self.code.routines, node.attr
+        if graph not in routines:
+            routines[graph] = _Callee(self, graph).routine
+        args = list(map(self.value, node.args))
+        return routines[graph].call(self.code, args, node in self.varying)
+
     def _branch(self, node: Node) -> dict[int, Value]:
         condition = self.value(node.args[0])
         with self.code.block(condition) as body:
@@ -180,3 +192,34 @@ class Statements(abc.ABC):
         for x in finals:
             x.varying |= self.diverges(node)
         return dict(zip(scalars, finals[bool(region.test) :], strict=True))
+
+
+class _Callee(Statements):
+    """A graph that is called. It has no arrays."""
+
+    def __init__(self, caller: Statements, graph: Graph) -> None:
+        def differs(x: Node) -> bool:
+            return x.op is Op.INPUT or (x.op is Op.GET and caller.diverges(x.args[0]))
+
+        super().__init__(caller.code, memory_of(graph), dependents(graph.nodes(), differs))
+        self._caller = caller
+        self.routine = Routine([x.dtype for x in graph.inputs], [x.dtype for x in graph.outputs])
+        with self.code.block() as self.routine.piece.body:
+            self.compute(graph.nodes())
+            for node, place in zip(graph.roots, self.routine.results, strict=True):
+                self.code.add(Store((self.value(node),), *place))
+
+    def source(self, node: Node) -> Value:
+        buffer, offset = self.routine.arguments[node.attr.port]
+        return self.code.load(buffer, offset, True)[0]
+
+    def running(self, flag: Value) -> Value:
+        return self._caller.running(flag)
+
+    def diverges(self, region: Node) -> bool:
+        return self._caller.diverges(region)
+
+    def array(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError("an array in a graph that is called")
+
+    result = allocate = fill = array

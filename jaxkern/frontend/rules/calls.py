@@ -1,10 +1,20 @@
 """Primitives that stand for a jaxpr, once differentiation is over."""
 
+from collections.abc import Sequence
+
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxkern import compat
 from jaxkern.frontend import jaxprs
+from jaxkern.frontend.arrays import Array
+from jaxkern.frontend.carries import packed, unpacked
 from jaxkern.frontend.registry import Rule, register
+from jaxkern.frontend.scope import Scope
+from jaxkern.frontend.steps import Block, Step
+from jaxkern.ir.attributes import Part
+from jaxkern.ir.graph import Graph, Port
+from jaxkern.ir.ops import BOOL, Op
+from jaxkern.ir.verify import verify
 
 
 def _whole_function(eqn: JaxprEqn) -> ClosedJaxpr:
@@ -21,8 +31,33 @@ def _linear_solve(eqn: JaxprEqn) -> ClosedJaxpr:
     )
 
 
+def _call(scope: Scope, step: Step, *args: Array) -> list[Array]:
+    """Of a body that is kept as a function. One that needs memory is opened after all."""
+    b, block = scope.b, step.callee
+    assert block
+    like = [scope.filled(x, 0) for x in args], [scope.filled(y, 0) for y in step.outputs]
+    if block not in b.functions:
+        b.functions[block] = _function(scope, block, *like)
+    if not (graph := b.functions[block]):
+        return scope.run(block, args)
+    return unpacked(scope, b.call(graph, [scope.active, *packed(scope, args, like[0])]), like[1])
+
+
+def _function(
+    scope: Scope, block: Block, inputs: Sequence[Array], outputs: Sequence[Array]
+) -> Graph | None:
+    b, dtypes = scope.b.apart(), [BOOL, *(x.dtype for x in packed(scope, inputs, inputs))]
+    active, *nodes = (b.node(Op.INPUT, dtype, attr=Part(i)) for i, dtype in enumerate(dtypes))
+    scope = scope.replace(b=b, active=active)
+    results = packed(scope, scope.run(block, unpacked(scope, nodes, inputs)), outputs)
+    ports = tuple(Port(x.dtype) for x in results)
+    graph = Graph(tuple(map(Port, dtypes)), ports, tuple((x,) for x in results))
+    verify(graph)
+    return None if any(x.shape for node in graph.every for x in (node, *node.args)) else graph
+
+
 for _name, _params in compat.CALLS.items():
-    register(_name, Rule(inline=jaxprs.callee, params=_params))
+    register(_name, Rule(_call, inline=jaxprs.callee, params=_params))
 register(compat.WHOLE_FUNCTION, Rule(inline=_whole_function, params=("_prim",)))
 register(
     "custom_vmap_call",

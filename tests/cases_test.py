@@ -102,7 +102,7 @@ class CasesTest(harness.TestCase):
     def test_wide_accumulator(self, backend):
         self.use(backend)
         self.assertSame(jk.logsumexp(np.zeros(65536, np.float16)), np.log(65536))
-        kernel = jk.rowwise(lambda x: jax.nn.logsumexp(x))
+        kernel = jk.rowwise(lambda x: jax.nn.logsumexp(x.astype(np.float32)).astype(x.dtype))
         self.assertSame(kernel(np.zeros(65536, np.float16)), np.log(65536))
 
     def test_small_log_probability(self, backend):

@@ -39,8 +39,8 @@ def tangle(x, n, table):
 
 def stage(y, h):
     for c in np.linspace(0.1, 0.9, 20):
-        y = y + h * jnp.sin(c * y[::-1])
-    return y
+        y = y + h * jnp.sin(c * y)
+    return y[::-1]
 
 
 class Checks(harness.TestCase):

@@ -1,5 +1,7 @@
 """Other people's libraries as an item, unchanged. It needs the extra `libraries`."""
 
+import pathlib
+
 import blackjax
 import diffrax
 import equinox as eqx
@@ -7,15 +9,18 @@ import gymnax
 import harness
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
 import numpyro.distributions as dist
 import optimistix
 from absl.testing import absltest, parameterized
 from jax import lax, random
+from mujoco import mjx
 
 import jaxkern as jk
 
 ITEMS = 11
+ROBOTS = pathlib.Path(__file__).parents[2] / "benchmarks/robots"
 
 
 class Checks(harness.TestCase):
@@ -204,6 +209,28 @@ class ModelsTest(Checks):
         self.assertUlp(root(self.rates[:, 0]), np.sqrt(self.rates[:, 0]), 1)
         with self.assertRaisesRegex(Exception, "x is negative"):
             root(self.rates[:, 0] - 1).block_until_ready()
+
+
+class RobotTest(Checks):
+    @parameterized.parameters("cartpole", "hopper")
+    def test_mjx_beside_the_c_engine(self, name):
+        model = mujoco.MjModel.from_xml_path(str(ROBOTS / f"{name}.xml"))
+        model.opt.iterations = model.opt.ls_iterations = 50
+        physics, rest = mjx.put_model(model), mjx.make_data(model)
+        controls = self.rng.uniform(-0.4, 0.4, (ITEMS, 40, model.nu))
+
+        def final(controls):
+            def step(data, control):
+                return mjx.step(physics, data.replace(ctrl=control)), None
+
+            return lax.scan(step, rest, controls)[0].qpos
+
+        got = jax.jit(jk.vmap(final))(controls)
+        for positions, plan in zip(got, controls, strict=True):
+            data = mujoco.MjData(model)
+            for data.ctrl in plan:
+                mujoco.mj_step(model, data)
+            np.testing.assert_allclose(positions, data.qpos, atol=1e-6)
 
 
 if __name__ == "__main__":

@@ -35,8 +35,6 @@ NOT_ELEMENTWISE = {
     "nn": {"softmax", "log_softmax", "standardize", "dot_product_attention"},
     "special": {"softmax", "log_softmax"},
 }  # fmt: skip
-# With its four gradients it is past the size limit. docs/kernels.md says so.
-TOO_LARGE = {"hyp2f1"}
 
 
 def arguments(dtypes):
@@ -149,7 +147,7 @@ class CoverageTest(harness.TestCase):
     )
     def test_runs_natively_with_its_derivatives(self, module, group):
         self.enterContext(warnings.catch_warnings(action="ignore", category=DeprecationWarning))
-        found = [x for x in functions_of(module, group) if x[0] not in TOO_LARGE]
+        found = list(functions_of(module, group))
         self.assertNotEmpty(found)
         for start in range(0, len(found), BATCH[module]):
             batch = found[start : start + BATCH[module]]

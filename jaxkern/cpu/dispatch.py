@@ -5,7 +5,6 @@ and XLA counts no flops for a custom call. So a long one gets a last operand tha
 compute, and that the handler ignores. A short kernel is faster without the change of threads.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,8 +23,8 @@ _INLINE_FLOPS = 1000
 _LONG = 2**27
 # A call in place needs no buffer at all without the extra operand, so it must be longer to get one.
 _LONG_IN_PLACE = 2**32
-# XLA reduces axes this short in one loop, with no array in between.
-_BALLAST = (16, 16, 8)
+# The side of two matrices whose product takes that many. XLA has no code to compile for a product.
+_BALLAST = 8
 
 
 def is_long(call: Call, graph: Graph) -> bool:
@@ -38,5 +37,5 @@ def is_long(call: Call, graph: Graph) -> bool:
 
 def with_ballast(key: str, operands: Sequence[Any]) -> tuple[str, list[jax.Array]]:
     # The barrier keeps XLA from folding it.
-    terms = lax.iota(np.int32, math.prod(_BALLAST)) * lax.optimization_barrier(np.int32(1))
-    return key + _SUFFIX, [*operands, terms.reshape(_BALLAST).max()]
+    ones = lax.optimization_barrier(np.ones((_BALLAST, _BALLAST), np.float32))
+    return key + _SUFFIX, [*operands, lax.dot(ones, ones, precision=lax.Precision.DEFAULT)]

@@ -66,9 +66,28 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def is_custom_vjp(eqn: JaxprEqn) -> bool:
-    """With `jax_custom_vjp3` it is a `WHOLE_FUNCTION`."""
-    is_whole = type(eqn.params.get("_prim")).__name__ == "CustomVJPTraced"
-    return is_whole or eqn.primitive.name == "custom_vjp_call"
+    """With `jax_custom_vjp3` it is a `WHOLE_FUNCTION`, which each `jax.vmap` wraps."""
+    whole: Any = eqn.params.get("_prim")
+    while type(whole).__name__ == "VmapOf":
+        whole = whole.prim
+    return type(whole).__name__ == "CustomVJPTraced" or eqn.primitive.name == "custom_vjp_call"
+
+
+def has_only_vjp(eqn: JaxprEqn) -> bool:
+    """Before JAX 0.12, only `jax.vjp` itself goes through a mapped rule of `jax_custom_vjp3`."""
+    is_mapped = type(eqn.params.get("_prim")).__name__ == "VmapOf"
+    return is_mapped and jax.__version_info__ < (0, 12) and is_custom_vjp(eqn)
+
+
+def has_named_axes() -> bool:
+    """Whether a `vmap` or a `shard_map` around this call has an axis for collectives to name."""
+    return bool(importlib.import_module("jax._src.core").get_axis_env().axis_sizes)
+
+
+def is_collective(eqn: JaxprEqn) -> bool:
+    """Some, such as `ppermute`, declare no effect."""
+    effects = (type(x).__name__ for x in eqn.effects)
+    return "axis_name" in eqn.params or "NamedAxisEffect" in effects
 
 
 def definition(eqn: JaxprEqn) -> Callable[..., Any]:

@@ -138,8 +138,8 @@ def within(*eqns: JaxprEqn) -> Iterator[JaxprEqn]:
 
 
 def is_bound_to_its_place(eqn: JaxprEqn) -> bool:
-    """Whether it has an effect or a collective. Some, such as `ppermute`, declare no effect."""
-    if eqn.effects or "axis_name" in eqn.params:
+    """Whether it has an effect or a collective, or a rule that cannot wait for a derivative."""
+    if eqn.effects or compat.is_collective(eqn) or has_bound_rule(eqn):
         return True
     # A shard_map binds the names that are used inside it.
     inner = () if eqn.primitive.name == "shard_map" else jaxprs_in_params(eqn.params)
@@ -150,6 +150,29 @@ def _has_collectives(jaxpr: Jaxpr) -> bool:
     if jaxpr not in _HAS_COLLECTIVES:
         _HAS_COLLECTIVES[jaxpr] = any(map(is_bound_to_its_place, jaxpr.eqns))
     return _HAS_COLLECTIVES[jaxpr]
+
+
+def has_bound_rule(eqn: JaxprEqn) -> bool:
+    """Whether JAX must see its custom derivative itself.
+
+    A kernel traces that later, when the axis of a `lax.psum` in it may no longer be in scope.
+    """
+    if compat.has_only_vjp(eqn):
+        return True
+    if eqn.primitive.name not in compat.CUSTOM_RULES or not compat.has_named_axes():
+        return False
+    first = eqn.params.get("num_consts", 0)
+
+    def pulled_back(*args: Any) -> Any:
+        results, back = jax.vjp(lambda *xs: bind(eqn, [*args[:first], *xs]), *args[first:])
+        return back(results)
+
+    try:
+        derived, _ = trace_in_place(pulled_back, [x.aval for x in eqn.invars])
+    except Exception:
+        # A fault of the rule's own is raised if a derivative is ever taken.
+        return False
+    return any(map(compat.is_collective, equations(derived.jaxpr)))
 
 
 def zero_outputs(jaxpr: ClosedJaxpr) -> tuple[bool, ...]:

@@ -15,7 +15,7 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxkern import errors
+from jaxkern import compat, errors
 from jaxkern.errors import Unsupported
 from jaxkern.frontend import axes, closures, jaxprs, steps
 from jaxkern.frontend.jaxprs import type_of
@@ -87,6 +87,8 @@ def trace(function: Callable[..., Any], avals: Sequence[ShapedArray]) -> Trace:
             "move them outside it",
         )
         effectful = list(filter(jaxprs.is_bound_to_its_place, jaxprs.equations(jaxpr.jaxpr)))
+        if any(map(compat.has_only_vjp, effectful)):
+            error = Unsupported("it maps a rule of jax_custom_vjp3", "use JAX 0.12 or later")
         error.line = errors.user_line(x for eqn in effectful[::-1] for x in jaxprs.frames_of(eqn))
         return Trace(jaxpr, tree, is_tied, error)
     if is_tied and not closures.can_untie(jaxpr):

@@ -222,7 +222,7 @@ def _batch(
     if any(d is not None for d in dims):
         axis = axis_data.size, axis_data.spmd_name
         program, out_axes = _batched(program, tuple(map(jax.typeof, args)), tuple(dims), axis)
-    return fused_p.bind(*args, program=program, backend=backend), out_axes
+    return bind(program, backend, args), out_axes
 
 
 @per_program

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
@@ -42,7 +43,7 @@ def _primal_program(program: Program, moving: Flags) -> Program:
         return program
 
     def values(*primals: Any) -> list[Any]:
-        return jax.linearize(_of_moving(program, moving, primals), *only(primals, moving))[0]
+        return jax.vjp(_of_moving(program, moving, primals), *only(primals, moving))[0]
 
     derived = program.derive(values, jaxpr.in_avals)
     used = [True] * len(jaxpr.out_avals)
@@ -167,9 +168,11 @@ def _transposed_program(
     def transposed(apply: jaxprs.Apply) -> tuple[Program, Flags]:
         def cotangents(*args: Any) -> Any:
             known, incoming = args[: len(known_avals)], args[len(known_avals) :]
+            # A backward rule may index a constant residual, which NumPy's arrays do not allow.
+            consts = list(map(jnp.asarray, jaxpr.consts))
 
             def function(*varied: Any) -> tuple[Any, ...]:
-                return only(jaxprs.run(jaxpr, merged(linear, varied, known), apply), given)
+                return only(jaxprs.run(jaxpr, merged(linear, varied, known), apply, consts), given)
 
             return jax.linear_transpose(function, *only(jaxpr.in_avals, linear))(incoming)
 

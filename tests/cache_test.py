@@ -35,9 +35,9 @@ class CacheTest(machine.TestCase):
         """Caches a kernel without loading it, as another process would have."""
         target, source = compiler.target(), machine.source_of(kernel, X)
         key, library = cache.key_of(source, target), self.folder / "planted.so"
-        compiler.build(change(cache.translation_unit([source], target)), target, library)
+        compiler.build([change(cache.translation_unit([source], target))], target, library)
         with store.user_folder() as folder:
-            store.put(folder, key, library.read_bytes())
+            store.put(folder, f"{key}.so", library.read_bytes())
         return self.cache / f"{key}.so"
 
     def plant_forgery(self, kernel):
@@ -95,9 +95,9 @@ class CacheTest(machine.TestCase):
         kernel, want = new_kernel()
         entry = self.plant(kernel)
         entry.write_bytes(damage(entry.read_bytes()))
-        self.assertIsNone(store.fetch(self.cache, entry.stem))
+        self.assertIsNone(store.fetch(self.cache, entry.name))
         self.assertSame(kernel(X), want)
-        self.assertEqual(store.fetch(self.cache, entry.stem), entry.read_bytes())
+        self.assertEqual(store.fetch(self.cache, entry.name), entry.read_bytes())
 
     @parameterized.named_parameters(
         ("group_entry", lambda entry: entry.chmod(0o660)),
@@ -248,7 +248,7 @@ class CompilerTest(machine.TestCase):
         kernel, want = new_kernel()
         self.assertSame(kernel(X), want)
         if compiler.target() != "neon":
-            compiler.build("#ifdef __SSE3__\n#error beyond SSE2\n#endif\n", "sse2", library)
+            compiler.build(["#ifdef __SSE3__\n#error beyond SSE2\n#endif\n"], "sse2", library)
 
     def test_the_self_check(self):
         run = "import runpy; runpy.run_module('jaxkern', run_name='__main__')"

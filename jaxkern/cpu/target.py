@@ -10,6 +10,10 @@ TARGET = VectorTarget(
     long_maths=LIBRARY,
     # Inlining more maths functions than this costs more in the compiler than it gains.
     inlined_maths=24,
+    # The compiler's time grows faster than a function does. A kernel of more statements than the
+    # first is cut into functions of about the second.
+    whole_statements=5000,
+    piece_statements=500,
     # In bytes: SSE2's and NEON's, and AVX-512's.
     narrowest_vector=16,
     widest_vector=64,
@@ -29,6 +33,8 @@ TARGET = VectorTarget(
     # costlier one has chains of its own.
     long_chain=range(33, 401),
     abreast=3,
+    # With more operations, a row goes in each lane, where they can be compiled in pieces.
+    longest_row_program=20_000,
     # A pass this costly leaves the memory system time to prefetch.
     hides_prefetch=16,
     # Each step of a loop waits for the last, so up to this many operations take 4 or 2 vectors at

@@ -1,10 +1,12 @@
 """Expands a program into a graph, or raises `Unsupported` with the cause and the user's line."""
 
+import contextlib
 from collections.abc import Collection, Sequence
 
 import jax
 import numpy as np
 
+from jaxkern.collector import paused_collector
 from jaxkern.errors import NotARow, Unsupported
 from jaxkern.frontend import accumulators, axes, elements, halves, rows, steps
 from jaxkern.frontend.arrays import Array, Filled, Stored, terms_of
@@ -14,18 +16,21 @@ from jaxkern.frontend.registry import AlongRow
 from jaxkern.frontend.scope import Scope, too_long
 from jaxkern.frontend.staging import Staging
 from jaxkern.frontend.steps import Block, Step, Var
+from jaxkern.frontend.unrolling import unrolled_size
 from jaxkern.ir.attributes import Part
 from jaxkern.ir.builder import MAX_OPERATIONS, Builder, TooLarge
-from jaxkern.ir.graph import Graph, Node, Port, flattened
-from jaxkern.ir.memory import Memory
+from jaxkern.ir.graph import Graph, Node, Port
+from jaxkern.ir.memory import memory_of
 from jaxkern.ir.ops import I32, Op
 from jaxkern.ir.passes import varying_nodes
 from jaxkern.ir.verify import verify
 
-# Arrays are unrolled up to the first size. If that gives a graph so large that the compiler would
-# take seconds longer over it than XLA does over the program, the next size is tried.
+# Arrays are unrolled up to the first size, or if the compiler would then take seconds longer over
+# the graph than XLA does over the program, up to the next.
 SMALL_SIZES = (64, 16, 4)
-_COMFORTABLE_OPERATIONS, _OPERATIONS_PER_STEP = 4000, 5
+_AMPLE_OPERATIONS, _OPERATIONS_PER_STEP = 8000, 10
+# Many nodes turn out to be dead, such as the half of a symmetric matrix that is never read.
+_MADE_PER_OPERATION = 2
 # What one item may hold in scratch.
 MAX_SCRATCH_BYTES = 8 << 20
 # Python's stack bounds how many formulas a read may go through.
@@ -42,6 +47,7 @@ def graph_of(call: Call, platform: str) -> Graph:
 
 
 @per_program
+@paused_collector()
 def _graph_of(program: Program, row_length: int | None, summed: Flags, platform: str) -> Graph:
     with program.settings():
         block = steps.flatten(program.jaxpr, rounds=program.origin.rounds_every_step)
@@ -51,9 +57,11 @@ def _graph_of(program: Program, row_length: int | None, summed: Flags, platform:
         flags = (*program.row_inputs, *program.row_outputs)
         ports = zip((*block.inputs, *block.outputs), flags, strict=True)
         along = axes.erase_row(block, [x for x, is_row in ports if is_row]) if any(flags) else set()
-        graph = _smallest(_Expansion(program, block, along, row_length, summed), platform)
+        graph = _expanded(_Expansion(program, block, along, row_length, summed), platform)
+    if sum(x.op is not Op.CONST for x in graph.every) > MAX_OPERATIONS:
+        raise TooLarge
     verify(graph)
-    storages = Memory(graph).scratch()
+    storages = memory_of(graph).scratch()
     if sum(x.size * x.dtype.itemsize for x in storages) > MAX_SCRATCH_BYTES:
         raise Unsupported(
             f"one item needs more than {MAX_SCRATCH_BYTES >> 20} MiB of scratch, for arrays of up "
@@ -63,28 +71,22 @@ def _graph_of(program: Program, row_length: int | None, summed: Flags, platform:
     return graph
 
 
-def _smallest(expansion: "_Expansion", platform: str) -> Graph:
-    best, least = None, MAX_OPERATIONS + 1
-    variables = [x for step in expansion.block.every_step() for x in step.outputs]
-    largest = max((int(np.prod(x.shape)) for x in variables), default=0)
-    sizes = SMALL_SIZES[-1:] if expansion.sampled else SMALL_SIZES
-    for small in sizes:
-        if small != sizes[0] and largest <= small:
-            continue
-        try:
-            graph = expansion.graph(small, platform)
-        except TooLarge:
-            continue
-        # A call of a maths function counts twice: the compiler's time is quadratic in those.
-        size = sum((x.op is not Op.CONST) + x.op.spec.is_maths for x in flattened(graph.nodes()))
+def _expanded(expansion: "_Expansion", platform: str) -> Graph:
+    """Once, unless the estimate of its size proves far too low."""
+    block = expansion.block
+    sizes: Sequence[int] = SMALL_SIZES[-1:] if expansion.sampled else SMALL_SIZES
+    ample = _AMPLE_OPERATIONS + _OPERATIONS_PER_STEP * sum(1 for _ in block.every_step())
+    while (estimate := unrolled_size(block, sizes[0])) > ample:
         # Loops are slower, so they must save much.
-        if size < (least if best is None else least * 2 // 3):
-            best, least = graph, size
-        if least <= _COMFORTABLE_OPERATIONS + _OPERATIONS_PER_STEP * len(variables):
+        if unrolled_size(block, sizes[-1]) > estimate * 2 // 3:
             break
-    if best is None:
+        sizes = sizes[1:]
+    if estimate > _MADE_PER_OPERATION * MAX_OPERATIONS:
         raise TooLarge
-    return best
+    for small in sizes[:-1]:
+        with contextlib.suppress(TooLarge):
+            return expansion.graph(small, platform, min(5 * max(ample, estimate), MAX_OPERATIONS))
+    return expansion.graph(sizes[-1], platform, MAX_OPERATIONS)
 
 
 class _Expansion:
@@ -108,8 +110,9 @@ class _Expansion:
         self._inputs = ports(block.inputs, program.row_inputs, program.input_shapes)
         self._outputs = ports(block.outputs, program.row_outputs, program.output_shapes)
 
-    def graph(self, small: int, platform: str) -> Graph:
-        b = Builder(may_stop=any(x.name == steps.CALLBACK for x in self.block.every_step()))
+    def graph(self, small: int, platform: str, most: int) -> Graph:
+        may_stop = any(x.name == steps.CALLBACK for x in self.block.every_step())
+        b = Builder(_MADE_PER_OPERATION * most, may_stop)
         scope = Scope(b, b.true, small, self._row_length, platform, self._run, bool(self.sampled))
         operands = [self._operand(scope, i, x) for i, x in enumerate(self.block.inputs)]
         for position, size in zip(operands[::-1], self.sampled[::-1], strict=False):
@@ -121,7 +124,8 @@ class _Expansion:
             results = self._once_per_row(scope, graph)
         elif any(port.shape for port in self._outputs):
             results = self._only_written(scope, graph, values)
-        return Graph(self._inputs, self._outputs, tuple(results))
+        is_same = tuple(results) == graph.results
+        return graph if is_same else Graph(self._inputs, self._outputs, tuple(results))
 
     def _operand(self, scope: Scope, i: int, var: Var) -> Array:
         shape, lane = self._inputs[i].shape, lane_dtype(var.dtype)
@@ -156,10 +160,10 @@ class _Expansion:
     def _only_written(
         self, scope: Scope, graph: Graph, values: Sequence[Array]
     ) -> list[tuple[Node, ...]]:
-        memory, results = Memory(graph), list(graph.results)
+        written, results = memory_of(graph).only_written(graph), list(graph.results)
         for i, buffers in enumerate(results):
             op = Op.ACCUMULATE if self._summed[i] else Op.STORE
-            if buffers[0].shape and not all(memory.is_only_written(x, op) for x in buffers):
+            if buffers[0].shape and not all(written.get(x) is op for x in buffers):
                 # An array that is in scratch anyway is copied from there.
                 is_cheap = not values[i].cost and not isinstance(values[i], Stored)
                 source = values[i] if is_cheap else Stored(scope.b, values[i].dtype, buffers)

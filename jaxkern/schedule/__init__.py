@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jaxkern.collector import paused_collector
 from jaxkern.frontend.program import Call
 from jaxkern.ir.graph import Graph
 from jaxkern.ir.loops import Kernel
 from jaxkern.ir.verify_loops import verify_loops
 from jaxkern.schedule.items import Domain, choose_lanes, item_in_each_lane
 from jaxkern.schedule.outlining import outline_maths
+from jaxkern.schedule.pieces import cut_into_pieces
+from jaxkern.schedule.reuse import reuse_scratch
 from jaxkern.schedule.stages import whole_task
 from jaxkern.schedule.sweeps import hoist_scalars, sweep_rows
 from jaxkern.schedule.target import Target, ThreadTarget, VectorTarget
@@ -22,20 +25,24 @@ def rows_on_vectors(
     """`scalars` says which operands have one element. It is empty for a kernel of any shapes."""
     graph = hoist_scalars(graph, scalars, target)
     kernel = sweep_rows(graph, rowwise, target)
-    _finish(kernel, target)
+    outline_maths(kernel, target)
+    verify_loops(kernel)
     return kernel
 
 
+@paused_collector()
 def items_on_vectors(
     call: Call, graph: Graph, operands: Sequence[Any], target: VectorTarget
 ) -> tuple[Kernel, Domain]:
     layouts = call.operand_layouts(operands), call.result_layouts()
     domain = choose_lanes(graph, call.shape, *layouts, target)
     kernel = item_in_each_lane(graph, domain, call.really_summed, len(call.program.sampled), target)
+    reuse_scratch(kernel)
     _finish(kernel, target)
     return kernel, domain
 
 
+@paused_collector()
 def on_threads(
     call: Call, graph: Graph, operands: Sequence[Any], target: ThreadTarget
 ) -> list[Stage]:
@@ -50,4 +57,5 @@ def on_threads(
 
 def _finish(kernel: Kernel, target: Target) -> None:
     outline_maths(kernel, target)
+    cut_into_pieces(kernel, target)
     verify_loops(kernel)

@@ -17,6 +17,8 @@ def climb(ladder: Ladder, amount: int, beyond: int) -> int:
 class Target:
     long_maths: frozenset[Op]
     inlined_maths: int
+    whole_statements: int
+    piece_statements: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,7 @@ class VectorTarget(Target):
     unrolled_passes: int
     long_chain: range
     abreast: int
+    longest_row_program: int
     hides_prefetch: int
     # Loops and items.
     together: Ladder

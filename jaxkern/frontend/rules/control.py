@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxkern import compat
-from jaxkern.frontend import axes, elements, indices, jaxprs, merging, rows
+from jaxkern.frontend import axes, counters, elements, indices, jaxprs, merging, rows, unrolling
 from jaxkern.frontend.arrays import Array, Stored, Writes
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.carries import held, is_update, packed, rebased, unpacked
@@ -28,9 +28,6 @@ from jaxkern.ir.passes import MAX_PASSES
 
 # A branch cheaper than this is not worth a test that may be mispredicted.
 _WORTH_SKIPPING = 24
-# A scan is unrolled up to this much work for each entry that an array may be: if it is so short or
-# has so many small arrays that a loop would cost more, and if the program asks for it.
-_UNROLLED_WORK, _ASKED_WORK = 4, 400
 # Up to this cost, a step's loads and stores take longer than its maths.
 _CHEAP_STEP = 24
 
@@ -41,6 +38,10 @@ def _while(scope: Scope, step: Step, *args: Array) -> list[Array]:
     b, (test, body) = scope.b, step.bodies
     split, carried = _while_counts(step)
     constants = list(map(scope.reusable, args[:carried]))
+    start = held(scope, args[carried:], body, body.inputs[carried - split :])
+    known = counters.counters_of(b, body, carried - split, start)
+    if count := counters.steps_of_while(b, test, constants[:split], known):
+        return _counted_while(scope, body, count, known, constants[split:], start)
     # Under jax.vmap the test is an array, and each of its entries has a part of each carry.
     flags = test.outputs[0]
     is_batched = math.prod(flags.shape) != 1
@@ -86,13 +87,33 @@ def _while(scope: Scope, step: Step, *args: Array) -> list[Array]:
         tested = [y if isinstance(y, Stored) else x for x, y in zip(new, following, strict=True)]
         return [runs(tested, running), *packed(scope, [*following, *compress(new, counts)], first)]
 
-    start = held(scope, args[carried:], body, body.inputs[carried - split :])
     # The body has its own copy of each counter, which goes on in finished lanes. All lanes then
     # share it, and what it indexes is one plain access.
     counts = [x.dtype.kind == "i" and x.shape == () and x.is_read for x in step.outputs]
     first = [*start, *compress(start, counts)]
     final = b.while_loop(runs(start, scope.active), packed(scope, first, first), advance)
     return list(map(functools.partial(rebased, scope), unpacked(scope, final, start), start))
+
+
+def _counted_while(
+    scope: Scope,
+    body: Block,
+    count: Node,
+    known: dict[int, counters.Counter],
+    constants: Sequence[Array],
+    start: Sequence[Array],
+) -> list[Array]:
+    b, in_place = scope.b, [False] * len(start)
+
+    def advance(i: Node, nodes: list[Node]) -> list[Node]:
+        old = counters.counted(b, unpacked(scope, nodes, start), known, i)
+        new = scope.run(body, [*constants, *old])
+        in_place[:] = map(is_update, new, old)
+        return packed(scope, new, start)
+
+    final = unpacked(scope, b.for_loop(count, packed(scope, start, start), advance), start)
+    given = zip(final, start, in_place, strict=True)
+    return [rebased(scope, x, old) if kept else x for x, old, kept in given]
 
 
 def _while_counts(step: Step) -> tuple[int, int]:
@@ -115,23 +136,10 @@ def _while_links(step: Step) -> Iterator[list[Axis]]:
     yield from ([(x, d) for x in (flags, *step.outputs)] for d in range(flags.ndim))
 
 
-def _work(block: Block) -> int:
-    """Roughly how many nodes a block makes if all of it is unrolled."""
-    return sum(
-        sum(math.prod(x.shape) for x in step.outputs)
-        + sum(map(_work, step.bodies)) * min(step.params.get("length", 1), 8)
-        for step in block.steps
-    )
-
-
 def _scan(scope: Scope, step: Step, *args: Array) -> list[Array]:
-    length, (constants, carries) = step.params["length"], compat.scan_counts(step.params)
+    length, (constants, _) = step.params["length"], compat.scan_counts(step.params)
     args = (*map(scope.reusable, args[:constants]), *args[constants:])
-    has_arrays = len(args) > constants + carries or len(step.outputs) > carries
-    unroll, work = step.params["unroll"], length * _work(step.bodies[0]) / scope.small
-    is_asked = unroll is True or unroll == 0 or unroll >= length
-    is_short = (length <= 2 or has_arrays) and work <= _UNROLLED_WORK
-    if length <= 1 or is_short or (is_asked and work <= _ASKED_WORK):
+    if unrolling.unrolls_scan(step, scope.small):
         return _unrolled_scan(scope, step, args)
     if scope.row_length is None or length >= MAX_PASSES // 4:
         return _scan_loop(scope, step, args)
@@ -174,7 +182,8 @@ def _steps_in_a_turn(scope: Scope, step: Step, args: Sequence[Array]) -> int:
         for x, (_, piece) in zip(args[len(args) - len(inputs) :], inputs, strict=True)
     )
     is_written = any(math.prod(piece.shape) == 1 for _, piece in _scan_arrays(step)[1])
-    is_cheap = cost_of(step.bodies[0]) <= _CHEAP_STEP and _work(step.bodies[0]) <= scope.small // 2
+    (body,) = step.bodies
+    is_cheap = cost_of(body) <= _CHEAP_STEP and unrolling.work(body) <= scope.small // 2
     is_long = step.params["length"] >= 4 * NEIGHBOURS
     return (
         NEIGHBOURS
@@ -196,6 +205,7 @@ def _scan_loop(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
     (body,), places = step.bodies, slice(constants, constants + carries)
     start = held(scope, args[places], body, body.inputs[places])
     first, outputs = packed(scope, start, start), step.outputs[carries:]
+    known = counters.counters_of(b, body, constants, start)
     empty = [scope.buffers(Op.EMPTY, y) for y in outputs]
     reverse, in_place = step.params["reverse"], list[list[bool]]()
 
@@ -203,9 +213,9 @@ def _scan_loop(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
         rest = iter(nodes[len(first) :])
         return [[next(rest) for _ in buffers] for buffers in empty]
 
-    def steps_from(low: Position, count: int, nodes: Sequence[Node]) -> list[Node]:
+    def steps_from(low: Position, taken: Position, count: int, nodes: Sequence[Node]) -> list[Node]:
         """Those whose inputs lie from `low` on. Their outputs are stored in the order of memory."""
-        carry = old = unpacked(scope, nodes, start)
+        carry = old = counters.counted(b, unpacked(scope, nodes, start), known, taken)
         places, results = [indices.plus(b, low, k) for k in range(count)], {}
         for i in places[:: -1 if reverse else 1]:
             carry, results[i] = _scan_step(scope, step, args, carry, i)
@@ -225,7 +235,7 @@ def _scan_loop(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
                 if reverse
                 else indices.plus(b, passed, done)
             )
-            return steps_from(low, count, nodes)
+            return steps_from(low, indices.plus(b, passed, done), count, nodes)
 
         return b.for_loop(
             b.const(turns, I32 if length <= np.iinfo(I32).max else I64), nodes, advance

@@ -1,5 +1,6 @@
 """`fuse` finds kernels in unchanged functions, which then mean what they did."""
 
+import dataclasses
 import functools
 from unittest import mock
 
@@ -133,7 +134,8 @@ class FindsTest(Checks):
     def test_the_forward_maths_runs_once(self, transform):
         function = TRANSFORMS[transform](jk.fuse, lambda x, w: jnp.tanh(x * w))
         # Otherwise the source has a copy of the body for each of several vectors.
-        self.enterContext(mock.patch.object(jk.cpu.tuning, "_ABREAST", 1))
+        target = dataclasses.replace(jk.cpu.launcher.TARGET, abreast=1)
+        self.enterContext(mock.patch.object(jk.cpu.launcher, "TARGET", target))
         with mock.patch("jaxkern.cpu.cache.load", wraps=jk.cpu.cache.load) as load:
             text = jax.jit(function).lower(*self.args).as_text()
         sources = {call.args[0] for call in load.call_args_list}
@@ -230,7 +232,10 @@ class PromisesTest(Checks):
 
     @parameterized.parameters("eager", "jit")
     def test_a_flax_model_that_changes_itself(self, how):
-        from flax import nnx
+        try:
+            from flax import nnx
+        except ImportError as error:
+            self.skipTest(f"Flax does not support this JAX: {error}")
 
         def trained(fuse):
             rngs = nnx.Rngs(0)

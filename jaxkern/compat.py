@@ -44,6 +44,15 @@ def is_eager() -> bool:
         return type(trace).__name__ == "EvalTrace"
 
 
+def is_staged() -> bool:
+    """Whether operations are recorded, as by `jit`. Under `grad` and `vmap` alone they are run."""
+    trace: Any
+    with take_current_trace() as trace:
+        while type(trace).__name__ in ("BatchTrace", "JVPTrace", "LinearizeTrace"):
+            trace = trace.parent_trace
+        return type(trace).__name__ != "EvalTrace"
+
+
 def is_of_this_trace(x: Any) -> bool:
     """Whether it is a tracer of the innermost transformation."""
     if not isinstance(x, jax.core.Tracer):

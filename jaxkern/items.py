@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from jaxkern import config, primitive
+from jaxkern import compat, config, primitive
 from jaxkern.errors import ByDesign, Unsupported
 from jaxkern.frontend import dependence, gain, jaxprs, sharing, steps
 from jaxkern.frontend.program import Call, Origin
@@ -89,9 +89,8 @@ class Item:
             raise found.error
         if steps.opened_size(found.jaxpr.jaxpr) > MAX_OPERATIONS:
             raise TooLarge
-        consts = found.jaxpr.consts
-        passed = tuple(isinstance(x, jax.core.Tracer) or found.is_tied for x in consts)
-        jaxpr, args = found.opened(passed), [*mapped, *compress(consts, passed)]
+        jaxpr, others = self._opened(found)
+        args = [*mapped, *others]
         is_mapped = [i < len(mapped) for i in range(len(args))]
 
         splits_loops = self.count is None or self.count >= _WORTH_SPLITTING_LOOPS
@@ -114,6 +113,19 @@ class Item:
         given = zip(results, unmapped, dependence.outputs(jaxpr, is_mapped), strict=True)
         return [primitive.of_any_item(x) if flag and not varies else x for x, flag, varies in given]
 
+    def _opened(self, found: Trace) -> tuple[ClosedJaxpr, list[Any]]:
+        """The jaxpr with what may change from call to call as its last inputs, and their values."""
+        consts, is_staged = found.jaxpr.consts, compat.is_staged()
+        passed = tuple(
+            isinstance(x, jax.core.Tracer) or found.is_tied or not is_staged for x in consts
+        )
+        jaxpr, values = found.opened(passed), list(compress(consts, passed))
+        if is_staged or found.is_tied:
+            return jaxpr, values
+        jaxpr, numbers = eager.taking_numbers(self.origin.name, jaxpr, self.floats)
+        # The user may change an array of NumPy's before a derivative reads it.
+        return jaxpr, [jnp.array(x) if isinstance(x, np.ndarray) else x for x in values] + numbers
+
     def _check(self, jaxpr: ClosedJaxpr) -> None:
         sizes = (n for aval in (*jaxpr.in_avals, *jaxpr.out_avals) for n in aval.shape)
         if not all(isinstance(n, int) for n in sizes):
@@ -133,10 +145,7 @@ class Item:
     def _alone(self, function: Callable[[], Any]) -> Any:
         """The shared part of a loop is as slow in XLA as the whole was."""
         found = trace(function, [])
-        jaxpr = found.opened(
-            passed := tuple(isinstance(x, jax.core.Tracer) for x in found.jaxpr.consts)
-        )
-        operands = list(compress(found.jaxpr.consts, passed))
+        jaxpr, operands = self._opened(found)
         if not jaxpr.out_avals or steps.why_not(jaxpr) or gain.large_product(jaxpr, 1):
             results = jaxprs.run(jaxpr, operands)
         else:

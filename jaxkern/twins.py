@@ -71,9 +71,9 @@ def _count(axes: Any, arguments: Any, axis_size: Any) -> int | None:
 
 
 def floats_in(arguments: Any) -> list[float]:
-    """The Python floats among a call's arguments, if it is outside every transformation."""
+    """The Python floats among a call's arguments, if it is outside `jit`."""
     args, kwargs = arguments
-    found = holdings.reachable([*args, *kwargs.values()]) if compat.is_eager() else ()
+    found = () if compat.is_staged() else holdings.reachable([*args, *kwargs.values()])
     return [y for x, held in found for y in (x, *held.values()) if isinstance(y, float)]
 
 

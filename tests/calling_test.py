@@ -180,6 +180,20 @@ class EagerTest(Checks):
         self.assertEmpty(compiles)
         self.assertClose(got, [_decayed(x, rate) for rate in rates])
 
+    @parameterized.product(tool=["vmap", "fuse"], outer=[jax.jacrev, jax.jacfwd, jax.vmap])
+    def test_nor_do_new_shared_values_under_a_transformation(self, tool, outer):
+        def call(mapping, rate):
+            shift, x = np.full(2, rate), np.ones((3, 3, 2))
+            mapped = mapping(lambda x: jax.nn.relu(x * rate + shift) * (1 - rate))
+            return outer(mapped)(x)
+
+        for rate in (0.3, 0.4):
+            call(TOOLS[tool], rate)
+        compiles = self.count_compiles()
+        got = [call(TOOLS[tool], rate) for rate in (0.6, -2.0)]
+        self.assertEmpty(compiles)
+        self.assertClose(got, [call(jax.vmap, rate) for rate in (0.6, -2.0)])
+
     def test_a_number_in_a_closure_is_an_operand_once_it_has_changed(self):
         x, fused = jnp.ones(2), jk.fuse(lambda x: x * step + 2 * step)
         for step in range(2):  # noqa: B007

@@ -45,6 +45,9 @@ def run(
     wrapper = Wrapper(origin, backend, _runs_whole if compat.is_eager() else _is_pure)
     if compat.is_eager() and all(map(_runs_whole, jaxpr.jaxpr.eqns)):
         return eager.run(origin.name, (fused_p, backend), jaxpr, args, compiled, floats)
+    if not (compat.is_eager() or compat.is_staged()):
+        jaxpr, numbers = eager.taking_numbers(origin.name, jaxpr, floats)
+        args = [*args, *numbers]
     return jax.core.eval_jaxpr(wrapper.around(jaxpr.jaxpr), jaxpr.consts, *args)
 
 

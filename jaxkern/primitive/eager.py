@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
@@ -27,12 +28,12 @@ _KEPT = 128
 _PLAIN = (0, 0.5, 1, 2, math.inf)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _Entry:
     """`fixed` has the literals that are compiled in, by their positions. Others are operands."""
 
-    jitted: Callable[..., Any]
     fixed: Mapping[int, Hashable]
+    jitted: Callable[..., Any] | None = None
 
 
 _entries: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
@@ -48,8 +49,36 @@ def run(
     floats: Collection[float] = (),
 ) -> list[Any]:
     """`settings` is all else that `compiled` depends on. `floats` were the function's arguments."""
+    entry, lifted = _look_up((name, settings), jaxpr, floats)
+    entry.jitted = entry.jitted or _jitted(name, jaxpr, lifted, compiled)
+    return entry.jitted(list(args), list(jaxpr.consts), [x.val for x in lifted])
+
+
+def taking_numbers(
+    name: str, jaxpr: ClosedJaxpr, floats: Collection[float]
+) -> tuple[ClosedJaxpr, list[Any]]:
+    """The jaxpr with the numbers that change as its last inputs, and their values.
+
+    This is for a call under `grad` or `vmap` alone, which must be transformed before it can run.
+    """
+    _, lifted = _look_up(name, jaxpr, floats)
+    if not lifted:
+        return jaxpr, []
+    count = len(jaxpr.in_avals)
+
+    def function(*args: Any) -> list[Any]:
+        return jaxprs.run(jaxpr, args[:count], _replacing(lifted, args[count:], opens_calls=False))
+
+    types = [*jaxpr.in_avals, *(x.aval for x in lifted)]
+    return jaxprs.trace_in_place(function, types)[0], [jnp.asarray(x.val) for x in lifted]
+
+
+def _look_up(
+    caller: Hashable, jaxpr: ClosedJaxpr, floats: Collection[float]
+) -> tuple[_Entry, list[Literal]]:
+    """The entry for jaxprs like this one, and the literals that are operands."""
     key, literals = structure.without_numbers(jaxpr)
-    slot, values = (name, settings, key), [structure.spelled(x.val) for x in literals]
+    slot, values = (caller, key), [structure.spelled(x.val) for x in literals]
     with _lock:
         entry = _entries.pop(slot, None)
         if entry:
@@ -57,13 +86,11 @@ def run(
         else:
             fixed = {i: values[i] for i, x in enumerate(literals) if not _may_vary(x, floats)}
         if not entry or len(fixed) < len(entry.fixed):
-            lifted = [x for i, x in enumerate(literals) if i not in fixed]
-            entry = _Entry(_jitted(name, jaxpr, lifted, compiled), fixed)
+            entry = _Entry(fixed)
         _entries[slot] = entry
         if len(_entries) > _KEPT:
             _entries.popitem(last=False)
-    numbers = [x.val for i, x in enumerate(literals) if i not in fixed]
-    return entry.jitted(list(args), list(jaxpr.consts), numbers)
+    return entry, [x for i, x in enumerate(literals) if i not in fixed]
 
 
 def _may_vary(literal: Literal, floats: Collection[float]) -> bool:
@@ -72,6 +99,27 @@ def _may_vary(literal: Literal, floats: Collection[float]) -> bool:
         return bool(aval.shape)
     value = float(literal.val)
     return abs(value) not in _PLAIN or value in floats
+
+
+def _replacing(
+    lifted: Sequence[Literal], numbers: Sequence[Any], opens_calls: bool
+) -> jaxprs.Apply:
+    """Applies an equation with these numbers for these literals. An opened call loses its rule."""
+    given = dict(zip(map(id, lifted), numbers, strict=True))
+
+    def apply(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        args = [given.get(id(atom), x) for atom, x in zip(eqn.invars, args, strict=True)]
+        is_call = eqn.primitive.name in compat.CALLS
+        opens = given and structure.opens(eqn) and (opens_calls or not is_call)
+        inside = list(jaxprs.within(eqn))[1:] if opens else []
+        with eqn.ctx.manager:
+            if not any(id(x) in given for each in inside for x in each.invars):
+                return jaxprs.bind(eqn, args)
+            if is_call:
+                return jaxprs.run(jaxprs.callee(eqn), args, apply)
+            return jaxprs.restaged(eqn, args, lambda body, xs: jaxprs.run(body, xs, apply))
+
+    return apply
 
 
 def _jitted(
@@ -83,19 +131,8 @@ def _jitted(
     opened = compat.closed(jaxprs.from_equations(inputs, inner.outvars, inner.eqns))
 
     def call(args: list[Any], consts: list[Any], numbers: list[Any]) -> list[Any]:
-        given = dict(zip(map(id, lifted), numbers, strict=True))
-
-        def apply(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
-            args = [given.get(id(atom), x) for atom, x in zip(eqn.invars, args, strict=True)]
-            inside = list(jaxprs.within(eqn))[1:] if given and structure.opens(eqn) else []
-            with eqn.ctx.manager:
-                if not any(id(x) in given for each in inside for x in each.invars):
-                    return jaxprs.bind(eqn, args)
-                if eqn.primitive.name in compat.CALLS:
-                    return jaxprs.run(jaxprs.callee(eqn), args, apply)
-                return jaxprs.restaged(eqn, args, lambda body, xs: jaxprs.run(body, xs, apply))
-
         def function(*args: Any) -> list[Any]:
+            apply = _replacing(lifted, numbers, opens_calls=True)
             return jaxprs.run(opened, [*consts, *args], apply)
 
         # To find a NaN, JAX runs a jitted function again, one operation at a time.

@@ -1,6 +1,7 @@
 """Every difference between the supported JAX versions, and all that JAX keeps private."""
 
 import importlib
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -36,6 +37,8 @@ CALLS: dict[str, tuple[str, ...]] = {
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call", WHOLE_FUNCTION)
 # What `checkify` does with each primitive. It has no public way to add one.
 CHECKIFY_RULES = importlib.import_module("jax._src.checkify").error_checks
+# The traces that `run_at_once` has marked.
+_UNSTAGED: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def is_eager() -> bool:
@@ -50,7 +53,18 @@ def is_staged() -> bool:
     with take_current_trace() as trace:
         while type(trace).__name__ in ("BatchTrace", "JVPTrace", "LinearizeTrace"):
             trace = trace.parent_trace
-        return type(trace).__name__ != "EvalTrace"
+        return type(trace).__name__ != "EvalTrace" and trace not in _UNSTAGED
+
+
+def run_at_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that is traced only to be run. Inside it, `is_staged` stays as it is now."""
+
+    def marking(*args: Any) -> Any:
+        with take_current_trace() as trace:
+            _UNSTAGED.add(trace)
+        return function(*args)
+
+    return function if is_staged() else marking
 
 
 def is_of_this_trace(x: Any) -> bool:

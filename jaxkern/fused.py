@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxkern import config, fusion, primitive
+from jaxkern import compat, config, fusion, primitive
 from jaxkern.changes import Changes
 from jaxkern.errors import ByDesign
 from jaxkern.frontend import jaxprs
@@ -32,7 +32,7 @@ def fuse(fun: Callable[P, R]) -> Fused[P, R]:
             return fun(*args, **kwargs)
         changes = Changes(fun, (args, kwargs))
         try:
-            jaxpr, _ = jaxprs.trace_in_place(changes.traced, [])
+            jaxpr, _ = jaxprs.trace_in_place(compat.run_at_once(changes.traced), [])
         except Exception as error:
             changes.undo()
             if isinstance(error, Warning):

@@ -163,7 +163,7 @@ def _traced(function: Callable[..., Any], mapped: Sequence[Any]) -> Trace | Unsu
     if not all(isinstance(x, jax.Array | np.ndarray | np.generic) for x in mapped):
         return Unsupported("it is mapped over something that is no array", "map over arrays")
     try:
-        return trace(function, _types(mapped))
+        return trace(compat.run_at_once(function), _types(mapped))
     except Warning:
         raise
     except Exception as error:

@@ -170,7 +170,9 @@ def _decayed(x, rate):
 
 class EagerTest(Checks):
     @parameterized.named_parameters(
-        ("fuse", jk.fuse), ("vmap", functools.partial(jk.vmap, in_axes=(0, None)))
+        ("fuse", jk.fuse),
+        ("vmap", functools.partial(jk.vmap, in_axes=(0, None))),
+        ("nested", lambda f: jk.fuse(lambda *args: jk.vmap(f, (0, None))(*args))),
     )
     def test_a_new_float_costs_no_compile(self, wrap):
         x, rates = jnp.ones((3, 2)), [0.1, 0.2, 1.0, 0.0, -0.0, 0.5, 2.0]

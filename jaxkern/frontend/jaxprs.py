@@ -165,10 +165,18 @@ def has_bound_rule(eqn: JaxprEqn) -> bool:
         return True
     if eqn.primitive.name not in compat.CUSTOM_RULES or not compat.has_named_axes():
         return False
-    first = eqn.params.get("num_consts", 0)
 
     def pulled_back(*args: Any) -> Any:
-        results, back = jax.vjp(lambda *xs: bind(eqn, [*args[:first], *xs]), *args[first:])
+        varying = [type_of(x).manual_axis_type.varying for x in eqn.invars]
+        # JAX itself sums the cotangent of an operand that shards share. That is not the rule's sum.
+        moving = {
+            i: args[i]
+            for i in range(eqn.params.get("num_consts", 0), len(args))
+            if all(varying[i] >= other for other in varying)
+        }
+        results, back = jax.vjp(
+            lambda moved: bind(eqn, [moved.get(i, x) for i, x in enumerate(args)]), moving
+        )
         return back(results)
 
     try:

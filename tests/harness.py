@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import re
+import unittest
 import warnings
 from unittest import mock
 
@@ -14,14 +15,15 @@ import numpy as np
 from absl.testing import parameterized
 
 import jaxkern as jk
+from jaxkern.cpu import plans
 
 # Neither may fall back, so plain XLA cannot pass for a kernel.
 BACKENDS = ("native", "interpret")
 ALL_BACKENDS = (*BACKENDS, "xla")
 # With this set, the tests of "native" run the GPU's code in the interpreter instead.
 INTERPRETS = os.getenv("JAXKERN_TEST_INTERPRET") == "1"
-# Tests move the thresholds that a plan depends on. tests/warm_test.py has processes of its own.
-mock.patch("jaxkern.cpu.plans.name_of", lambda *_: None).start()
+# Tests move the thresholds that a plan depends on. tests/warm_test.py puts this back.
+name_of_plan, plans.name_of = plans.name_of, lambda *_: None
 
 
 class TestCase(parameterized.TestCase):
@@ -172,9 +174,9 @@ def hlo(function, *args, **jit_options):
 
 
 def kernel_calls(function, *args):
-    """How many native kernels the compiled function launches."""
-    text = hlo(function, *args)
-    return sum(text.count(f'custom_call_target="{target}') for target in ("jaxkern", "mosaic_gpu"))
+    """How many kernels the compiled function launches, compiled or interpreted."""
+    targets = r'custom_call_target="(?:jaxkern|mosaic_gpu|.*op_name="[^"]*jaxkern_interpreter)'
+    return len(re.findall(targets, hlo(function, *args)))
 
 
 def exhaustive(test):
@@ -229,3 +231,7 @@ def cpu_only(test):
         test(self, *args, **kwargs)
 
     return checked
+
+
+# For a test of the buffers that XLA holds, to which the interpreter adds its own.
+compiled_only = unittest.skipIf(INTERPRETS, "the interpreter copies its results")

@@ -79,7 +79,7 @@ class TransformsTest(harness.TestCase):
         kernel, args = KERNELS["element"][0], (jnp.ones((30, 40)), jnp.ones(40))
         gradient = jax.grad(lambda *a: kernel(*a).sum(), (0, 1))
         self.assertEqual(harness.kernel_calls(gradient, *args), 1)
-        if jax.default_backend() == "cpu":
+        if jax.default_backend() == "cpu" and not harness.INTERPRETS:
             self.assertNotIn(" reduce(", harness.hlo(gradient, *args))
 
     def test_unused_results_are_dropped(self):
@@ -165,7 +165,7 @@ class DonateTest(harness.TestCase):
         for function in (step, loop):
             compiled = jax.jit(function, donate_argnums=0).lower(x, w).compile()
             self.assertSame(compiled(jnp.array(x), w), jax.jit(function)(x, w))
-            if backend == "native":
+            if backend == "native" and not harness.INTERPRETS:
                 self.assertNotRegex(compiled.as_text(), r"f32\[64,512\]\S* copy\(")
                 self.assertLess(compiled.memory_analysis().temp_size_in_bytes, x.nbytes // 8)
 

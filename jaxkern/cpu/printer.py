@@ -94,10 +94,9 @@ class _Items(Printer):
             for x in self.kernel.arguments
         )
         opening = "static void run(const jk_items* given) {"
+        first = f"const Items<Mask, {len(self.numbers)}> items(*given);"
         lines = [
-            *self.unit(
-                "items.h", opening, f"const Items<Mask, {len(self.numbers)}> items(*given);"
-            ),
+            *self.unit("items.h", opening, first),
             f"static const jk_item_port kItemPorts[] = {{{', '.join(ports)}}};",
             *self.description(self._together, 0, "0, nullptr, nullptr, kItemPorts, run"),
         ]
@@ -111,8 +110,11 @@ class _Items(Printer):
         self._in_sweep = False
 
     def piece(self, x: loops.Piece) -> None:
-        name, items = f"piece{len(self.pieces)}", f"Items<Mask, {len(self.numbers)}>"
+        is_new, items = x not in self.names, f"Items<Mask, {len(self.numbers)}>"
+        name = self.names.setdefault(x, f"piece{len(self.pieces)}")
         self.line(f"{name}(at);")
+        if not is_new:
+            return
         with self.apart(f"void {name}(const Group<{items}, First, true>& given) {{"):
             self.line("const auto at = given;")
             self.line("const auto& items = at.items;")

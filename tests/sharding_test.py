@@ -124,7 +124,7 @@ class FourDevicesTest(harness.TestCase):
         args = self.placed(self.mesh(AxisType.Auto), P("a", "b"), P())
         specs = {"in_specs": (P("a", "b"), P()), "out_specs": P("a", "b"), "check_vma": check_vma}
         ours, theirs = (gradient(jax.shard_map(f, **specs)) for f in PAIRS[kind])
-        used = self.check(ours, theirs, args, native=backend == "native")
+        used = self.check(ours, theirs, args, native=True)
         self.assertEqual(used, {"all-reduce": 1})
 
     @parameterized.parameters((AxisType.Auto, False), (AxisType.Explicit, True))

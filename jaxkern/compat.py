@@ -1,6 +1,7 @@
 """Every difference between the supported JAX versions, and all that JAX keeps private."""
 
 import importlib
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -36,12 +37,34 @@ CALLS: dict[str, tuple[str, ...]] = {
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call", WHOLE_FUNCTION)
 # What `checkify` does with each primitive. It has no public way to add one.
 CHECKIFY_RULES = importlib.import_module("jax._src.checkify").error_checks
+# The traces that `run_at_once` has marked.
+_UNSTAGED: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def is_eager() -> bool:
     """Whether no transformation is under way, so that every operation runs at once."""
     with take_current_trace() as trace:
         return type(trace).__name__ == "EvalTrace"
+
+
+def is_staged() -> bool:
+    """Whether operations are recorded, as by `jit`. Under `grad` and `vmap` alone they are run."""
+    trace: Any
+    with take_current_trace() as trace:
+        while type(trace).__name__ in ("BatchTrace", "JVPTrace", "LinearizeTrace"):
+            trace = trace.parent_trace
+        return type(trace).__name__ != "EvalTrace" and trace not in _UNSTAGED
+
+
+def run_at_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that is traced only to be run. Inside it, `is_staged` stays as it is now."""
+
+    def marking(*args: Any) -> Any:
+        with take_current_trace() as trace:
+            _UNSTAGED.add(trace)
+        return function(*args)
+
+    return function if is_staged() else marking
 
 
 def is_of_this_trace(x: Any) -> bool:
@@ -66,9 +89,28 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def is_custom_vjp(eqn: JaxprEqn) -> bool:
-    """With `jax_custom_vjp3` it is a `WHOLE_FUNCTION`."""
-    is_whole = type(eqn.params.get("_prim")).__name__ == "CustomVJPTraced"
-    return is_whole or eqn.primitive.name == "custom_vjp_call"
+    """With `jax_custom_vjp3` it is a `WHOLE_FUNCTION`, which each `jax.vmap` wraps."""
+    whole: Any = eqn.params.get("_prim")
+    while type(whole).__name__ == "VmapOf":
+        whole = whole.prim
+    return type(whole).__name__ == "CustomVJPTraced" or eqn.primitive.name == "custom_vjp_call"
+
+
+def has_only_vjp(eqn: JaxprEqn) -> bool:
+    """Before JAX 0.12, only `jax.vjp` itself goes through a mapped rule of `jax_custom_vjp3`."""
+    is_mapped = type(eqn.params.get("_prim")).__name__ == "VmapOf"
+    return is_mapped and jax.__version_info__ < (0, 12) and is_custom_vjp(eqn)
+
+
+def has_named_axes() -> bool:
+    """Whether a `vmap` or a `shard_map` around this call has an axis for collectives to name."""
+    return bool(importlib.import_module("jax._src.core").get_axis_env().axis_sizes)
+
+
+def is_collective(eqn: JaxprEqn) -> bool:
+    """Some, such as `ppermute`, declare no effect."""
+    effects = (type(x).__name__ for x in eqn.effects)
+    return "axis_name" in eqn.params or "NamedAxisEffect" in effects
 
 
 def definition(eqn: JaxprEqn) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from jaxkern import config, primitive
+from jaxkern import compat, config, primitive
 from jaxkern.errors import ByDesign, Unsupported
 from jaxkern.frontend import dependence, gain, jaxprs, sharing, steps
 from jaxkern.frontend.program import Call, Origin
@@ -90,9 +90,8 @@ class Item:
             raise found.error
         if Repeats(found.jaxpr.jaxpr).size > MAX_OPERATIONS:
             raise TooLarge
-        consts = found.jaxpr.consts
-        passed = tuple(isinstance(x, jax.core.Tracer) or found.is_tied for x in consts)
-        jaxpr, args = found.opened(passed), [*mapped, *compress(consts, passed)]
+        jaxpr, others = self._opened(found)
+        args = [*mapped, *others]
         is_mapped = [i < len(mapped) for i in range(len(args))]
 
         splits_loops = self.count is None or self.count >= _WORTH_SPLITTING_LOOPS
@@ -115,6 +114,19 @@ class Item:
         given = zip(results, unmapped, dependence.outputs(jaxpr, is_mapped), strict=True)
         return [primitive.of_any_item(x) if flag and not varies else x for x, flag, varies in given]
 
+    def _opened(self, found: Trace) -> tuple[ClosedJaxpr, list[Any]]:
+        """The jaxpr with what may change from call to call as its last inputs, and their values."""
+        consts, is_staged = found.jaxpr.consts, compat.is_staged()
+        passed = tuple(
+            isinstance(x, jax.core.Tracer) or found.is_tied or not is_staged for x in consts
+        )
+        jaxpr, values = found.opened(passed), list(compress(consts, passed))
+        if is_staged or found.is_tied:
+            return jaxpr, values
+        jaxpr, numbers = eager.taking_numbers(self.origin.name, jaxpr, self.floats)
+        # The user may change an array of NumPy's before a derivative reads it.
+        return jaxpr, [jnp.array(x) if isinstance(x, np.ndarray) else x for x in values] + numbers
+
     def _check(self, jaxpr: ClosedJaxpr) -> None:
         sizes = (n for aval in (*jaxpr.in_avals, *jaxpr.out_avals) for n in aval.shape)
         if not all(isinstance(n, int) for n in sizes):
@@ -134,10 +146,7 @@ class Item:
     def _alone(self, function: Callable[[], Any]) -> Any:
         """The shared part of a loop is as slow in XLA as the whole was."""
         found = trace(function, [])
-        jaxpr = found.opened(
-            passed := tuple(isinstance(x, jax.core.Tracer) for x in found.jaxpr.consts)
-        )
-        operands = list(compress(found.jaxpr.consts, passed))
+        jaxpr, operands = self._opened(found)
         if not jaxpr.out_avals or steps.why_not(jaxpr) or gain.large_product(jaxpr, 1):
             results = jaxprs.run(jaxpr, operands)
         else:
@@ -155,7 +164,7 @@ def _traced(function: Callable[..., Any], mapped: Sequence[Any]) -> Trace | Unsu
     if not all(isinstance(x, jax.Array | np.ndarray | np.generic) for x in mapped):
         return Unsupported("it is mapped over something that is no array", "map over arrays")
     try:
-        return trace(function, _types(mapped))
+        return trace(compat.run_at_once(function), _types(mapped))
     except Warning:
         raise
     except Exception as error:

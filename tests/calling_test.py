@@ -170,7 +170,9 @@ def _decayed(x, rate):
 
 class EagerTest(Checks):
     @parameterized.named_parameters(
-        ("fuse", jk.fuse), ("vmap", functools.partial(jk.vmap, in_axes=(0, None)))
+        ("fuse", jk.fuse),
+        ("vmap", functools.partial(jk.vmap, in_axes=(0, None))),
+        ("nested", lambda f: jk.fuse(lambda *args: jk.vmap(f, (0, None))(*args))),
     )
     def test_a_new_float_costs_no_compile(self, wrap):
         x, rates = jnp.ones((3, 2)), [0.1, 0.2, 1.0, 0.0, -0.0, 0.5, 2.0]
@@ -179,6 +181,20 @@ class EagerTest(Checks):
         got = [wrap(_decayed)(x, rate) for rate in rates]
         self.assertEmpty(compiles)
         self.assertClose(got, [_decayed(x, rate) for rate in rates])
+
+    @parameterized.product(tool=["vmap", "fuse"], outer=[jax.jacrev, jax.jacfwd, jax.vmap])
+    def test_nor_do_new_shared_values_under_a_transformation(self, tool, outer):
+        def call(mapping, rate):
+            shift, x = np.full(2, rate), np.ones((3, 3, 2))
+            mapped = mapping(lambda x: jax.nn.relu(x * rate + shift) * (1 - rate))
+            return outer(mapped)(x)
+
+        for rate in (0.3, 0.4):
+            call(TOOLS[tool], rate)
+        compiles = self.count_compiles()
+        got = [call(TOOLS[tool], rate) for rate in (0.6, -2.0)]
+        self.assertEmpty(compiles)
+        self.assertClose(got, [call(jax.vmap, rate) for rate in (0.6, -2.0)])
 
     def test_a_number_in_a_closure_is_an_operand_once_it_has_changed(self):
         x, fused = jnp.ones(2), jk.fuse(lambda x: x * step + 2 * step)

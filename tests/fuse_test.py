@@ -232,7 +232,10 @@ class PromisesTest(Checks):
 
     @parameterized.parameters("eager", "jit")
     def test_a_flax_model_that_changes_itself(self, how):
-        from flax import nnx
+        try:
+            from flax import nnx
+        except ImportError as error:
+            self.skipTest(f"Flax does not support this JAX: {error}")
 
         def trained(fuse):
             rngs = nnx.Rngs(0)

@@ -142,8 +142,8 @@ def within(*eqns: JaxprEqn) -> Iterator[JaxprEqn]:
 
 
 def is_bound_to_its_place(eqn: JaxprEqn) -> bool:
-    """Whether it has an effect or a collective. Some, such as `ppermute`, declare no effect."""
-    if eqn.effects or "axis_name" in eqn.params:
+    """Whether it has an effect or a collective, or a rule that cannot wait for a derivative."""
+    if eqn.effects or compat.is_collective(eqn) or has_bound_rule(eqn):
         return True
     # A shard_map binds the names that are used inside it.
     inner = () if eqn.primitive.name == "shard_map" else jaxprs_in_params(eqn.params)
@@ -154,6 +154,37 @@ def _has_collectives(jaxpr: Jaxpr) -> bool:
     if jaxpr not in _HAS_COLLECTIVES:
         _HAS_COLLECTIVES[jaxpr] = any(map(is_bound_to_its_place, jaxpr.eqns))
     return _HAS_COLLECTIVES[jaxpr]
+
+
+def has_bound_rule(eqn: JaxprEqn) -> bool:
+    """Whether JAX must see its custom derivative itself.
+
+    A kernel traces that later, when the axis of a `lax.psum` in it may no longer be in scope.
+    """
+    if compat.has_only_vjp(eqn):
+        return True
+    if eqn.primitive.name not in compat.CUSTOM_RULES or not compat.has_named_axes():
+        return False
+
+    def pulled_back(*args: Any) -> Any:
+        varying = [type_of(x).manual_axis_type.varying for x in eqn.invars]
+        # JAX itself sums the cotangent of an operand that shards share. That is not the rule's sum.
+        moving = {
+            i: args[i]
+            for i in range(eqn.params.get("num_consts", 0), len(args))
+            if all(varying[i] >= other for other in varying)
+        }
+        results, back = jax.vjp(
+            lambda moved: bind(eqn, [moved.get(i, x) for i, x in enumerate(args)]), moving
+        )
+        return back(results)
+
+    try:
+        derived, _ = trace_in_place(pulled_back, [x.aval for x in eqn.invars])
+    except Exception:
+        # A fault of the rule's own is raised if a derivative is ever taken.
+        return False
+    return any(map(compat.is_collective, equations(derived.jaxpr)))
 
 
 def zero_outputs(jaxpr: ClosedJaxpr) -> tuple[bool, ...]:

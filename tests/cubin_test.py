@@ -24,12 +24,15 @@ import harness
 import item_table
 import jax
 import jax.numpy as jnp
+import large_test
 import numpy as np
 import op_table
 from absl.testing import absltest, parameterized
 from jax import lax
 
 import jaxkern as jk
+from jaxkern.frontend import repeats
+from jaxkern.gpu import launcher
 from jaxkern.ir.ops import MATHS
 from jaxkern.maths.fma import fma
 
@@ -85,6 +88,10 @@ def steps(x, count):
     return lax.fori_loop(0, count, lambda _, y: y * y - x, x)
 
 
+def repeated(y):
+    return functools.reduce(jax.jit(large_test.stage), np.linspace(0.1, 0.2, 4), y)
+
+
 def odd_name(x):
     return x + 1
 
@@ -123,6 +130,13 @@ def _cases():
         "short tape": (pullback(jk.vmap(lambda x: steps(x, 400))), row, row),
         "cloud gradient": (pullback(pairs), big_cloud, big_cloud, array(2**14)),
         "table gradient": (pullback(look_up), array(5000), array(2**17)),
+        "cut": (jk.vmap(large_test.tangle, (0, None, None)), array(999, 5), 3, array(9)),
+        "cut tape": (
+            pullback(jk.vmap(lambda x: steps(jnp.sin(x[::-1]), 1000))),
+            *[array(99, 5)] * 2,
+        ),
+        "cut operations": (every_operation, *[array(100, dtype="bfloat16")] * 2),
+        "repeated": (jk.vmap(repeated), array(999, 3, dtype="float64")),
     }
     for dtype in ("bool", "int8", "uint16", "int32", "uint64", "bfloat16", "float32", "float64"):
         cases[f"operations {dtype}"] = (every_operation, *[array(100, dtype=dtype)] * 2)
@@ -149,6 +163,7 @@ ITEMS = {
 KINDS = ["odd length", "softmax", "wide rows", "one huge row", "layer norm backward", "donated"]
 KINDS += ["loop", "tape", "table gradient", "cloud gradient", "small items", "functions", "complex"]
 KINDS += ["operations bfloat16", "reductions bool", "reductions float32", "reductions float64"]
+KINDS += ["cut", "repeated"]
 _ALL = CASES | ITEMS
 # What is compiled in one process, and for which compute capability.
 GROUPS = {
@@ -163,7 +178,10 @@ _COMPILES_FOR_AMPERE = jax.__version_info__ >= (0, 11)
 
 def _compile(name, capability, folder):
     options = {"donate_argnums": 0} if name == "donated" else {}
+    limits = {"whole_statements": 20, "piece_statements": 20} if name.startswith("cut") else {}
     with (
+        mock.patch.object(launcher, "TARGET", dataclasses.replace(launcher.TARGET, **limits)),
+        mock.patch.object(repeats, "_WORTH_SPARING", 100),
         jax.enable_x64("2**3" not in name and name not in _WITH_ATOMICS),
         mock.patch.dict(os.environ, JAXKERN_GPU_UNALIGNED=str(int(name == "unaligned"))),
         warnings.catch_warnings(record=True) as caught,
@@ -312,6 +330,21 @@ class CubinTest(parameterized.TestCase):
 
     def test_a_function_is_compiled_once(self):
         self.assertEqual(self.instructions("functions", r"^call\.").total(), 70)
+
+    @parameterized.parameters("cut", "cut tape", "cut operations")
+    def test_the_pieces_of_a_long_kernel_stay_functions(self, name):
+        self.assertGreater(len(set(re.findall(r"jaxkern_piece\d+", self.kernels(name)[0].ptx))), 1)
+
+    @parameterized.parameters("cut", "cut operations", "repeated")
+    def test_scratch_is_aligned_for_the_vectors_that_a_piece_moves(self, name):
+        (kernel,) = self.kernels(name)
+        caller = re.search(r"\.entry .*?^}", kernel.ptx, re.DOTALL | re.MULTILINE)[0]
+        self.assertRegex(caller, r"\.local \.align 16 ")
+        starts = re.findall(r"%SP, (\d+);", caller)
+        self.assertEqual({int(x) % 16 for x in starts}, {0})
+
+    def test_a_repeated_body_is_compiled_once(self):
+        self.assertEqual(self.kernels("repeated")[0].ptx.count("call.uni jaxkern_piece0"), 4)
 
     @parameterized.parameters("subtract", "short inner axis", "short rows", "loop")
     def test_warps_do_not_wait_for_each_other(self, name):

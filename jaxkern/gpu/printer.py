@@ -24,7 +24,7 @@ from jaxkern.ir.ops import BOOL, I32, I64, U8, U32, Op
 
 # NVPTX's address spaces.
 _POINTERS = {Place.GLOBAL: "!llvm.ptr<1>", Place.GROUP: "!llvm.ptr<3>", Place.LANE: "!llvm.ptr"}
-# Every argument starts at a multiple of this, which is the size of the widest access.
+# Every buffer starts at a multiple of this, which is the size of the widest access.
 _ALIGNMENT = 16
 # Marks an index of `getelementptr` as a value, and not a constant.
 _DYNAMIC = [-(2**31)]
@@ -57,7 +57,11 @@ def _advanced(pointer: ir.Value, count: ir.Value, dtype: np.dtype) -> ir.Value:
 def _defined(name: str, result: ir.Type, params: Sequence[ir.Type]) -> Iterator[list[ir.Value]]:
     """Opens a function. Unless it is internal it is compiled for the host too, which aborts."""
     options = {"linkage": ir.Attribute.parse("#llvm.linkage<internal>"), "no_inline": True}
-    block = declare(name, result, params, **options).body.blocks.append(*params)
+    # Mosaic takes a pointer that does not give its alignment to be aligned to 256 bytes.
+    aligned = {"llvm.align": ir.IntegerAttr.get(type_of(I64), _ALIGNMENT)}
+    notes = [ir.DictAttr.get(aligned if isinstance(x, llvm.PointerType) else {}) for x in params]
+    function = declare(name, result, params, arg_attrs=ir.ArrayAttr.get(notes), **options)
+    block = function.body.blocks.append(*params)
     with ir.InsertionPoint(block):
         yield list(block.arguments)
 
@@ -145,8 +149,8 @@ class _Printer:
         # In the first block, so that the frame has a fixed size.
         entry = enclosing("gpu.launch", "func.func", "llvm.func").regions[0].blocks[0]
         with ir.InsertionPoint.at_block_begin(entry):
-            pointer = ir.Type.parse(_POINTERS[Place.LANE])
-            return llvm.alloca(pointer, constant(buffer.size, I32), type_of(_stored(buffer)))
+            pointer, size = ir.Type.parse(_POINTERS[Place.LANE]), constant(buffer.size, I32)
+            return llvm.alloca(pointer, size, type_of(_stored(buffer)), alignment=_ALIGNMENT)
 
     def _address(self, buffer: Buffer, offset: Offset) -> tuple[ir.Value, int]:
         """With the alignment that is sure, from which LLVM joins neighbouring accesses."""

@@ -268,7 +268,6 @@ class RulesTest(Checks):
             found = jk.vmap(lambda x: lax.argmax(x, 0, jnp.int8), axis)(x.T if axis else x)
             self.assertSame(found, [3] * 3)
 
-    @harness.cpu_only
     def test_loops_add_to_one_gradient_of_a_long_table(self):
         def function(table, picks):
             def step(c, i):

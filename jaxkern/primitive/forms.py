@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkern.errors import Unsupported
+from jaxkern.errors import NotARow, Unsupported
 from jaxkern.frontend import jaxprs
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Layout, Program, per_program
@@ -96,19 +96,37 @@ def row_in_each_lane(launch: Launcher, call: Call, operands: Sequence[Any]) -> L
 
 def summed_by_xla(launch: Launcher, call: Call, operands: Sequence[Any]) -> Launch:
     """Each item has its own copy of a small array that is summed. A large one needs atomics."""
-    avals, sizes = call.program.jaxpr.out_avals, list(map(math.prod, call.program.output_shapes))
+    avals, shapes = call.program.jaxpr.out_avals, call.program.output_shapes
+    sizes = list(map(math.prod, shapes))
 
-    def is_copied(i: int) -> bool:
-        most = _MOST_TERMS // len(sizes) if sizes[i] <= _FEW_ENTRIES else _FEW_TERMS
-        is_small = call.size * sizes[i] <= most
-        is_inexact = jnp.issubdtype(avals[i].dtype, jnp.inexact)
-        return bool(call.program.output_shapes[i]) and (is_small or not is_inexact)
+    def is_small(size: int) -> bool:
+        most = _MOST_TERMS // len(sizes) if size <= _FEW_ENTRIES else _FEW_TERMS
+        return call.size * size <= most
 
-    moved = tuple(axes if is_copied(i) else () for i, axes in enumerate(call.summed))
-    kept = tuple(() if is_copied(i) else axes for i, axes in enumerate(call.summed))
-    if not any(moved):
+    def copied(may_copy: Callable[[int], bool]) -> list[bool]:
+        return [
+            bool(axes and shape) and (may_copy(size) or not jnp.issubdtype(x.dtype, jnp.inexact))
+            for axes, shape, size, x in zip(call.summed, shapes, sizes, avals, strict=True)
+        ]
+
+    most, fewest = copied(is_small), copied(lambda size: size <= _FEW_ENTRIES and is_small(size))
+    try:
+        return _with_copies(launch, call, operands, most)
+    except Unsupported as error:
+        # An item's own copy of a long array may need more scratch than an item can have.
+        if most == fewest or isinstance(error, NotARow):
+            raise
+    return _with_copies(launch, call, operands, fewest)
+
+
+def _with_copies(
+    launch: Launcher, call: Call, operands: Sequence[Any], copied: Sequence[bool]
+) -> Launch:
+    if not any(copied):
         return launch(call, operands)
-    if call.size * sum(compress(sizes, moved)) > _MOST_TERMS:
+    moved = tuple(axes if flag else () for axes, flag in zip(call.summed, copied, strict=True))
+    kept = tuple(() if flag else axes for axes, flag in zip(call.summed, copied, strict=True))
+    if call.size * sum(map(math.prod, compress(call.program.output_shapes, copied))) > _MOST_TERMS:
         raise Unsupported(
             "each of many items adds to a large shared array", "call it on smaller pieces"
         )

@@ -37,6 +37,12 @@ def largest_of_each_item(x):
     return sizes.max(tuple(range(1, x.ndim)), keepdims=True, initial=0)
 
 
+def on_cpu(function, *args):
+    """There JAX calls LAPACK. On a GPU it chooses other pivots, and other signs."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.device_get(function(*jax.device_get(args)))
+
+
 class LinalgTest(harness.TestCase):
     def setUp(self):
         super().setUp()
@@ -87,7 +93,7 @@ class LinalgTest(harness.TestCase):
         return jax.tree.map(lambda x: harness.exact(np.asarray(x)), jk.vmap(function)(*args))
 
     def assertLikeJax(self, function, *args, eps=64):
-        got, want = jk.vmap(function)(*args), jax.jit(jax.vmap(function))(*args)
+        got, want = jk.vmap(function)(*args), on_cpu(jax.jit(jax.vmap(function)), *args)
         self.assertEqual(jax.tree.map(jnp.result_type, got), jax.tree.map(jnp.result_type, want))
         # A decomposition's error is small beside the whole matrix, not beside each entry.
         self.assertClose(got, want, eps, jax.tree.map(largest_of_each_item, want))
@@ -306,8 +312,8 @@ class LinalgTest(harness.TestCase):
             return jsl.lu_solve(jsl.lu_factor(a), b, trans=1)
 
         args = self.conditioned((3, 3), F32, 10), self.normal((ITEMS, 3))
-        got, want = (harness.with_gradients(vmap(function), args) for vmap in (jk.vmap, jax.vmap))
-        self.assertClose(got, want, 256)
+        want = on_cpu(lambda *args: harness.with_gradients(jax.vmap(function), args), *args)
+        self.assertClose(harness.with_gradients(jk.vmap(function), args), want, 256)
 
     def test_singular_indefinite_and_non_finite_input(self):
         def function(a, b):

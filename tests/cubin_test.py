@@ -135,7 +135,7 @@ def _cases():
             pullback(jk.vmap(lambda x: steps(jnp.sin(x[::-1]), 1000))),
             *[array(99, 5)] * 2,
         ),
-        "cut operations": (every_operation, *[array(100, dtype="bfloat16")] * 2),
+        "cut operations": (every_operation, *[array(99, dtype="bfloat16")] * 2),
         "repeated": (jk.vmap(repeated), array(999, 3, dtype="float64")),
     }
     for dtype in ("bool", "int8", "uint16", "int32", "uint64", "bfloat16", "float32", "float64"):
@@ -179,9 +179,10 @@ _COMPILES_FOR_AMPERE = jax.__version_info__ >= (0, 11)
 def _compile(name, capability, folder):
     options = {"donate_argnums": 0} if name == "donated" else {}
     limits = {"whole_statements": 20, "piece_statements": 20} if name.startswith("cut") else {}
+    sparing = 100 if name == "repeated" else repeats._WORTH_SPARING
     with (
         mock.patch.object(launcher, "TARGET", dataclasses.replace(launcher.TARGET, **limits)),
-        mock.patch.object(repeats, "_WORTH_SPARING", 100),
+        mock.patch.object(repeats, "_WORTH_SPARING", sparing),
         jax.enable_x64("2**3" not in name and name not in _WITH_ATOMICS),
         mock.patch.dict(os.environ, JAXKERN_GPU_UNALIGNED=str(int(name == "unaligned"))),
         warnings.catch_warnings(record=True) as caught,
@@ -338,9 +339,9 @@ class CubinTest(parameterized.TestCase):
     @parameterized.parameters("cut", "cut operations", "repeated")
     def test_scratch_is_aligned_for_the_vectors_that_a_piece_moves(self, name):
         (kernel,) = self.kernels(name)
-        caller = re.search(r"\.entry .*?^}", kernel.ptx, re.DOTALL | re.MULTILINE)[0]
+        caller = kernel.ptx.partition(".entry ")[2].partition(".func ")[0]
         self.assertRegex(caller, r"\.local \.align 16 ")
-        starts = re.findall(r"%SP, (\d+);", caller)
+        starts = re.findall(r"%SPL?, (\d+);", caller)
         self.assertEqual({int(x) % 16 for x in starts}, {0})
 
     def test_a_repeated_body_is_compiled_once(self):

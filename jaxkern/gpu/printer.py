@@ -58,7 +58,7 @@ def _defined(name: str, result: ir.Type, params: Sequence[ir.Type]) -> Iterator[
     """Opens a function. Unless it is internal it is compiled for the host too, which aborts."""
     options = {"linkage": ir.Attribute.parse("#llvm.linkage<internal>"), "no_inline": True}
     # Mosaic takes a pointer that does not give its alignment to be aligned to 256 bytes.
-    aligned = {"llvm.align": ir.IntegerAttr.get(type_of(I64), _ALIGNMENT)}
+    aligned: dict[str, ir.Attribute] = {"llvm.align": ir.IntegerAttr.get(type_of(I64), _ALIGNMENT)}
     notes = [ir.DictAttr.get(aligned if isinstance(x, llvm.PointerType) else {}) for x in params]
     function = declare(name, result, params, arg_attrs=ir.ArrayAttr.get(notes), **options)
     block = function.body.blocks.append(*params)

@@ -23,7 +23,7 @@ h100 = importlib.import_module("h100")
 
 
 def _programs(pattern: str) -> Iterator[tuple[str, Callable[..., Any], tuple[Any, ...]]]:
-    """Each program once, at its first size."""
+    """Each program once, at its first size, and with each robot."""
     from benchmarks.programs import cases, compiling
 
     x, w = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((2**14, 1024), (1024,)))
@@ -35,8 +35,9 @@ def _programs(pattern: str) -> Iterator[tuple[str, Callable[..., Any], tuple[Any
         yield f"{name}, gradient", gradient, args
     seen = set()
     for case in cases.CASES:
-        if re.search(pattern, case.name) and not case.missing_library and case.program not in seen:
-            seen.add(case.program)
+        key = case.program, case.robot
+        if re.search(pattern, case.name) and not case.missing_library and key not in seen:
+            seen.add(key)
             yield case.title, *compiling.function_of(case, case.program, getattr(jk, case.twin))
 
 

@@ -81,7 +81,7 @@ def _expanded(expansion: "_Expansion", platform: str) -> Graph:
         if unrolled_size(block, sizes[-1]) > estimate * 2 // 3:
             break
         sizes = sizes[1:]
-    if estimate > _MADE_PER_OPERATION * MAX_OPERATIONS:
+    if estimate > MAX_OPERATIONS:
         raise TooLarge
     for small in sizes[:-1]:
         with contextlib.suppress(TooLarge):

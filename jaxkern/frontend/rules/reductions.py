@@ -25,7 +25,7 @@ from jaxkern.ir.ops import BOOL, I32, Op, identity
 # A tile of a product's result. With a factor from each operand, it fills AVX2's registers.
 _TILE = 3, 4
 # With fewer terms, or more entries, a result is better computed in the loop that reads it.
-_FEWEST_TERMS, _MOST_TILED = 8, 2**12
+_FEWEST_TERMS, _MOST_TILED = 16, 2**12
 
 
 def identity_of(scope: Scope, op: Op, dtype: np.dtype) -> Element:
@@ -167,7 +167,8 @@ def _dot(scope: Scope, step: Step, x: Array, y: Array) -> Array:
     batch, split = len(left[0]), len(left[0]) + len(left[1])
     tile = _tile(scope, step, math.prod(shape), [range(batch, split), range(split, result.ndim)])
     if tile:
-        x, y = (scope.settled(z) if z.cost else z for z in (x, y))
+        # An operand of the kernel is read lane by lane, so only once.
+        x, y = (scope.settled(z) if z.cost or not z.reads else z for z in (x, y))
 
     def factors(index: Index, summed: Index) -> tuple[Element, Element]:
         return x.at(first(index[:split], summed)), y.at(

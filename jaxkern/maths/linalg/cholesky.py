@@ -63,11 +63,8 @@ def _in_tiles(a: Array, failed: Array) -> State:
 
         x, failed = state
         corner, failed = _whole(updated(x, j, width), failed)
-        x = with_tile(
-            x,
-            (j, j),
-            jnp.where(rows(corner) >= columns(corner), corner, tile(x, (j, j), (width, width))),
-        )
+        above = tile(x, (j, j), (width, width))
+        x = with_tile(x, (j, j), jnp.where(rows(corner) >= columns(corner), corner, above))
         return repeat(below, count, solve_tile, x), failed
 
     state = factor_columns(0, rest, 0, (a, failed)) if rest else (a, failed)

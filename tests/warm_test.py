@@ -100,6 +100,19 @@ class PlanTest(machine.TestCase):
         for partitionable in True, False, True:
             self.assertSame(run(jk.vmap, partitionable), run(jax.vmap, partitionable))
 
+    def test_a_constant_that_is_changed_in_place_spoils_no_plan(self):
+        def kernel(table):
+            return jax.jit(jk.vmap(jax.jit(looked_up(table))))
+
+        kernel(changed_entry(3.0))(X)
+        # This one hits for its first shape, and is expanded only after the change.
+        spoiled = kernel(table := changed_entry(3.0))
+        spoiled(X)
+        table[:] = 7
+        jax.vmap(spoiled)(np.stack([X, X]))
+        got = jax.vmap(kernel(changed_entry(3.0)))(np.stack([X, X]))
+        self.assertSame(got[0], jax.vmap(looked_up(changed_entry(3.0)))(X))
+
     def test_a_damaged_plan_is_made_again(self):
         self.assertMisses(lambda vmap, c: vmap(lambda x: x[::-1] + c)(X), [7.0])
         (plan,) = self.cache.glob("*.plan")

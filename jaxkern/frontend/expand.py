@@ -50,7 +50,7 @@ def graph_of(call: Call, platform: str) -> Graph:
 @paused_collector()
 def _graph_of(program: Program, row_length: int | None, summed: Flags, platform: str) -> Graph:
     with program.settings():
-        block = steps.block_of(program)
+        block = steps.opened(program).copy()
         steps.check(block)
         accumulators.share(block)
         halves.mark_rounding(block)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import collections
+import copy
 import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jaxkern import compat, errors
@@ -109,6 +112,15 @@ class Block:
             for body in step.bodies:
                 yield from body.every_step()
 
+    def copy(self) -> Block:
+        """With steps and variables of its own. Callees, which are never marked, are shared."""
+        new = functools.cache(copy.copy)
+        steps = list(map(copy.copy, self.steps))
+        for step in steps:
+            step.inputs, step.outputs = list(map(new, step.inputs)), list(map(new, step.outputs))
+            step.bodies = [body.copy() for body in step.bodies]
+        return Block(list(map(new, self.inputs)), steps, list(map(new, self.outputs)))
+
     @functools.cached_property
     def makers(self) -> dict[Var, Step]:
         return {x: step for step in self.steps for x in step.outputs}
@@ -138,15 +150,15 @@ def flatten(jaxpr: ClosedJaxpr, consts: Sequence[Var] | None = None) -> Block:
     return Flattener(rounds=False).block(jaxpr, (), consts)
 
 
-def block_of(program: Program) -> Block:
-    """A new one. A program with no row keeps its repeated calls."""
+@per_program
+def opened(program: Program) -> Block:
+    """The one block that a program's fingerprint and all its graphs come from. Mark only a copy.
+
+    A program with no row keeps its repeated calls.
+    """
     has_row = any((*program.row_inputs, *program.row_outputs))
     with program.settings():
-        return Flattener(program.origin.rounds_every_step, not has_row).block(program.jaxpr, ())
-
-
-# For analyses that leave no marks on it.
-opened = per_program(block_of)
+        return _Snapshot(program.origin.rounds_every_step, not has_row).block(program.jaxpr, ())
 
 
 def var_of(aval: Any, value: Any = None) -> Var:
@@ -169,6 +181,9 @@ class Flattener:
         is_understood = rule is not None and not rule.strange_parameter(eqn.params)
         return rule.inline(eqn) if rule and is_understood else _implementation(eqn, rule)
 
+    def constant(self, aval: Any, value: Any) -> Var:
+        return var_of(aval, value)
+
     def block(
         self, jaxpr: ClosedJaxpr, callers: tuple[JaxprEqn, ...], consts: Sequence[Var] | None = None
     ) -> Block:
@@ -190,11 +205,11 @@ class Flattener:
     ) -> list[Var]:
         inner = jaxpr.jaxpr
         if consts is None:
-            consts = list(map(var_of, (x.aval for x in inner.constvars), jaxpr.consts))
+            consts = list(map(self.constant, (x.aval for x in inner.constvars), jaxpr.consts))
         known = dict(zip((*inner.constvars, *inner.invars), (*consts, *args), strict=True))
 
         def read(atom: Any) -> Var:
-            return var_of(atom.aval, atom.val) if isinstance(atom, Literal) else known[atom]
+            return self.constant(atom.aval, atom.val) if isinstance(atom, Literal) else known[atom]
 
         for eqn in inner.eqns:
             inputs, rule = list(map(read, eqn.invars)), registry.find(eqn)
@@ -235,6 +250,22 @@ class Flattener:
             is_tied = stops or any(is_half(x.dtype) for x in variables)
             self._callees[jaxpr] = None if is_tied else block
         return self._callees[jaxpr]
+
+
+class _Snapshot(Flattener):
+    """Copies NumPy constants, which a jaxpr shares with a user who may change them in place."""
+
+    def __init__(self, rounds: bool, keeps_calls: bool) -> None:
+        super().__init__(rounds, keeps_calls)
+        # The original is kept, so that no other object gets its id.
+        self._copies: dict[int, tuple[Any, np.ndarray]] = {}
+
+    def constant(self, aval: Any, value: Any) -> Var:
+        if isinstance(value, jax.Array | np.generic) or not hasattr(value, "__array__"):
+            return var_of(aval, value)
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value, np.asarray(value).copy()
+        return var_of(aval, self._copies[id(value)][1])
 
 
 def _implementation(eqn: JaxprEqn, rule: registry.Rule | None) -> ClosedJaxpr | None:

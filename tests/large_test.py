@@ -124,6 +124,11 @@ class PieceTest(Checks):
         self.assertLen(logs.output, 1)
         self.assertIn("patient()", logs.output[0])
 
+    def test_a_compile_needs_no_new_thread(self):
+        refusal = RuntimeError("can't create new thread at interpreter shutdown")
+        with mock.patch("threading.Timer.start", side_effect=refusal):
+            self.assertAsJax(lambda vmap: vmap(lambda x: x[::-1] + 1)(np.ones((5, 3))))
+
 
 class RepeatedCallTest(Checks):
     def setUp(self):

@@ -49,7 +49,9 @@ def _announced(origin: Origin) -> Iterator[None]:
             logging.getLogger("jaxkern").warning(_LONG_COMPILE, origin.name, PATIENCE)
 
     timer = threading.Timer(PATIENCE, announce)
-    timer.start()
+    # No thread can start once the interpreter is shutting down, as in an atexit handler.
+    with contextlib.suppress(RuntimeError):
+        timer.start()
     try:
         yield
     finally:

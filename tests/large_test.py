@@ -1,5 +1,6 @@
 """Programs that are cut into pieces, call one function many times, or work in register tiles."""
 
+import cProfile
 import dataclasses
 import functools
 import re
@@ -105,6 +106,21 @@ class PieceTest(Checks):
         with mock.patch.object(expand._Expansion, "graph", autospec=True, side_effect=graph) as spy:
             jk.vmap(wide).explain(np.ones((40, 60)))
         self.assertEqual(spy.call_count, 1)
+
+    @harness.cpu_only
+    def test_a_branch_with_many_operands_is_expanded_in_linear_time(self):
+        def calls(count):
+            def item(x):
+                return sum(
+                    lax.cond(x[0] > 0, list, lambda ys: ys[::-1], [x[1] + i for i in range(count)])
+                )
+
+            with cProfile.Profile() as profile:
+                jk.vmap(item).explain(np.ones((8, 2)))
+            return sum(x.callcount for x in profile.getstats() if "carries.py" in str(x.code))
+
+        self.enterContext(mock.patch("jaxkern.cpu.cache.load", return_value=""))
+        self.assertLess(calls(80), 5 * calls(20))
 
     def test_a_long_compile_says_so_once(self):
         def patient(x):

@@ -1,5 +1,6 @@
 """How arrays pass through a loop or a branch, whose own variables are nodes."""
 
+import collections
 import math
 from collections.abc import Sequence
 
@@ -65,6 +66,15 @@ def unpacked(scope: Scope, nodes: Sequence[Node], like: Sequence[Array]) -> list
 def is_update(new: Array, old: Array) -> bool:
     """Whether `new` was made from `old` by writes that left idle lanes alone."""
     return isinstance(new, Stored) and isinstance(old, Stored) and new.base == old.buffers
+
+
+def updates(new: Sequence[Array], old: Sequence[Array]) -> list[list[int]]:
+    """For each of `new`, the positions in `old` for which `is_update` holds."""
+    places = collections.defaultdict(list)
+    for j, x in enumerate(old):
+        if isinstance(x, Stored):
+            places[x.buffers].append(j)
+    return [places[x.base] if isinstance(x, Stored) else [] for x in new]
 
 
 def rebased(scope: Scope, final: Array, start: Array) -> Array:

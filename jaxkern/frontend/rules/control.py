@@ -13,7 +13,7 @@ from jaxkern import compat
 from jaxkern.frontend import axes, counters, elements, indices, jaxprs, merging, rows, unrolling
 from jaxkern.frontend.arrays import Array, Stored, Writes
 from jaxkern.frontend.axes import Axis
-from jaxkern.frontend.carries import held, is_update, packed, rebased, unpacked
+from jaxkern.frontend.carries import held, is_update, packed, rebased, unpacked, updates
 from jaxkern.frontend.elements import parts
 from jaxkern.frontend.folding import Fold
 from jaxkern.frontend.indices import Index, Position
@@ -320,8 +320,7 @@ def _cond(scope: Scope, step: Step, index: Array, *args: Array) -> list[Array]:
             continue
         given = [Stored(b, x.dtype, x.buffers) if isinstance(x, Stored) else x for x in operands]
         results = _branch(scope, block, taken, given)
-        for k, new in enumerate(results):
-            updated = [j for j, old in enumerate(given) if is_update(new, old)]
+        for k, (new, updated) in enumerate(zip(results, updates(results, given), strict=True)):
             if not merged and updated and updated[0] not in handed.values():
                 handed[k] = updated[0]
             if handed.get(k) in updated:

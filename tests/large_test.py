@@ -179,6 +179,21 @@ class RepeatedCallTest(Checks):
 
         self.assertAsJax(lambda vmap: vmap(item)(self.x))
 
+    @parameterized.parameters(*harness.BACKENDS)
+    def test_a_lane_that_calls_back_keeps_none_of_its_loops_going(self, backend):
+        self.use(backend)
+        one = functools.partial(jax.pure_callback, lambda: np.ones(3), self.x[0])
+        # It would never end for the zeros or the negatives that such a lane may hold.
+        grow = self.often(
+            lambda y, h: stage(lax.while_loop(lambda y: y[0] < 5, lambda y: 2 * y, y), h)
+        )
+
+        def item(y):
+            return grow(lax.cond(y[0] > 0, lambda: abs(y), one))
+
+        want = np.stack([grow(abs(y) if y[0] > 0 else np.ones(3)) for y in self.x])
+        self.assertClose(jax.jit(jk.vmap(item))(self.x), want, 1e5, scale=1)
+
     def test_its_gradient(self):
         self.assertAsJax(lambda vmap: jax.grad(lambda x: vmap(self.often(stage))(x).sum())(self.x))
 

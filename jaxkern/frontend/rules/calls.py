@@ -40,7 +40,9 @@ def _call(scope: Scope, step: Step, *args: Array) -> list[Array]:
         b.functions[block] = _function(scope, block, *like)
     if not (graph := b.functions[block]):
         return scope.run(block, args)
-    return unpacked(scope, b.call(graph, [scope.active, *packed(scope, args, like[0])]), like[1])
+    # A lane that has stopped must not keep the body's loops going.
+    active = b(Op.AND, scope.active, b(Op.NOT, b.stopped))
+    return unpacked(scope, b.call(graph, [active, *packed(scope, args, like[0])]), like[1])
 
 
 def _function(

@@ -1,5 +1,6 @@
 """Programs that are cut into pieces, call one function many times, or work in register tiles."""
 
+import cProfile
 import dataclasses
 import functools
 import re
@@ -106,6 +107,21 @@ class PieceTest(Checks):
             jk.vmap(wide).explain(np.ones((40, 60)))
         self.assertEqual(spy.call_count, 1)
 
+    @harness.cpu_only
+    def test_a_branch_with_many_operands_is_expanded_in_linear_time(self):
+        def calls(count):
+            def item(x):
+                return sum(
+                    lax.cond(x[0] > 0, list, lambda ys: ys[::-1], [x[1] + i for i in range(count)])
+                )
+
+            with cProfile.Profile() as profile:
+                jk.vmap(item).explain(np.ones((8, 2)))
+            return sum(x.callcount for x in profile.getstats() if "carries.py" in str(x.code))
+
+        self.enterContext(mock.patch("jaxkern.cpu.cache.load", return_value=""))
+        self.assertLess(calls(80), 5 * calls(20))
+
     def test_a_long_compile_says_so_once(self):
         def patient(x):
             return x + 1
@@ -123,6 +139,11 @@ class PieceTest(Checks):
             jax.jit(lambda x: (kernel(x), kernel(x[1:]))).lower(np.ones((5, 3)))
         self.assertLen(logs.output, 1)
         self.assertIn("patient()", logs.output[0])
+
+    def test_a_compile_needs_no_new_thread(self):
+        refusal = RuntimeError("can't create new thread at interpreter shutdown")
+        with mock.patch("threading.Timer.start", side_effect=refusal):
+            self.assertAsJax(lambda vmap: vmap(lambda x: x[::-1] + 1)(np.ones((5, 3))))
 
 
 class RepeatedCallTest(Checks):
@@ -157,6 +178,21 @@ class RepeatedCallTest(Checks):
             return lax.cond(y[2] > 0, lambda: self.often(body)(y), lambda: y) + inner(y)
 
         self.assertAsJax(lambda vmap: vmap(item)(self.x))
+
+    @parameterized.parameters(*harness.BACKENDS)
+    def test_a_lane_that_calls_back_keeps_none_of_its_loops_going(self, backend):
+        self.use(backend)
+        one = functools.partial(jax.pure_callback, lambda: np.ones(3), self.x[0])
+        # It would never end for the zeros or the negatives that such a lane may hold.
+        grow = self.often(
+            lambda y, h: stage(lax.while_loop(lambda y: y[0] < 5, lambda y: 2 * y, y), h)
+        )
+
+        def item(y):
+            return grow(lax.cond(y[0] > 0, lambda: abs(y), one))
+
+        want = np.stack([grow(abs(y) if y[0] > 0 else np.ones(3)) for y in self.x])
+        self.assertClose(jax.jit(jk.vmap(item))(self.x), want, 1e5, scale=1)
 
     def test_its_gradient(self):
         self.assertAsJax(lambda vmap: jax.grad(lambda x: vmap(self.often(stage))(x).sum())(self.x))

@@ -25,6 +25,8 @@ from jaxkern.ir.ops import I32, Op
 
 # A running sum's error grows with its length. So a long one is added up in blocks.
 SUM_BLOCK = 64
+# A sum of so many terms is unrolled, and its one chain of additions would keep the core waiting.
+_IN_QUARTERS = range(16, 33)
 
 Step = Callable[[Element | None, Index, Index], Element]
 
@@ -79,7 +81,7 @@ class Fold:
         def from_axis(spans: tuple[list[Position], ...], buffers: list[Node]) -> list[Node]:
             if len(spans) == len(tile):
                 places = list(itertools.product(*spans))
-                totals = self._looped(scope.replace(small=1), places)
+                totals = self._totals(scope.replace(small=1), places)
                 for index, total in zip(places, totals, strict=True):
                     buffers = scope.put(Op.STORE, buffers, index, b.true, finish(total))
                 return buffers
@@ -101,14 +103,12 @@ class Fold:
     def _totals(self, scope: Scope, results: Sequence[Index]) -> list[Element]:
         """Several totals share their loop, and so the terms that they have in common."""
         count, cost = math.prod(self.shape), self.cost * len(results)
+        if self.is_sum and len(self.shape) == 1 and count in _IN_QUARTERS:
+            return self._in_quarters(scope, results)
         if count <= 2 or (
             scope.unrolls(self.shape) and count * cost <= OPERATIONS_PER_ENTRY * scope.small
         ):
             return [self._unrolled(index) for index in results]
-        return self._looped(scope, results)
-
-    def _looped(self, scope: Scope, results: Sequence[Index]) -> list[Element]:
-        count, cost = math.prod(self.shape), self.cost * len(results)
         width = len(parts(self.start))
         start = list(parts(self.start)) * len(results)
 
@@ -122,6 +122,20 @@ class Fold:
         if self.is_sum and count > 2 * SUM_BLOCK:
             return split(_in_blocks(scope, self.shape, start, body, cost))
         return split(scope.for_each(self.shape, start, body, cost))
+
+    def _in_quarters(self, scope: Scope, results: Sequence[Index]) -> list[Element]:
+        b, (count,) = scope.b, self.shape
+
+        def quarter(first: int, end: int) -> list[Element]:
+            def step(total: Element | None, result: Index, index: Index) -> Element:
+                return self.step(total, result, (indices.plus(b, index[0], first),))
+
+            part = dataclasses.replace(self, shape=(end - first,), step=step)
+            return part._totals(scope, results)
+
+        ends = itertools.pairwise(count * k // 4 for k in range(5))
+        sums = zip(*itertools.starmap(quarter, ends), strict=True)
+        return [functools.reduce(functools.partial(combine, b, Op.ADD), each) for each in sums]
 
     def _unrolled(self, result: Index) -> Element:
         total = None

@@ -42,10 +42,6 @@ def to_unsigned(x: Array) -> Array:
     return lax.bitcast_convert_type(x, np.dtype(f"uint{width(x)}"))
 
 
-def sign_bit(x: Array) -> Array:
-    return to_signed(x) < 0
-
-
 def flip_sign(x: Array, by: Array) -> Array:
     """`x`, negated if the sign bit of `by` is set."""
     sign = to_signed(by) & -(1 << (width(by) - 1))

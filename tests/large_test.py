@@ -264,7 +264,7 @@ class TileTest(Checks):
         ("ik,kj->ij", (9, 16), (16, 9)),
         ("ki,jk->ji", (130, 3), (23, 130)),
         ("bik,bkj->bij", (2, 7, 17), (2, 17, 5)),
-        ("aikl,lkj->aij", (2, 7, 6, 3), (6, 3, 5)),
+        ("aikl,lkj->aij", (2, 7, 6, 3), (3, 6, 5)),
     )
     def test_products(self, formula, left, right):
         x, y = self.normal((9, *left), float), self.normal((9, *right), complex)

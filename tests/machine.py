@@ -48,7 +48,8 @@ class TestCase(harness.TestCase):
         self.enterContext(mock.patch.dict(os.environ, JAXKERN_CACHE_DIR=str(self.cache)))
 
     def entries(self):
-        return sorted(self.cache.iterdir())
+        """The kernels, and any file that should not be there."""
+        return sorted(x for x in self.cache.iterdir() if x.suffix != ".plan")
 
     def remove_compiler(self):
         os.environ["CXX"] = str(self.folder / "missing")

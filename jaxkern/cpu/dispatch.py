@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxkern.frontend import jaxprs
 from jaxkern.frontend.program import Call
-from jaxkern.ir.graph import Graph, cost
+from jaxkern.ir.graph import Graph
 
 # On the key of such a call. csrc/runtime/handler.cc looks for it.
 _SUFFIX = "+ballast"
@@ -29,7 +29,7 @@ _BALLAST = 8
 
 def is_long(call: Call, graph: Graph) -> bool:
     names = {x.primitive.name for x in jaxprs.equations(call.program.jaxpr.jaxpr)}
-    work = call.size * cost(graph.nodes())
+    work = call.size * graph.cost
     if "while" in names:
         return work >= _INLINE_FLOPS
     return work >= (_LONG_IN_PLACE if call.donated else _LONG)

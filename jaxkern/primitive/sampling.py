@@ -20,7 +20,7 @@ from jaxkern.frontend import gain, jaxprs
 from jaxkern.frontend.expand import graph_of
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Program, per_program
-from jaxkern.ir.graph import Shape, cost
+from jaxkern.ir.graph import Shape
 from jaxkern.ir.memory import memory_of
 from jaxkern.primitive.forms import Launcher, through
 
@@ -68,7 +68,7 @@ def _is_cheap(call: Call, platform: str) -> bool:
     graph = graph_of(call, platform)
     equations = sum(1 for _ in jaxprs.equations(call.program.jaxpr.jaxpr))
     limit = min(_COST_PER_EQUATION * equations, _MOST_COST)
-    return not memory_of(graph).scratch() and cost(graph.nodes()) <= limit
+    return not memory_of(graph).scratch() and graph.cost <= limit
 
 
 def _adds_few_terms(call: Call, platform: str) -> bool:
@@ -76,7 +76,7 @@ def _adds_few_terms(call: Call, platform: str) -> bool:
     summed = compress(call.program.output_shapes, call.really_summed)
     with contextlib.suppress(Unsupported):
         entries = sum(map(math.prod, summed))
-        return bool(entries) and cost(graph_of(call, platform).nodes()) < entries
+        return bool(entries) and graph_of(call, platform).cost < entries
     return False
 
 

@@ -7,7 +7,7 @@
 // An offset is in elements from an item's first: a scalar if all lanes share it, else a vector.
 #pragma once
 
-#include "kernel.h"
+#include "raw.h"
 #include "strided.h"
 
 namespace jk {
@@ -17,34 +17,12 @@ namespace jk {
 template <int Number, i64 Step, bool Inline = false>
 struct Port {};
 
-template <class T>
-struct RawOf {
-  using type = T;
-};
-// clang-format off
-template <> struct RawOf<pred> { using type = u8; };
-template <> struct RawOf<f16> { using type = u16; };
-template <> struct RawOf<bf16> { using type = u16; };
-// clang-format on
-template <class T>
-using Raw = typename RawOf<T>::type;
-
 template <class V>
 JK_INLINE Lane<V> sum_of_lanes(V x) {
   if constexpr (lanes<V> == 2) {
     return x[0] + x[1];
   } else {
     return sum_of_lanes(low_half(x) + high_half(x));
-  }
-}
-
-template <class V>
-JK_INLINE void add_widened(f64* sums, V x) {
-  if constexpr (lanes<V> * sizeof(f64) > kVectorBytes) {
-    add_widened(sums, low_half(x));
-    add_widened(sums + lanes<V> / 2, high_half(x));
-  } else {
-    store(sums, load<Like<f64, V>>(sums) + convert<f64>(x));
   }
 }
 
@@ -63,34 +41,15 @@ struct Group {
     using V = Vec<Raw<T>, N>;
     const Raw<T>* const start = item<Raw<T>, Number, Step>();
     if constexpr (Step == 0) {
-      return decoded<T>(lookup < V, Often && Inline > (start, offset));
+      return decoded<T, Mask>(lookup < V, Often && Inline > (start, offset));
     } else if constexpr (!is_shared<Offset>) {
-      return decoded<T>(call < Often && Inline, load_each < V,
+      return decoded<T, Mask>(call < Often && Inline, load_each < V,
                         Offset >> (start, Step, count(), offset));
     } else if constexpr (Step == 1) {
-      return decoded<T>(part.template load<V>(reinterpret_cast<const char*>(start + offset)));
+      return decoded<T, Mask>(part.template load<V>(reinterpret_cast<const char*>(start + offset)));
     } else {
-      return decoded<T>(call < Often && Inline, load_one < V >> (start + offset, Step, count()));
+      return decoded<T, Mask>(call < Often && Inline, load_one < V >> (start + offset, Step, count()));
     }
-  }
-
-  // The same from a shared array, with an index that counts up through the lanes that hold items.
-  template <class T, int Number, bool Inline, class Index>
-  JK_INLINE auto load_along(T, Port<Number, 0, Inline>, i64 offset, Index index) const {
-    const Raw<T>* const start = item<Raw<T>, Number, 0>() + offset + index[0];
-    return decoded<T>(part.template load<Vec<Raw<T>, N>>(reinterpret_cast<const char*>(start)));
-  }
-
-  // The same where lanes mostly read neighbouring entries, or all the same one.
-  template <class T, int Number, bool Inline, class Index>
-  JK_INLINE auto load_near(T, Port<Number, 0, Inline>, i64 offset, Index index) const {
-    using V = Vec<Raw<T>, N>;
-    const Raw<T>* const start = item<Raw<T>, Number, 0>() + offset;
-    const Index apart = index - index[0];
-    if (__builtin_expect(all(apart == iota<Index>()), 1))
-      return decoded<T>(jk::load<V>(start + index[0]));
-    if (all(apart == 0)) return decoded<T>(splat<V>(start[index[0]]));
-    return decoded<T>(lookup < V, Often && Inline > (start, index));
   }
 
   // Count neighbouring entries.
@@ -160,28 +119,6 @@ struct Group {
   template <class T, int Number, i64 Step>
   JK_INLINE T* item() const {
     return reinterpret_cast<T*>(items.operands[Number]) + first * Step;
-  }
-
-  template <class T, class V>
-  static JK_INLINE auto decoded(V x) {
-    if constexpr (is_same<T, pred>) {
-      return to_mask<Mask>(convert<Lane<Mask>>(x) != 0);
-    } else if constexpr (is_same<T, Raw<T>>) {
-      return x;
-    } else {
-      return from_half<T>(x);
-    }
-  }
-
-  template <class T, class V>
-  static JK_INLINE auto encoded(V x) {
-    if constexpr (is_same<T, pred>) {
-      return convert<u8>(bits(x)) & 1;
-    } else if constexpr (is_same<T, Raw<T>>) {
-      return x;
-    } else {
-      return to_half<T>(x);
-    }
   }
 };
 

@@ -1,4 +1,4 @@
-// The one header that generated code includes, besides items.h and math.h if it uses them.
+// The one header that generated code includes, besides items.h, group.h and math.h.
 #pragma once
 
 #include "row.h"

@@ -1,7 +1,9 @@
 #include "handler.h"
 
+#include <optional>
 #include <stdexcept>
 
+#include "crew.h"
 #include "item_job.h"
 #include "job.h"
 #include "registry.h"
@@ -54,10 +56,17 @@ std::unique_ptr<Work> make_job(ffi::RemainingArgs inputs, ffi::RemainingRets out
 void start(std::unique_ptr<Work> job, ffi::ThreadPool& pool, ffi::Promise promise) {
   int members = Team::useful_members(*job);
   if (members > 1) members = std::min<int64_t>(members, pool.num_threads());
-  if (members <= 1) {
+  // Few large items take their turns, and each has all the threads.
+  std::optional<Crew> crew;
+  if (const int sharers = job->sharers() > 1 ? std::min<int64_t>(job->sharers(), pool.num_threads()) : 1;
+      sharers > members) {
+    crew.emplace(sharers, [&](std::function<void()> helper) { pool.Schedule(std::move(helper)); });
+  }
+  if (members <= 1 || crew) {
     for (int step = 0; step < job->steps(); ++step) {
       for (int64_t task = 0; task < job->tasks(step); ++task) job->run(step, task);
     }
+    crew.reset();
     return promise.SetAvailable();
   }
   const auto team = std::make_shared<Team>(std::move(job), members, [promise](bool ok) mutable {

@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "crew.h"
 #include "sums.h"
 
 namespace jk {
@@ -118,7 +119,7 @@ void ItemJob::run_groups(int64_t task) const {
   const int64_t most = sums_in_task_ ? kGroupsInCall : groups_in_run_;
   for (int64_t left = start_of(task + 1) - start_of(task); left > 0;) {
     const int64_t count = std::min(std::min(left, most) * group, shape_[last] - position[last]);
-    const jk_items items{operands.data(), count, scratch.get()};
+    const jk_items items{operands.data(), count, scratch.get(), Crew::share};
     kernel_.run_items(&items);
     left -= count == shape_[last] ? groups_in_run_ : ceil_div(count, group);
     if (position[last] + count < shape_[last]) {

@@ -21,6 +21,7 @@ class ItemJob final : public Work {
   int steps() const override { return chunks_.empty() ? 1 : 2; }
   int64_t tasks(int step) const override { return step ? chunks_.size() : tasks_; }
   double nanoseconds() const override { return nanoseconds_; }
+  int sharers() const override { return kernel_.sharers; }
   void run(int step, int64_t task) const override;
 
  private:

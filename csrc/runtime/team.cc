@@ -1,23 +1,12 @@
 #include "team.h"
 
 #include <algorithm>
-#include <chrono>
 
 namespace jk {
 namespace {
 
 // A member joins only for at least this much work.
 constexpr double kNanosecondsPerMember = 15000;
-// Several tasks' time: the others are almost always done by then.
-constexpr std::chrono::microseconds kLinger{200};
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
 
 }  // namespace
 

@@ -9,6 +9,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -16,6 +17,17 @@
 #include "work.h"
 
 namespace jk {
+
+// How long an idle thread spins. It is several tasks' time: there is almost always work by then.
+constexpr std::chrono::microseconds kLinger{200};
+
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
 
 class Team {
  public:

@@ -59,6 +59,10 @@ def target() -> str:
     return chosen
 
 
+def vector_bytes() -> int:
+    return {"avx512": 64, "avx2": 32}.get(target(), 16)
+
+
 def flags(target: str) -> tuple[str, ...]:
     return (*_FLAGS, *_TARGET_FLAGS.get(target, ()))
 

@@ -44,6 +44,8 @@ EXPRESSIONS = {
     Op.TO_HALF: "to_half<{half}>({0})",
     Op.FROM_HALF: "from_half<{half}>({0})",
     Op.INDEX: "at@.index({vector}{{}})",
+    Op.LANE: "iota<{vector}>()",
+    Op.EXCHANGE: "exchange<{attr}>({0})",
     Op.LENGTH: "row.length({vector}{{}})",
     **_INSTRUCTIONS,
     **{op: "{function}({0})" if op.spec.arity == 1 else "{function}({0}, {1})" for op in LIBRARY},
@@ -77,12 +79,14 @@ def constant(x: Value) -> str:
     return f"splat<{vector_type(x.dtype)}>({literal(x.attr)})"
 
 
-def expression(x: Value, args: list[str]) -> str:
-    """The text of one of `EXPRESSIONS`, given the names of its arguments."""
+def expression(x: Value, args: list[str], shifts: str | None = None) -> str:
+    """The text of one of `EXPRESSIONS`, given its arguments, and a shift's count as a scalar."""
     op, lane, vector = x.op, lane_type(x.dtype), vector_type(x.dtype)
     if op is Op.CAST and x.args[0].dtype == BOOL:
         return f"where({args[0]}, splat<{vector}>(1), {vector}{{}})"
-    if op in (Op.SHL, Op.SHR) and x.args[1].op is Op.CONST:
-        args = [args[0], literal(x.args[1].attr)]
-    half = lane_type(x.attr) if x.attr else None
-    return EXPRESSIONS[op].format(*args, lane=lane, vector=vector, function=repr(op), half=half)
+    if op in (Op.SHL, Op.SHR) and (shifts or x.args[1].op is Op.CONST):
+        args = [args[0], shifts or literal(x.args[1].attr)]
+    half = lane_type(x.attr) if isinstance(x.attr, np.dtype) else None
+    return EXPRESSIONS[op].format(
+        *args, lane=lane, vector=vector, function=repr(op), half=half, attr=x.attr
+    )

@@ -19,8 +19,9 @@ from jaxkern.frontend.expand import graph_of
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Flags, Program, per_program
 from jaxkern.ir.graph import Graph, Shape
+from jaxkern.ir.loops import Kernel
 from jaxkern.ir.ops import Op
-from jaxkern.schedule.items import passed_tables
+from jaxkern.schedule.items import Domain, passed_tables
 
 
 def source_of(call: Call, operands: Sequence[Any] = ()) -> str:
@@ -63,10 +64,11 @@ def _run(call: Call, plan: Plan, *args: Any) -> Any:
     )
 
 
-def launch(call: Call, operands: Sequence[Any]) -> Launch:
+def launch(call: Call, operands: Sequence[Any], alone: bool = False) -> Launch:
+    """If items run `alone`, each has a thread or all of them, and otherwise a lane."""
     handler.require()
-    made = functools.cache(lambda: _made(call, operands))
-    name = plans.name_of(call, operands)
+    made = functools.cache(lambda: (_made_alone if alone else _made)(call, operands))
+    name = plans.name_of(call, operands, alone)
     if not (plan := name and plans.recall(name)):
         plan, _ = made()
         if name:
@@ -85,16 +87,25 @@ def _made(call: Call, operands: Sequence[Any]) -> tuple[Plan, str]:
     if call.has_arrays or passed_tables(graph, TARGET.longest_table) or has_pieces:
         if call.axes:
             raise NotARow("it has a long table or a long program as well as a row")
-        kernel, domain = schedule.items_on_vectors(call, graph, operands, TARGET)
-        source = printer.source_of(kernel)
-        tables, strides = [x.attr.values for x in domain.tables], sum(domain.strides, ())
-        return Plan(cache.load(source), domain.shape, strides, tables, is_long), source
+        return _of_items(*schedule.items_on_vectors(call, graph, operands, TARGET), is_long)
     try:
         key = cache.load(source := source_of(call, operands))
     except UnsupportedHere:
         # Only the general form of a built-in is prebuilt.
         key = cache.load(source := source_of(call))
     return Plan(key, call.shape, call.axes, (), is_long), source
+
+
+def _made_alone(call: Call, operands: Sequence[Any]) -> tuple[Plan, str]:
+    graph = graph_of(call, "cpu", alone=True)
+    found = schedule.groups_on_vectors(call, graph, operands, compiler.vector_bytes(), TARGET)
+    return _of_items(*found, dispatch.is_long(call, graph))
+
+
+def _of_items(kernel: Kernel, domain: Domain, is_long: bool) -> tuple[Plan, str]:
+    source = printer.source_of(kernel)
+    tables, strides = [x.attr.values for x in domain.tables], sum(domain.strides, ())
+    return Plan(cache.load(source), domain.shape, strides, tables, is_long), source
 
 
 _runtime.enable_huge_pages(config.huge_pages())

@@ -30,12 +30,12 @@ class Plan:
     is_long: bool
 
 
-def name_of(call: Call, operands: Sequence[Any]) -> str | None:
+def name_of(call: Call, operands: Sequence[Any], alone: bool) -> str | None:
     """Covers all that decides the plan."""
     if not (program := fingerprint(call.program)):
         return None
     fields = {key: x for key, x in vars(call).items() if key not in ("program", "backend")}
-    text = repr((program, fields, [x.shape for x in operands]))
+    text = repr((program, fields, alone, [x.shape for x in operands]))
     return f"{cache.key_of(text, compiler.target(), compiler.users_flags())}.plan"
 
 

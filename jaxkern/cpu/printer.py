@@ -1,14 +1,16 @@
 """Prints the loop IR as C++, over the loops of csrc/kernel/row.h or of items.h."""
 
 from jaxkern.cpu.expressions import lane_type, vector_type
+from jaxkern.cpu.groups import GroupPrinter
 from jaxkern.cpu.statements import EACH, Printer, flag
 from jaxkern.ir import loops
-from jaxkern.ir.loops import Buffer, Kernel, Kind, Pattern, Place, Use
-from jaxkern.ir.offsets import Offset
+from jaxkern.ir.loops import Buffer, Kernel, Kind, Place
 
 
 def source_of(kernel: Kernel) -> str:
     """A kernel that serves every shape is one of rows."""
+    if kernel.vectors and kernel.vectors.lanes:
+        return GroupPrinter(kernel).source()
     return (_Rows if kernel.arguments[0].size is None else _Items)(kernel).source()
 
 
@@ -25,7 +27,7 @@ class _Rows(Printer):
         row = f"Row<Mask, {len(self.numbers)}, {flag(self.vectors.rowwise)}>"
         self.line(f"using Loops = {row};")
         opening = "static JK_INLINE void maths(Loops& row) {"
-        rest = f"{len(reductions)}, kReductions, run, nullptr, nullptr"
+        rest = f"{len(reductions)}, kReductions, run, nullptr, nullptr, 0"
         lines = [
             *self.unit("kernel.h", opening, "const auto at = row.once();"),
             f"static void run(const jk_block* b) {{ Loops::run<maths>(*b, {len(reductions)}); }}",
@@ -86,24 +88,16 @@ def _total(x: loops.Total) -> str:
 class _Items(Printer):
     FRAME = "items"
     _in_sweep = False
-    _together = 1
 
     def source(self) -> str:
-        ports = (
-            f"{{{(x.step or 0) // x.parts}, {(x.size or 0) // x.parts}, {int(x.use is Use.SUM)}}}"
-            for x in self.kernel.arguments
+        (sweep,) = (
+            x for x in self.kernel.body if isinstance(x, loops.Loop) and x.kind is Kind.LANES
         )
-        opening = "static void run(const jk_items* given) {"
         first = f"const Items<Mask, {len(self.numbers)}> items(*given);"
-        lines = [
-            *self.unit("items.h", opening, first),
-            f"static const jk_item_port kItemPorts[] = {{{', '.join(ports)}}};",
-            *self.description(self._together, 0, "0, nullptr, nullptr, kItemPorts, run"),
-        ]
-        return "\n".join(lines)
+        return self.item_source("items.h", first, sweep.interleave)
 
     def sweep(self, loop: loops.Loop) -> None:
-        self._in_sweep, self._together = True, loop.interleave
+        self._in_sweep = True
         opening = f"items.for_each<{loop.interleave}, {flag(loop.peeled)}>("
         with self.vectors_of(loop.interleave, opening, ");"):
             self.body(loop.body)
@@ -131,13 +125,7 @@ class _Items(Printer):
 
     def load_argument(self, x: loops.Load) -> None:
         operand, result = self._operand(x), x.results[0]
-        if x.pattern is not Pattern.ANY:
-            # What lanes share of the offset stands apart, so that loads can share the rest.
-            shared = Offset(tuple(t for t in x.offset.terms if not t[0].varying), x.offset.constant)
-            own = " + ".join(f"{self.name(i)} * {n}" for i, n in x.offset.terms if i.varying)
-            method = "load_along" if x.pattern is Pattern.NEXT else "load_near"
-            self.define(result, f"at{EACH}.{method}({operand}, {self.offset(shared)}, {own})")
-        elif len(x.results) == 1:
+        if len(x.results) == 1:
             self.define(result, f"at{EACH}.load({operand}, {self.offset(x.offset)})")
         else:
             count = f"Indices<{len(x.results)}>{{}}"

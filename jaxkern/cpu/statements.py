@@ -42,18 +42,21 @@ class Printer(abc.ABC):
         self.lines: list[str] = []
         self.copies = [""]
         self._tables: dict[Buffer, str] = {}
-        self._counters: dict[Value, str] = {}
+        self.counters: dict[Value, str] = {}
         self.pieces: list[list[str]] = []
         self._indent = self._count = 0
 
     @abc.abstractmethod
     def sweep(self, loop: loops.Loop) -> None: ...
 
-    @abc.abstractmethod
-    def load_argument(self, x: loops.Load) -> None: ...
+    def load_argument(self, x: loops.Load) -> None:
+        raise NotImplementedError("an argument")
 
-    @abc.abstractmethod
-    def write_argument(self, x: loops.Store | loops.Sum) -> None: ...
+    def write_argument(self, x: loops.Store | loops.Sum) -> None:
+        raise NotImplementedError("an argument")
+
+    def tasks(self, loop: loops.Loop) -> None:
+        raise NotImplementedError("tasks")
 
     def piece(self, x: loops.Piece) -> None:
         raise NotImplementedError("a piece")
@@ -72,13 +75,14 @@ class Printer(abc.ABC):
         maths = ["math.h"] * any(isinstance(x, Value) and x.op in LIBRARY for x in every)
         size, most = "kVectorBytes", self.vectors.most_bytes
         size = f"({size} < {most} ? {size} : {most})" if most else size
+        lanes = self.vectors.lanes or f"{size} / {self.vectors.lane_bytes}"
         return [
             *(f'#include "kernel/{name}"' for name in (header, *maths)),
             "",
             _NAMESPACE,
             "",
             "template <class T>",
-            f"using V = Vec<T, {size} / {self.vectors.lane_bytes}>;",
+            f"using V = Vec<T, {lanes}>;",
             f"using Mask = V<i{8 * self.vectors.lane_bytes}>;",
             *(_table(name, x) for x, name in self._tables.items()),
             *functions,
@@ -103,7 +107,25 @@ class Printer(abc.ABC):
             yield
         self.lines, self._indent = outer
 
-    def description(self, together: int, passes: int, rest: str) -> list[str]:
+    def item_source(
+        self, header: str, first: str, together: int, lanes: str = "lanes<Mask>"
+    ) -> str:
+        """That of a kernel whose items are arrays. `lanes` is how many items a vector holds."""
+        ports = (
+            f"{{{(x.step or 0) // x.parts}, {(x.size or 0) // x.parts}, {int(x.use is Use.SUM)}}}"
+            for x in self.kernel.arguments
+        )
+        rest = f"0, nullptr, nullptr, kItemPorts, run, /*sharers=*/{self.vectors.sharers}"
+        lines = [
+            *self.unit(header, "static void run(const jk_items* given) {", first),
+            f"static const jk_item_port kItemPorts[] = {{{', '.join(ports)}}};",
+            *self.description(together, 0, rest, lanes),
+        ]
+        return "\n".join(lines)
+
+    def description(
+        self, together: int, passes: int, rest: str, lanes: str = "lanes<Mask>"
+    ) -> list[str]:
         """The `jk_kernel` of csrc/abi.h. `rest` starts at its field `reduction_count`."""
         kernel, arguments = self.kernel, self.kernel.arguments
         ports = (f"{{JK_{lane_type(x.dtype).upper()}, {int(x.per_row)}}}" for x in arguments)
@@ -111,11 +133,11 @@ class Printer(abc.ABC):
         return [
             f"static const jk_port kPorts[] = {{{', '.join(ports)}}};",
             "JK_EXPORT const jk_kernel JK_KERNEL = {",
-            f"    JK_ABI_VERSION, lanes<Mask>, /*together=*/{together}, "
+            f"    JK_ABI_VERSION, {lanes}, /*together=*/{together}, "
             f"/*rowwise=*/{int(self.vectors.rowwise)}, "
             f"/*cost=*/{min(self.vectors.cost, _MOST_COST)},",
             f"    /*kept_bytes=*/{kernel.bytes_in(Place.ROW)}, /*scratch_bytes=*/"
-            f"i64({kernel.bytes_in(Place.LANE)}) * lanes<Mask>, /*passes=*/{passes},",
+            f"i64({kernel.bytes_in(Place.LANE) + kernel.bytes_in(Place.GROUP)}) * {lanes}, /*passes=*/{passes},",
             f"    {inputs}, {len(arguments) - inputs}, kPorts, {rest}}};",
             "",
             _END,
@@ -155,6 +177,23 @@ class Printer(abc.ABC):
     def name(self, x: Value) -> str:
         return constant(x) if x.op is Op.CONST else self.names[x]
 
+    def type_of(self, x: Value) -> str:
+        return vector_type(x.dtype)
+
+    def like(self, x: Value, variable: Value) -> str:
+        """A value, to assign to a variable."""
+        return self.name(x)
+
+    def value(self, x: Value) -> str:
+        return expression(x, list(map(self.name, x.args)))
+
+    def call(self, x: loops.Call) -> str:
+        return f"{self.names[x.function]}({', '.join(map(self.name, x.args))})"
+
+    def counted(self, index: Value) -> str:
+        """A loop's counter, as a value."""
+        return f"splat<{vector_type(index.dtype)}>({self.scalar(index)})"
+
     def define(self, x: Value, text: str) -> None:
         name = self.names[x] = self.fresh(x.varying)
         self.line(f"const auto {name} = {text if EACH in name else self.first(text)};")
@@ -166,7 +205,7 @@ class Printer(abc.ABC):
         if x.op in (Op.DIV, Op.SHR) and x.args[1].op is Op.CONST:
             whole = self.shared_offset(offset_of(x.args[:1], [1]))
             return f"({whole} {'/' if x.op is Op.DIV else '>>'} {x.args[1].attr})"
-        return self._counters.get(x) or f"i64({self.name(x)}[0])"
+        return self.counters.get(x) or f"i64({self.name(x)}[0])"
 
     def shared_offset(self, offset: Offset) -> str:
         terms = [self.scalar(x) + f" * {n}" * (n != 1) for x, n in offset.terms]
@@ -183,10 +222,9 @@ class Printer(abc.ABC):
         for x in body:
             match x:
                 case Value():
-                    self.define(x, expression(x, list(map(self.name, x.args))))
+                    self.define(x, self.value(x))
                 case loops.Call():
-                    args = ", ".join(map(self.name, x.args))
-                    self.define(x.result, f"{self.names[x.function]}({args})")
+                    self.define(x.result, self.call(x))
                 case loops.Allocate():
                     self.allocate(x.buffer)
                 case loops.Copy(source=None):
@@ -194,15 +232,15 @@ class Printer(abc.ABC):
                 case loops.Copy():
                     self.line(f"copy({self.names[x.to]}, {self.names[x.source]}, {x.to.size});")
                 case loops.Load():
-                    self._load(x)
-                case loops.Store() if x.buffer.place is not Place.GLOBAL:
-                    self._store(x)
+                    self.load(x)
                 case loops.Store() | loops.Sum():
-                    self.write_argument(x)
+                    self.write(x)
                 case loops.Prefetch():
                     self._prefetch(x)
-                case loops.Loop(kind=Kind.LANES):
+                case loops.Loop(kind=Kind.LANES | Kind.ITEMS):
                     self.sweep(x)
+                case loops.Loop(kind=Kind.TASKS):
+                    self.tasks(x)
                 case loops.Loop() | loops.While():
                     self._loop(x)
                 case loops.If():
@@ -228,7 +266,7 @@ class Printer(abc.ABC):
             place = f"{self.FRAME}.scratch(), {buffer.start + copy * buffer.room}"
             self.line(f"auto* const {name} = buffer<{vector_type(buffer.dtype)}>({place});")
 
-    def _load(self, x: loops.Load) -> None:
+    def load(self, x: loops.Load) -> None:
         buffer, vector = x.buffer, vector_type(x.results[0].dtype)
         if buffer.place is Place.GLOBAL:
             return self.load_argument(x)
@@ -241,7 +279,9 @@ class Printer(abc.ABC):
             reader = f"get<{flag(x.inlined)}>({self.names[buffer]}"
         return self.define(x.results[0], f"{reader}, {self.offset(x.offset)})")
 
-    def _store(self, x: loops.Store) -> None:
+    def write(self, x: loops.Store | loops.Sum) -> None:
+        if isinstance(x, loops.Sum) or x.buffer.place is Place.GLOBAL:
+            return self.write_argument(x)
         (new,) = map(self.name, x.values)
         if x.buffer.place is Place.ROW:
             return self.line(f"at{EACH}.keep({x.buffer.start}, {new});")
@@ -257,40 +297,40 @@ class Printer(abc.ABC):
 
     def _variable(self, x: Value, start: str) -> str:
         name = self.names[x] = self.fresh(x.varying)
-        self.line(f"{vector_type(x.dtype)} {name} = {start};")
+        self.line(f"{self.type_of(x)} {name} = {start};")
         return name
 
-    def _anywhere(self, mask: Value) -> str:
+    def anywhere(self, mask: Value) -> str:
         return " || ".join(self.each(f"at{EACH}.any({self.name(mask)})"))
 
     def _branch(self, x: loops.If) -> None:
         variables = [self._variable(result, "{}") for result, _ in x.results]
-        with self.block(f"if ({self._anywhere(x.condition)}) {{"):
+        with self.block(f"if ({self.anywhere(x.condition)}) {{"):
             self.body(x.body)
-            for variable, (_, inner) in zip(variables, x.results, strict=True):
-                self.line(f"{variable} = {self.name(inner)};")
+            for variable, (result, inner) in zip(variables, x.results, strict=True):
+                self.line(f"{variable} = {self.like(inner, result)};")
 
     def _loop(self, x: loops.Loop | loops.While) -> None:
         # A flag is declared and assigned last.
         carries = (*x.carries[1:], x.carries[0]) if isinstance(x, loops.While) else x.carries
         for carry in carries:
-            self._variable(carry.final, self.name(carry.start))
+            self._variable(carry.final, self.like(carry.start, carry.final))
         if isinstance(x, loops.While):
-            opening = f"while ({self._anywhere(x.carries[0].final)}) {{"
+            opening = f"while ({self.anywhere(x.carries[0].final)}) {{"
         else:
             assert x.index
             assert x.count
-            i = self._counters[x.index] = self.fresh()
+            i = self.counters[x.index] = self.fresh()
             opening = f"for (i64 {i} = 0; {i} < {self.scalar(x.count)}; ++{i}) {{"
         with self.block(opening):
             if isinstance(x, loops.Loop) and x.index:
-                self.define(x.index, f"splat<{vector_type(x.index.dtype)}>({self.scalar(x.index)})")
+                self.define(x.index, self.counted(x.index))
             # Copies, because the results replace all the carries at once.
             for carry in x.carries:
                 self.define(carry.variable, self.name(carry.final))
             self.body(x.body)
             for carry in carries:
-                self.line(f"{self.name(carry.final)} = {self.name(carry.following)};")
+                self.line(f"{self.name(carry.final)} = {self.like(carry.following, carry.final)};")
 
 
 def _table(name: str, table: Buffer) -> str:

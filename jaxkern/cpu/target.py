@@ -4,9 +4,42 @@ A cost is the sum of `Spec.cost` over some operations: rough vector instructions
 """
 
 from jaxkern.cpu.expressions import LIBRARY
-from jaxkern.schedule.target import VectorTarget
+from jaxkern.schedule.target import GroupTarget, VectorTarget
+
+_GROUPS = GroupTarget(
+    # A vector runs along one axis of a nest, where a GPU's threads spread over all of them.
+    spreads_nests=False,
+    # An axis up to the first length is unrolled. One up to the second is, if its steps share work or
+    # differ from each other, and the other axes have this many steps. The body must stay this small.
+    tiny_axis=4,
+    short_axis=27,
+    long_rest=128,
+    unrolled_nodes=3000,
+    # So many nodes cost less than a loop of their own does.
+    small_nodes=40,
+    # A longer body only spills more. So do more totals than this: AVX2 has 16 registers.
+    merged_nodes=2000,
+    merged_totals=12,
+    # Instructions for each lane, if lanes do not touch neighbouring entries.
+    scattered_access=1.5,
+    # An operand is copied with another axis last if each entry is then read this many times.
+    worth_turning=4,
+    # Up to each cost of the loops inside a nest, so many of its steps share them, with at most the
+    # next number along an axis. A fused multiply-add needs 8 totals to keep a core busy.
+    tiles=((16, 12), (48, 4), (150, 2)),
+    tile_side=4,
+    # Up to each cost for a term, a total is kept in so many parts, which do not wait for each other.
+    sets_of_totals=((16, 4), (48, 2)),
+    # The most nodes that giving edges a body of their own may lead to: those of an outer axis, and
+    # those of the innermost.
+    cut_nodes=(700, 8000),
+    # Handing a loop to other threads takes under a microsecond, and this cost is about three.
+    worth_sharing=30_000,
+    least_tasks=16,
+)
 
 TARGET = VectorTarget(
+    groups=_GROUPS,
     long_maths=LIBRARY,
     # Inlining more maths functions than this costs more in the compiler than it gains.
     inlined_maths=24,
@@ -46,6 +79,8 @@ TARGET = VectorTarget(
     inlined_accesses=16,
     # Lanes take the last axis, whose items are neighbours, if it has at least this many.
     long_run=32,
+    # With more items than this, each thread has whole items, and their nests are never shared.
+    few_items=64,
     # There should be this many groups of items, for the threads to share.
     least_groups=4,
     # Every instruction set can transpose pieces of this size in registers.
@@ -60,6 +95,8 @@ TARGET = VectorTarget(
     cache_ways=8,
     cache_way_bytes=4096,
     hides_misses=24,
+    # Rows in scratch that would be a multiple of this many bytes apart get a line more.
+    round_pitch=1024,
     # A gap of so many bytes for each lane keeps long buffers out of each other's sets in the cache.
     long_buffer=64,
     buffer_gap=40,

@@ -35,10 +35,12 @@ class Array(abc.ABC):
       cost: rough operations for each entry that is read.
       depth: how many formulas a read goes through.
       reads: the buffers in scratch that it then loads from.
+      footprint: the size of the largest array in memory that it loads from.
     """
 
     cost = 0
     depth = 0
+    footprint = 0
     reads: frozenset[Node] = frozenset()
 
     def __init__(self, shape: Shape, dtype: np.dtype) -> None:
@@ -94,9 +96,28 @@ class Lazy(Array):
         self.cost = cost + sum(x.cost for x in set(operands))
         self.depth = 1 + max((x.depth for x in operands), default=0)
         self.reads = self.reads.union(*(x.reads for x in operands))
+        self.footprint = max((x.footprint for x in operands), default=0)
 
     def at(self, index: Index) -> Element:
         return self._formula(index)
+
+
+class Window(Lazy):
+    """Neighbouring entries of another array, from `start` on."""
+
+    def __init__(self, b: Builder, shape: Shape, whole: Array, start: Shape) -> None:
+        def entry(index: Index) -> Element:
+            return whole.at(tuple(map(functools.partial(indices.plus, b), index, start)))
+
+        super().__init__(shape, whole.dtype, entry, [whole])
+        self.whole, self.start = whole, start
+
+
+def one_of(like: Any, formula: Callable[[Index], Element], pieces: Sequence[Array]) -> Lazy:
+    """A formula that reads one piece or another. In a nest, most positions know which."""
+    x = Lazy(like.shape, like.dtype, formula, pieces)
+    x.cost = max(piece.cost for piece in pieces)
+    return x
 
 
 class Stored(Array):
@@ -117,6 +138,7 @@ class Stored(Array):
         self._b = b
         self.buffers = tuple(buffers)
         self.base = base or self.buffers
+        self.footprint = self.size
         self.reads = frozenset(self.buffers if self.is_scratch else ())
 
     def at(self, index: Index) -> Element:

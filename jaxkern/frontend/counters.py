@@ -75,7 +75,7 @@ def steps_of_while(
     index, bound = map(as_counter, test.steps[0].inputs)
     if not (index and bound) or (index.stride, bound.stride) != (1, 0):
         return None
-    most = indices.range_of(b, bound.start)[1] - indices.range_of(b, index.start)[0]
+    most = b.range_of(bound.start)[1] - b.range_of(index.start)[0]
     if most > min(np.iinfo(I32).max, np.iinfo(index.start.dtype).max):
         return None
     count = b(Op.SUB, b(Op.MAX, bound.start, index.start), index.start)

@@ -17,6 +17,7 @@ from jaxkern.frontend.scope import Scope, too_long
 from jaxkern.frontend.staging import Staging
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.frontend.unrolling import unrolled_size
+from jaxkern.ir.affine import AffineBuilder
 from jaxkern.ir.attributes import Part
 from jaxkern.ir.builder import MAX_OPERATIONS, Builder, TooLarge
 from jaxkern.ir.graph import Graph, Node, Port
@@ -34,21 +35,22 @@ _MADE_PER_OPERATION = 2
 # What one item may hold in scratch.
 MAX_SCRATCH_BYTES = 8 << 20
 # Python's stack bounds how many formulas a read may go through.
-_DEEPEST_FORMULA = 40
-# With nothing stored, formulas that each read the last one twice grow without bound.
-_COSTLIEST_SAMPLE = 10_000
+_DEEPEST_FORMULA, _DEEPEST_ALONE = 40, 80
 
 
-def graph_of(call: Call, platform: str) -> Graph:
+def graph_of(call: Call, platform: str, alone: bool = False) -> Graph:
+    """For an item in each lane, or if it runs `alone`, with nests for the scheduler to place."""
     # Only an item's own array is built in another way when it is summed.
     pairs = zip(call.really_summed, call.program.output_shapes, strict=True)
     summed = tuple(is_summed and bool(shape) for is_summed, shape in pairs)
-    return _graph_of(call.program, call.row_length if call.axes else None, summed, platform)
+    return _graph_of(call.program, call.row_length if call.axes else None, summed, platform, alone)
 
 
 @per_program
 @paused_collector()
-def _graph_of(program: Program, row_length: int | None, summed: Flags, platform: str) -> Graph:
+def _graph_of(
+    program: Program, row_length: int | None, summed: Flags, platform: str, alone: bool
+) -> Graph:
     with program.settings():
         block = steps.opened(program).copy()
         steps.check(block)
@@ -57,12 +59,12 @@ def _graph_of(program: Program, row_length: int | None, summed: Flags, platform:
         flags = (*program.row_inputs, *program.row_outputs)
         ports = zip((*block.inputs, *block.outputs), flags, strict=True)
         along = axes.erase_row(block, [x for x, is_row in ports if is_row]) if any(flags) else set()
-        graph = _expanded(_Expansion(program, block, along, row_length, summed), platform)
+        graph = _expanded(_Expansion(program, block, along, row_length, summed, alone), platform)
     if sum(x.op is not Op.CONST for x in graph.every) > MAX_OPERATIONS:
         raise TooLarge
     verify(graph)
     storages = memory_of(graph).scratch()
-    if sum(x.size * x.dtype.itemsize for x in storages) > MAX_SCRATCH_BYTES:
+    if not alone and sum(x.size * x.dtype.itemsize for x in storages) > MAX_SCRATCH_BYTES:
         raise Unsupported(
             f"one item needs more than {MAX_SCRATCH_BYTES >> 20} MiB of scratch, for arrays of up "
             f"to {max(x.size for x in storages):,} entries",
@@ -74,7 +76,7 @@ def _graph_of(program: Program, row_length: int | None, summed: Flags, platform:
 def _expanded(expansion: "_Expansion", platform: str) -> Graph:
     """Once, unless the estimate of its size proves far too low."""
     block = expansion.block
-    sizes: Sequence[int] = SMALL_SIZES[-1:] if expansion.sampled else SMALL_SIZES
+    sizes: Sequence[int] = SMALL_SIZES
     ample = _AMPLE_OPERATIONS + _OPERATIONS_PER_STEP * sum(1 for _ in block.every_step())
     while (estimate := unrolled_size(block, sizes[0])) > ample:
         # Loops are slower, so they must save much.
@@ -97,6 +99,7 @@ class _Expansion:
         along_row: Collection[Step],
         row_length: int | None,
         summed: Flags,
+        alone: bool,
     ) -> None:
         def ports(variables: Sequence[Var], flags: Flags, shapes: list) -> tuple[Port, ...]:
             per_row = (row_length is not None and not is_row for is_row in flags)
@@ -106,17 +109,17 @@ class _Expansion:
         self._along_row = along_row
         self._row_length = row_length
         self._summed = summed
-        self.sampled = program.sampled
+        self._alone, self._repeats = alone, program.repeats
         self._inputs = ports(block.inputs, program.row_inputs, program.input_shapes)
         self._outputs = ports(block.outputs, program.row_outputs, program.output_shapes)
 
     def graph(self, small: int, platform: str, most: int) -> Graph:
         may_stop = any(x.name == steps.CALLBACK for x in self.block.every_step())
-        b = Builder(_MADE_PER_OPERATION * most, may_stop)
-        scope = Scope(b, b.true, small, self._row_length, platform, self._run, bool(self.sampled))
+        b = (AffineBuilder if self._alone else Builder)(_MADE_PER_OPERATION * most, may_stop)
+        scope = Scope(
+            b, b.true, small, self._row_length, platform, self._run, self._alone, self._repeats
+        )
         operands = [self._operand(scope, i, x) for i, x in enumerate(self.block.inputs)]
-        for position, size in zip(operands[::-1], self.sampled[::-1], strict=False):
-            b.ranges[position.item()] = 0, size - 1
         values = scope.run(self.block, operands)
         results = [self._result(scope, i, x) for i, x in enumerate(values)]
         graph = Graph(self._inputs, self._outputs, tuple(results))
@@ -233,9 +236,7 @@ def _finished(scope: Scope, var: Var, x: Array, is_reread: bool) -> Array:
     if var.rounds:
         wide = x
         x = scope.array(var, lambda i: elements.rounded(scope.b, wide.at(i), var.dtype), [wide], 4)  # type: ignore[arg-type]
-    if scope.samples and x.cost > _COSTLIEST_SAMPLE:
-        raise TooLarge
-    if x.depth > _DEEPEST_FORMULA:
+    if x.depth > (_DEEPEST_ALONE if scope.alone else _DEEPEST_FORMULA):
         return scope.settled(x)
     return scope.reusable(x) if is_reread else x
 

@@ -14,19 +14,24 @@ from typing import Any
 import numpy as np
 
 from jaxkern.frontend import elements, indices
-from jaxkern.frontend.arrays import Array, Stored
+from jaxkern.frontend.arrays import Array, Lazy, Stored
 from jaxkern.frontend.elements import Element, Pair, from_parts, lane_dtype, parts, partwise
 from jaxkern.frontend.indices import Index, Position
 from jaxkern.frontend.scope import MAX_ENTRIES, Body, Scope, too_long
 from jaxkern.frontend.unrolling import OPERATIONS_PER_ENTRY
+from jaxkern.ir.attributes import Traits
 from jaxkern.ir.builder import Builder
 from jaxkern.ir.graph import Node, Shape
-from jaxkern.ir.ops import I32, Op
+from jaxkern.ir.ops import BOOL, I32, Op
 
 # A running sum's error grows with its length. So a long one is added up in blocks.
 SUM_BLOCK = 64
 # A sum of so many terms is unrolled, and its one chain of additions would keep the core waiting.
 _IN_QUARTERS = range(16, 33)
+# A sum of fewer terms may be computed in two kernels, so it can be told to keep its order.
+LONG_SUM = 64
+# Where a result has this many entries, vectors run along it, and so many terms are unrolled.
+_LONG_RESULT, _FEW_TERMS = 128, 32
 
 Step = Callable[[Element | None, Index, Index], Element]
 
@@ -46,14 +51,18 @@ class Fold:
       step: from (total, the result's index, the folded index) to the next total. The total is None
         where the term is the first.
       cost: that of one step.
-      is_sum: its steps add floats, so they may be grouped.
+      op: what joins a term to the total, if that is one operation. The terms may then be grouped.
     """
 
     shape: Shape
     start: Element
     step: Step
     cost: int
-    is_sum: bool
+    op: Op | None = None
+
+    @property
+    def is_sum(self) -> bool:
+        return self.op is Op.ADD and parts(self.start)[0].dtype.kind == "f"
 
     def array(
         self,
@@ -65,12 +74,49 @@ class Fold:
         count = math.prod(self.shape)
         if count > MAX_ENTRIES:
             raise too_long(count)
+        is_nest = self._is_nest(scope, like)
+        totals = self._nest if is_nest else self._totals
         if scope.unrolls(like.shape):
-            totals = self._totals(scope, list(np.ndindex(like.shape)))
-            return scope.unrolled(like, list(map(finish, totals)))
-        return scope.array(
-            like, lambda index: finish(self._totals(scope, [index])[0]), operands, count * self.cost
-        )
+            found = totals(scope if is_nest else scope.in_lane(), list(np.ndindex(like.shape)))
+            return scope.unrolled(like, list(map(finish, found)))
+
+        def entry(index: Index) -> Element:
+            if not is_nest:
+                return finish(self._totals(scope.in_lane(), [index])[0])
+            return finish(self._nest(scope.replace(active=scope.b.true), [index], is_vast)[0])
+
+        x = Lazy(like.shape, like.dtype, entry, operands, count * self.cost)
+        # Two readers of a formula might group its terms in two ways.
+        is_vast = scope.is_vast(x)
+        return scope.stored(x) if is_nest and not is_vast else x
+
+    def _is_nest(self, scope: Scope, like: Any) -> bool:
+        count, is_complex = math.prod(self.shape), isinstance(self.start, Pair)
+        if not scope.alone or not self.op or (self.op is Op.MUL and is_complex):
+            return False
+        is_short = count <= _FEW_TERMS and math.prod(like.shape) >= _LONG_RESULT
+        is_repeated = scope.repeats and self.op in (Op.ADD, Op.MUL) and count < LONG_SUM
+        return not (scope.unrolls(self.shape) or is_short or is_repeated)
+
+    def _nest(
+        self, scope: Scope, results: Sequence[Index], in_order: bool = False
+    ) -> list[Element]:
+        assert self.op
+        start, body = self._carried(results)
+        folds = tuple(elements.on_bool(self.op) if x.dtype == BOOL else self.op for x in start)
+        traits = Traits(folds, in_order=in_order)
+        return self._split(scope.for_all(self.shape, start, body, self.cost, traits))
+
+    def _split(self, nodes: Sequence[Node]) -> list[Element]:
+        width = len(parts(self.start))
+        return [from_parts(nodes[i : i + width]) for i in range(0, len(nodes), width)]
+
+    def _carried(self, results: Sequence[Index]) -> tuple[list[Node], Body]:
+        def body(index: Index, nodes: list[Node]) -> list[Node]:
+            pairs = zip(self._split(nodes), results, strict=True)
+            return [x for total, result in pairs for x in parts(self.step(total, result, index))]
+
+        return list(parts(self.start)) * len(results), body
 
     def tiled(
         self, scope: Scope, like: Any, tile: Shape, finish: Callable[[Element], Element]
@@ -109,19 +155,10 @@ class Fold:
             scope.unrolls(self.shape) and count * cost <= OPERATIONS_PER_ENTRY * scope.small
         ):
             return [self._unrolled(index) for index in results]
-        width = len(parts(self.start))
-        start = list(parts(self.start)) * len(results)
-
-        def split(nodes: Sequence[Node]) -> list[Element]:
-            return [from_parts(nodes[i : i + width]) for i in range(0, len(nodes), width)]
-
-        def body(index: Index, nodes: list[Node]) -> list[Node]:
-            pairs = zip(split(nodes), results, strict=True)
-            return [x for total, result in pairs for x in parts(self.step(total, result, index))]
-
+        start, body = self._carried(results)
         if self.is_sum and count > 2 * SUM_BLOCK:
-            return split(_in_blocks(scope, self.shape, start, body, cost))
-        return split(scope.for_each(self.shape, start, body, cost))
+            return self._split(_in_blocks(scope, self.shape, start, body, cost))
+        return self._split(scope.for_each(self.shape, start, body, cost))
 
     def _in_quarters(self, scope: Scope, results: Sequence[Index]) -> list[Element]:
         b, (count,) = scope.b, self.shape
@@ -145,8 +182,7 @@ class Fold:
 
 
 def sum_of(scope: Scope, shape: Shape, dtype: np.dtype, step: Step, cost: int) -> Fold:
-    zero = elements.constant(scope.b, 0, dtype)
-    return Fold(shape, zero, step, cost, is_sum=parts(zero)[0].dtype.kind == "f")
+    return Fold(shape, elements.constant(scope.b, 0, dtype), step, cost, Op.ADD)
 
 
 def sum_of_products(

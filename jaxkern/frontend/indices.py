@@ -1,9 +1,6 @@
 """Positions in an array. One that is known is an int, which makes no node."""
 
-import operator
-from collections.abc import Callable, Sequence
-
-import numpy as np
+from collections.abc import Sequence
 
 from jaxkern.ir.builder import Builder
 from jaxkern.ir.graph import Node, Shape
@@ -11,16 +8,6 @@ from jaxkern.ir.ops import I32, Op
 
 Position = int | Node
 Index = tuple[Position, ...]
-
-# The operations whose extremes lie at their arguments' extremes, and how many deep to follow them.
-_RANGES: dict[Op, Callable[[int, int], int]] = {
-    Op.ADD: operator.add,
-    Op.SUB: operator.sub,
-    Op.MUL: operator.mul,
-    Op.MAX: max,
-    Op.MIN: min,
-}
-_FOLLOWED = 8
 
 
 def known(i: Position) -> Position:
@@ -74,38 +61,23 @@ def unravel(b: Builder, flat: Position, shape: Shape) -> Index:
     return (flat, *reversed(index)) if shape else ()
 
 
-def range_of(b: Builder, x: Node, depth: int = _FOLLOWED) -> tuple[int, int]:
-    """Bounds on an integer in every lane, which spare it a clamp that could do nothing."""
-    if x.op is Op.CONST:
-        return int(x.attr), int(x.attr)
-    info = np.iinfo(x.dtype)
-    if depth and x.op is Op.CAST and x.args[0].dtype.kind in "iu":
-        ends = list(range_of(b, x.args[0], depth - 1))
-    elif depth and x.op in _RANGES:
-        left, right = (range_of(b, arg, depth - 1) for arg in x.args)
-        ends = [_RANGES[x.op](p, q) for p in left for q in right]
-    else:
-        return b.ranges.get(x, (info.min, info.max))
-    wraps = min(ends) < info.min or max(ends) > info.max
-    return (info.min, info.max) if wraps else (min(ends), max(ends))
-
-
 def clamped(b: Builder, i: Position, last: int) -> Position:
     """The nearest position from 0 to `last`, for a value of any integer type."""
     if not isinstance(i, Node):
         return min(max(i, 0), last)
-    if last == 0:
-        return 0
-    low, high = range_of(b, i)
-    i = i if low >= 0 else b(Op.MAX, i, 0)
-    return known(b.cast(i if high <= last else b(Op.MIN, i, last), I32))
+    return known(b.cast(b.clamp(i, last), I32)) if last else 0
+
+
+def fitted(b: Builder, i: Position, last: int) -> Position:
+    """The same for a position, where what is read from beyond the ends will not be used."""
+    return known(b.fit(i, last)) if isinstance(i, Node) and last else clamped(b, i, last)
 
 
 def within(b: Builder, i: Position, last: int) -> Node:
     """Whether a value of any integer type is from 0 to `last`."""
     if not isinstance(i, Node):
         return b.true if 0 <= i <= last else b.false
-    low, high = range_of(b, i)
+    low, high = b.range_of(i)
     above = b.true if low >= 0 else b(Op.LE, b.const(0, i.dtype), i)
     return above if high <= last else b(Op.AND, above, b(Op.LE, i, last))
 

@@ -25,7 +25,7 @@ def added(scope: Scope, x: Array, y: Array) -> Array | None:
         if isinstance(total, Stored) and total.is_scratch:
             if terms:
                 return scope.plus_terms(total, terms)
-            if total.base[0].op is Op.PARAM:
+            if total.base[0].op is Op.PARAM and not scope.alone:
                 return scope.plus_terms(total, [scope.whole(other)])
     return None
 

@@ -47,7 +47,7 @@ class Program:
 
     Attributes:
       x64: whether 64-bit types were on when it was traced.
-      sampled: if it gives one entry of results of this shape, whose position its last inputs are.
+      repeats: another kernel computes some of its values too, and must get the same bits.
     """
 
     origin: Origin
@@ -56,7 +56,7 @@ class Program:
     row_outputs: Flags
     x64: bool
     suffix: str = ""
-    sampled: Shape = ()
+    repeats: bool = False
     cache: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:

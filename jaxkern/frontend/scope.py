@@ -26,6 +26,7 @@ from jaxkern.frontend.arrays import (
 from jaxkern.frontend.elements import KEY, Element, lane_dtype, part_count, parts
 from jaxkern.frontend.indices import Index, Position
 from jaxkern.frontend.steps import Block
+from jaxkern.ir.attributes import Traits
 from jaxkern.ir.builder import Builder
 from jaxkern.ir.graph import Node, Shape
 from jaxkern.ir.ops import I32, Op
@@ -35,6 +36,12 @@ MAX_ENTRIES = 2**26
 # Up to each size, the cost from which a formula is stored and not computed again. A longer array in
 # scratch is further from the core, and the longest would take megabytes for each lane.
 _WORTH_STORING = ((2**13, 12), (2**16, 200), (math.inf, 4000))
+# The same for an item that is alone. Its nests are merged afterwards, which undoes a needless store.
+_WORTH_STORING_ALONE = ((2**16, 2), (2**20, 6), (math.inf, 16))
+# An array of this many entries, and this many times those that it is made from, is never stored.
+_VAST, _EXPANSION = 2**18, 16
+# An item that is alone has vectors along an axis this long.
+VECTOR_AXIS = 8
 # A loop over an array takes its last axes whole, up to this many entries or operations in a step.
 _STEP_ENTRIES, _STEP_COST = 16, 200
 
@@ -54,7 +61,8 @@ class Scope:
       row_length: that of the row, if the program has one.
       platform: the one that the graph is for, as `lax.platform_dependent` names it.
       pulls: the rule must give its results as formulas, whatever their size. See `rows.py`.
-      samples: few entries of each long array are read, so none is worth storing.
+      alone: no other item runs in step with this one. Its long arrays are made by nests.
+      repeats: as in `Program`.
       expand: turns a block into nodes; rules for control flow recurse through it.
     """
 
@@ -64,7 +72,8 @@ class Scope:
     row_length: int | None
     platform: str
     expand: Callable[[Scope, Block, Sequence[Array]], list[Array]]
-    samples: bool = False
+    alone: bool = False
+    repeats: bool = False
     pulls: bool = False
 
     def replace(self, **changes: Any) -> Scope:
@@ -74,11 +83,17 @@ class Scope:
         return self.expand(self.replace(active=active or self.active, pulls=False), block, args)
 
     def unrolls(self, shape: Shape) -> bool:
-        return math.prod(shape) <= self.small and not self.pulls
+        size = math.prod(shape)
+        has_vectors = self.alone and size and max(shape, default=0) >= VECTOR_AXIS
+        return size <= self.small and not (self.pulls or has_vectors)
 
-    @property
-    def wants_formulas(self) -> bool:
-        return self.pulls or self.samples
+    def in_lane(self) -> Scope:
+        """For what one index of a nest computes, in step with the others."""
+        return self.replace(alone=False) if self.alone else self
+
+    def is_vast(self, x: Array) -> bool:
+        """Whether it is like the array of all pairs of two clouds."""
+        return x.size >= max(_VAST, _EXPANSION * x.footprint) and x.footprint > 0
 
     def is_unrolled(self, x: Array) -> bool:
         """Whether it is small, and has not been put in scratch to be written to."""
@@ -147,6 +162,39 @@ class Scope:
 
         return from_axis((), start)
 
+    def for_all(
+        self,
+        shape: Shape,
+        start: Sequence[Node],
+        body: Body,
+        cost: int,
+        traits: Traits | None = None,
+    ) -> list[Node]:
+        """As `for_each`, for steps that a `Nest` can stand for. By default it carries buffers."""
+        if not self.alone or self.unrolls(shape):
+            return self.for_each(shape, start, body, cost)
+        if (size := math.prod(shape)) > np.iinfo(I32).max:
+            raise too_long(size)
+
+        def step(axes: Sequence[Node], carries: list[Node]) -> Sequence[Node]:
+            rest = iter(axes)
+            return body(tuple(0 if n == 1 else next(rest) for n in shape), carries)
+
+        sizes, traits = tuple(n for n in shape if n != 1), traits or Traits((None,) * len(start))
+        return self.b.nest(sizes, self.active, start, step, traits)
+
+    def masked(self, shape: Shape, mask: Node) -> tuple[Scope, Node]:
+        """Where to go through a shape under a mask, and the mask that its writes still need."""
+        if self.alone and not self.unrolls(shape):
+            return self.replace(active=self.b(Op.AND, self.active, mask)), self.b.true
+        return self, mask
+
+    def count(self, steps: Node) -> Node:
+        """That of a loop. An item that is alone skips the loops of a branch that it does not take."""
+        return (
+            self.b.select(self.active, steps, self.b.const(0, steps.dtype)) if self.alone else steps
+        )
+
     def counted(
         self,
         count: int,
@@ -184,11 +232,13 @@ class Scope:
         return [self.b.write(op, buffer, mask, x, index_nodes) for buffer, x in pairs]
 
     def write(self, op: Op, buffers: Sequence[Node], writes: Writes, mask: Node) -> list[Node]:
+        scope, mask = self.masked(writes.shape, mask)
+
         def body(index: Index, buffers: list[Node]) -> list[Node]:
             position, wanted, element = writes.write(index)
             return self.put(op, buffers, position, self.b(Op.AND, mask, wanted), element)
 
-        return self.for_each(writes.shape, buffers, body, writes.cost + 4)
+        return scope.for_all(writes.shape, buffers, body, writes.cost + 4)
 
     def whole(self, x: Array) -> Writes:
         """Each entry of an array, to its own place."""
@@ -226,8 +276,10 @@ class Scope:
 
     def reusable(self, x: Array) -> Array:
         """The array, for a reader that takes each entry several times."""
-        worth = next(cost for size, cost in _WORTH_STORING if x.size <= size)
-        return self.settled(x) if x.cost > worth and not self.wants_formulas else x
+        ladder = _WORTH_STORING_ALONE if self.alone and not self.is_vast(x) else _WORTH_STORING
+        worth = next(cost for size, cost in ladder if x.size <= size)
+        is_endless = self.alone and self.is_vast(x) and x.size > MAX_ENTRIES
+        return self.settled(x) if x.cost > worth and not (self.pulls or is_endless) else x
 
 
 def _in_turn(shape: Shape, carry: Sequence[Node], body: Body) -> list[Node]:

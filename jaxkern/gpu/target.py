@@ -7,6 +7,7 @@ from jaxkern.ir.ops import Op
 from jaxkern.schedule.target import ThreadTarget
 
 TARGET = ThreadTarget(
+    groups=None,
     # libdevice writes each of these as a hundred instructions or more, with a branch for large
     # arguments. Past this many uses, the compiler takes seconds over them.
     long_maths=frozenset({Op.SIN, Op.COS, Op.TAN, Op.POW, Op.FMOD}),

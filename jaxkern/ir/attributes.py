@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
+import functools
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 if TYPE_CHECKING:
-    from jaxkern.ir.graph import Node
+    from jaxkern.ir.graph import Node, Shape
+    from jaxkern.ir.ops import Op
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +27,18 @@ class Table:
     """Constants, in the type and shape of their node."""
 
     values: np.ndarray
+
+    @functools.cached_property
+    def range(self) -> tuple[int, int]:
+        return int(self.values.min()), int(self.values.max())
+
+
+class Sharing(enum.Enum):
+    """Who shares the work of a loop that the scheduler has made of a nest."""
+
+    NOBODY = enum.auto()
+    LANES = enum.auto()  # No lane of the group touches an entry that another writes.
+    THREADS = enum.auto()  # Its steps are independent, and may run on any of a CPU's threads.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,6 +56,7 @@ class Region:
 
     Attributes:
       nodes: what the body computes, arguments first.
+      most: how often it runs at most, if that is known.
     """
 
     head: Node | None
@@ -48,7 +64,47 @@ class Region:
     results: tuple[Node, ...]
     test: Node | None
     nodes: tuple[Node, ...]
+    most: int | None = None
+    sharing: Sharing = Sharing.NOBODY
+
+    @property
+    def variables(self) -> tuple[Node, ...]:
+        return (self.head, *self.carries) if self.head else self.carries
 
     @property
     def roots(self) -> tuple[Node, ...]:
         return (self.test, *self.results) if self.test else self.results
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """What may be done with a nest, and what has been chosen.
+
+    Attributes:
+      folds: for each carry, the operation that makes it a total, or None for a buffer.
+      is_running: it has one axis, and its body reads the totals so far.
+      in_order: its totals must take their terms one by one, as an item in a lane would.
+      along: the axis that lanes run along, if any does.
+    """
+
+    folds: tuple[Op | None, ...]
+    is_running: bool = False
+    in_order: bool = False
+    along: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Nest(Region):
+    """The body of a `NEST`: a map, an update, a reduction or a scan over every index of a shape.
+
+    It means the loops over its axes, in row-major order, or nothing unless its first argument
+    holds. But a total's terms may be regrouped, and only writes that collide keep their order.
+    """
+
+    axes: tuple[Node, ...]
+    shape: Shape
+    traits: Traits
+
+    @property
+    def variables(self) -> tuple[Node, ...]:
+        return (*self.axes, *self.carries)

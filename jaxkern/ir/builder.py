@@ -1,20 +1,34 @@
 """Makes graph nodes. It shares equal ones and applies only rewrites that change no bit."""
 
+import functools
 import itertools
+import math
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxkern.errors import Unsupported
-from jaxkern.ir.attributes import Region
+from jaxkern.ir.attributes import Nest, Region, Sharing, Traits
 from jaxkern.ir.graph import Graph, Node, Shape, ordered
-from jaxkern.ir.ops import ARITHMETIC, BOOL, Form, Op, identity
+from jaxkern.ir.ops import ARITHMETIC, BOOL, I32, Form, Op, identity
 
 # Twenty times a humanoid robot's step, and minutes in the compiler.
 MAX_OPERATIONS = 1_000_000
 
 Step = Callable[[Node, list[Node]], Sequence[Node]]
+Range = tuple[int, int]
+
+# The operations whose extremes lie at their arguments' extremes, and how many deep to follow them.
+_RANGES: dict[Op, Callable[[int, int], int]] = {
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.MAX: max,
+    Op.MIN: min,
+}
+_FOLLOWED = 8
 
 
 class TooLarge(Unsupported):
@@ -27,6 +41,11 @@ class TooLarge(Unsupported):
 
 def is_const(node: Node, value: Any) -> bool:
     return node.op is Op.CONST and bool(node.attr == value)
+
+
+@functools.cache
+def limits(dtype: np.dtype) -> Range:
+    return (0, 1) if dtype == BOOL else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
 class Builder:
@@ -49,7 +68,7 @@ class Builder:
         self._shared: set[Node] = set()
         self.true, self.false = self.const(True, BOOL), self.const(False, BOOL)
         self.stopped = self.false
-        self.ranges: dict[Node, tuple[int, int]] = {}
+        self.ranges: dict[Node, Range] = {}
         self.functions: dict[Hashable, Graph | None] = {}
 
     def apart(self) -> "Builder":
@@ -77,6 +96,33 @@ class Builder:
     def is_shared(self, x: Node) -> bool:
         """Whether an integer is made of constants and counters, and so is alike in all lanes."""
         return x.op is Op.CONST or x in self._shared
+
+    def range_of(self, x: Node, depth: int = _FOLLOWED) -> Range:
+        """Bounds on an integer in every lane, which spare it a clamp that could do nothing."""
+        if x.op is Op.CONST:
+            return int(x.attr), int(x.attr)
+        least, most = limits(x.dtype)
+        if depth and x.op is Op.CAST and x.args[0].dtype.kind in "iu":
+            ends = list(self.range_of(x.args[0], depth - 1))
+        elif depth and x.op in _RANGES:
+            left, right = (self.range_of(arg, depth - 1) for arg in x.args)
+            ends = [_RANGES[x.op](p, q) for p in left for q in right]
+        else:
+            return self.ranges.get(x, (least, most))
+        return (least, most) if min(ends) < least or max(ends) > most else (min(ends), max(ends))
+
+    def clamp(self, x: Node, last: int) -> Node:
+        low, high = self.range_of(x)
+        x = x if low >= 0 else self(Op.MAX, x, 0)
+        return x if high <= last else self(Op.MIN, x, last)
+
+    def fit(self, x: Node, last: int) -> Node:
+        """See `Op.FIT`. A lane that goes by itself gains nothing from that freedom."""
+        return self.clamp(x, last)
+
+    def lane(self, count: int) -> Node:
+        self.ranges[x := self.node(Op.LANE, I32, attr=count)] = 0, count - 1
+        return x
 
     def const(self, value: Any, dtype: np.dtype) -> Node:
         if type(value) is not dtype.type:
@@ -176,47 +222,83 @@ class Builder:
             return buffer
         return self.node(op, buffer.dtype, buffer, mask, value, *index, shape=buffer.shape)
 
-    def for_loop(self, count: Node, start: Sequence[Node], step: Step) -> list[Node]:
+    def for_loop(
+        self, count: Node, start: Sequence[Node], step: Step, sharing: Sharing = Sharing.NOBODY
+    ) -> list[Node]:
         """The carries after `count` steps. `step` maps the counter and the carries to the next."""
-        return self._loop(Op.FOR, count, start, step)
+        most = self.range_of(count)[1]
+        head = self._variable(count, 0, next(self._levels))
+        self._shared.add(head)
+        self.ranges[head] = 0, max(most - 1, 0)
+        known = most if most < limits(count.dtype)[1] else None
+        kind = functools.partial(Region, head, most=known, sharing=sharing)
+        return self._loop(Op.FOR, count, head.level, start, functools.partial(step, head), kind)
 
     def while_loop(self, running: Node, start: Sequence[Node], step: Step) -> list[Node]:
         """The same, but `step` takes the mask of running lanes, and gives its next value first."""
-        return self._loop(Op.WHILE, self(Op.AND, running, self(Op.NOT, self.stopped)), start, step)
+        first = self(Op.AND, running, self(Op.NOT, self.stopped))
+        head = self._variable(first, 0, next(self._levels))
+        step_of_carries, kind = functools.partial(step, head), functools.partial(Region, head)
+        return self._loop(Op.WHILE, first, head.level, start, step_of_carries, kind)
 
-    def _loop(self, op: Op, first: Node, start: Sequence[Node], step: Step) -> list[Node]:
+    def nest(
+        self,
+        shape: Shape,
+        runs: Node,
+        start: Sequence[Node],
+        step: Callable[[Sequence[Node], list[Node]], Sequence[Node]],
+        traits: Traits,
+    ) -> list[Node]:
+        """The carries after a `Nest`. `step` maps an index and the carries to the next."""
+        level = next(self._levels)
+        axes = tuple(self._variable(self.const(0, I32), 0, level) for _ in shape)
+        self.ranges.update((x, (0, n - 1)) for x, n in zip(axes, shape, strict=True))
+        fields = {"most": math.prod(shape), "axes": axes, "shape": shape, "traits": traits}
+        step_of_carries, kind = (
+            functools.partial(step, axes),
+            functools.partial(Nest, None, **fields),
+        )
+        return self._loop(
+            Op.NEST, runs if all(shape) else self.false, level, start, step_of_carries, kind
+        )
+
+    def _variable(self, like: Node, position: int, level: int) -> Node:
+        return Node(Op.PARAM, like.dtype, (), position, like.shape, level)
+
+    def _loop(
+        self,
+        op: Op,
+        first: Node,
+        level: int,
+        start: Sequence[Node],
+        step: Callable[[list[Node]], Sequence[Node]],
+        kind: Callable[..., Region],
+    ) -> list[Node]:
         if is_const(first, 0):
             return list(start)
-        level = next(self._levels)
-        head, *carries = (
-            Node(Op.PARAM, x.dtype, (), i, x.shape, level) for i, x in enumerate((first, *start))
-        )
-        if op is Op.FOR:
-            self._shared.add(head)
-            if (most := first.args[1] if first.op is Op.MIN else first).op is Op.CONST:
-                self.ranges[head] = 0, max(int(most.attr) - 1, 0)
-        earlier = self.stopped
-        if self._may_stop:
-            self.stopped = Node(Op.PARAM, BOOL, (), len(carries) + 1, (), level)
+        carries = [self._variable(x, i, level) for i, x in enumerate(start, 1)]
+        earlier, may_stop = self.stopped, self._may_stop and op is not Op.NEST
+        if may_stop:
+            self.stopped = self._variable(earlier, len(carries) + 1, level)
         before = self.stopped
         self._open.append(level)
         try:
-            results, stops = list(step(head, list(carries))), self.stopped
+            results, stops = list(step(list(carries))), self.stopped
         finally:
             self._open.pop()
             self.stopped = earlier
         test = self(Op.AND, results.pop(0), self(Op.NOT, stops)) if op is Op.WHILE else None
-        if self._may_stop:
+        if may_stop:
             start, carries, results = [*start, earlier], [*carries, before], [*results, stops]
         # A carry that never changes is its start, which may be a constant.
         changes = [new is not old for new, old in zip(results, carries, strict=True)]
         roots = [test, *results] if test else results
         nodes = ordered(roots, lambda x: x.level < level or x.op is Op.PARAM)
         outer = [x for x in _read_by(nodes, roots) if x.level < level]
-        region = Region(head, tuple(carries), tuple(results), test, tuple(nodes))
+        region = kind(tuple(carries), tuple(results), test, tuple(nodes))
         final = self._results(op, [first, *start, *outer], region)
         final = [new if c else old for new, old, c in zip(final, start, changes, strict=True)]
-        if self._may_stop:
+        if may_stop:
             self.stopped = final.pop()
         return final
 
@@ -242,7 +324,7 @@ class Builder:
         inside = set(nodes)
         guarded = [x for x in dict.fromkeys(results) if x in inside]
         outer = [x for x in _read_by(nodes, ()) if x not in inside]
-        region = Region(None, (), tuple(guarded), None, tuple(nodes))
+        region = Region(None, (), tuple(guarded), None, tuple(nodes), most=1)
         replaced = dict(zip(guarded, self._results(Op.WHEN, [taken, *outer], region), strict=True))
         return [replaced.get(x, x) for x in results]
 

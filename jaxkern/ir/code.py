@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxkern.ir.loops import Buffer, Carry, If, Kind, Load, Loop, Pattern, Statement, Value, While
+from jaxkern.ir.loops import Buffer, Carry, If, Kind, Load, Loop, Statement, Value, While
 from jaxkern.ir.offsets import Offset
 from jaxkern.ir.ops import BOOL, F32, Form, Op, is_half
 
@@ -46,7 +46,8 @@ class Code:
 
     def op(self, op: Op, dtype: np.dtype, *args: Value, attr: Any = None) -> Value:
         """An operation exactly as given."""
-        value = Value(op, dtype, args, attr, op is Op.INDEX or any(x.varying for x in args))
+        varying = op in (Op.INDEX, Op.LANE) or any(x.varying for x in args)
+        value = Value(op, dtype, args, attr, op is not Op.UNIFORM and varying)
         self.body.append(value)
         return value
 
@@ -91,12 +92,11 @@ class Code:
         offset: Offset,
         varying: bool,
         count: int = 1,
-        pattern: Pattern = Pattern.ANY,
         inlined: bool = False,
     ) -> tuple[Value, ...]:
         dtype = F32 if is_half(buffer.real) else buffer.real
         results = tuple(variable(dtype, varying) for _ in range(count))
-        self.add(Load(results, buffer, offset, pattern, inlined))
+        self.add(Load(results, buffer, offset, inlined=inlined))
         return results
 
     @contextlib.contextmanager
@@ -131,6 +131,7 @@ class Code:
         starts: Sequence[Value],
         varying: Sequence[bool],
         step: Callable[..., Sequence[Value]],
+        kind: Kind = Kind.SERIAL,
     ) -> list[Value]:
         """A serial loop's final carries. `step` maps the index and the carries to the next.
 
@@ -144,5 +145,5 @@ class Code:
         with self.block(count or variables[0]) as body:
             following = step(index, *variables) if index else step(*variables)
         carries = tuple(map(Carry, variables, starts, following, finals))
-        self.add(Loop(Kind.SERIAL, body, index, count, carries) if count else While(body, carries))
+        self.add(Loop(kind, body, index, count, carries) if count else While(body, carries))
         return finals

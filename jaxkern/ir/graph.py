@@ -15,6 +15,8 @@ from jaxkern.ir.ops import Form, Op
 Shape = tuple[int, ...]
 
 _GUESSED_STEPS = 8
+# A greater bound on a count that is traced comes from its type, and says nothing.
+_LOOSE_BOUND = 2**30
 # These need no place in the order of a body: they are the same everywhere.
 _AMBIENT = (Op.CONST, Op.TABLE, Op.EMPTY, Op.ZEROS)
 
@@ -152,16 +154,17 @@ def cost(nodes: Iterable[Node]) -> int:
 
 def steps_of(node: Node) -> int:
     """How often a region's body runs, roughly."""
-    if node.op is Op.WHEN:
-        return 1
-    count = node.args[0]
-    if node.op is Op.FOR and count.op is Op.MIN:
-        count = count.args[1]
-    return int(count.attr) if node.op is Op.FOR and count.op is Op.CONST else _GUESSED_STEPS
+    most, is_sure = node.attr.most, node.op is not Op.FOR or node.args[0].op is Op.CONST
+    return most if most is not None and (is_sure or most <= _LOOSE_BOUND) else _GUESSED_STEPS
 
 
-def dependents(nodes: Sequence[Node], is_source: Callable[[Node], bool]) -> set[Node]:
-    """The values, in regions too, that a source can change. Each carry is judged by itself."""
+def dependents(
+    nodes: Sequence[Node], is_source: Callable[[Node], bool], in_group: bool = False
+) -> set[Node]:
+    """The values, in regions too, that a source can change. Each carry is judged by itself.
+
+    The lanes of a group share its buffers, and each leaves a loop or a branch by itself.
+    """
     found: set[Node] = set()
     every = list(flattened(nodes))
     found.update(x for node in every for x in node.args if x.is_ambient and is_source(x))
@@ -173,11 +176,23 @@ def dependents(nodes: Sequence[Node], is_source: Callable[[Node], bool]) -> set[
                 found.update(carry for carry, *given in flows if not found.isdisjoint(given))
                 if region.head and not found.isdisjoint((node.args[0], region.test)):
                     found.add(region.head)
+                if (
+                    in_group
+                    and node.op is not Op.NEST
+                    and not found.isdisjoint((node.args[0], region.head))
+                ):
+                    found.update(
+                        x
+                        for x in region.carries or region.results
+                        if not x.shape and x.op is not Op.CONST
+                    )
             elif node.op is Op.GET:
                 owner, position = node.args[0], node.attr
                 variables = owner.attr.carries or owner.attr.results
                 if variables[position] in found or is_source(node):
                     found.add(node)
+            elif in_group and (node.shape or node.op is Op.UNIFORM):
+                continue
             elif is_source(node) or not found.isdisjoint(node.args):
                 found.add(node)
         if len(found) == before:

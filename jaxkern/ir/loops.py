@@ -41,7 +41,7 @@ class Value:
 class Place(enum.Enum):
     GLOBAL = enum.auto()  # An argument of the kernel.
     CONSTANT = enum.auto()  # A table in the code itself.
-    GROUP = enum.auto()  # Shared by the threads of a block.
+    GROUP = enum.auto()  # Shared by the threads of a block, or the lanes that work on one item.
     LANE = enum.auto()  # Each lane has its own.
     ROW = enum.auto()  # One entry for each element of the row, kept from one sweep to the next.
 
@@ -96,11 +96,10 @@ class Allocate:
 
 
 class Pattern(enum.Enum):
-    """How a varying offset differs from one lane of a vector to the next."""
+    """Where the lanes of a vector go."""
 
-    ANY = enum.auto()
-    NEAR = enum.auto()  # Most often by 0 or by 1.
-    NEXT = enum.auto()  # Always by 1.
+    ANY = enum.auto()  # Each to its own offset.
+    NEXT = enum.auto()  # To neighbouring entries, from an offset that they share.
 
 
 @dataclass(eq=False)
@@ -109,6 +108,7 @@ class Load:
 
     Attributes:
       inlined: for an access that a vector makes lane by lane, whether its code is written out.
+      guarded: some lanes may be outside the buffer. Those load nothing.
     """
 
     results: tuple[Value, ...]
@@ -116,11 +116,16 @@ class Load:
     offset: Offset
     pattern: Pattern = Pattern.ANY
     inlined: bool = False
+    guarded: bool = False
 
 
 @dataclass(eq=False)
 class Store:
-    """Writes neighbouring numbers, as `Load` reads them, or adds to one that no other lane has."""
+    """Writes neighbouring numbers, as `Load` reads them, or adds to one that no other thread has.
+
+    Attributes:
+      first: unless it is 0, only so many lanes write.
+    """
 
     values: tuple[Value, ...]
     buffer: Buffer
@@ -128,6 +133,8 @@ class Store:
     mask: Value | None = None
     adds: bool = False
     inlined: bool = False
+    pattern: Pattern = Pattern.ANY
+    first: int = 0
 
 
 @dataclass(eq=False)
@@ -138,6 +145,7 @@ class Sum:
     buffer: Buffer
     offset: Offset
     mask: Value | None = None
+    pattern: Pattern = Pattern.ANY
 
 
 @dataclass(eq=False)
@@ -167,6 +175,9 @@ class Kind(enum.Enum):
 
     SERIAL = enum.auto()
     LANES = enum.auto()  # The lanes of vectors. The runtime gives the elements or the items.
+    ITEMS = enum.auto()  # A CPU's thread, which has all its lanes for each. The runtime gives them.
+    TASKS = enum.auto()  # Any of a CPU's threads, in any order.
+    SPREAD = enum.auto()  # Serial, and no thread touches an entry that another writes in it.
     BLOCKS = enum.auto()  # The blocks of a grid, in any order.
     THREADS = enum.auto()  # The threads of a block.
 
@@ -192,7 +203,7 @@ class Total:
 
 @dataclass(eq=False)
 class Loop:
-    """Runs its body `count` times. A loop over lanes has no index and no count.
+    """Runs its body `count` times. A loop over lanes or items has no index and no count.
 
     Attributes:
       unroll: how many vectors one turn takes, one after the other.
@@ -314,12 +325,16 @@ class Vectors:
       most_bytes: a limit on the size of a vector, below the instruction set's own.
       cost: rough instructions for one vector of elements.
       rowwise: whether it must see whole rows.
+      lanes: how many a vector has, if the code depends on that.
+      sharers: how many threads one item can keep busy.
     """
 
     lane_bytes: int
     most_bytes: int | None
     cost: int
     rowwise: bool = False
+    lanes: int = 0
+    sharers: int = 0
 
 
 @dataclass(eq=False)

@@ -50,6 +50,8 @@ class Memory:
       after: the readers that must come before a write in place.
       opening: the storages that a write or a loop starts, before it runs.
       closing: the copies that end each step of a loop, in order.
+      flows: the same copies, as if they were made all at once.
+      levels: that of the loop in whose body each storage starts.
     """
 
     def __init__(self, graph: Graph, varying: Collection[Node] | None = None) -> None:
@@ -58,6 +60,8 @@ class Memory:
         self.after: dict[Node, list[Node]] = {}
         self.opening: dict[Node, list[Copy]] = collections.defaultdict(list)
         self.closing: dict[Node, list[Copy]] = collections.defaultdict(list)
+        self.flows: dict[Node, list[Copy]] = {}
+        self.levels: dict[Storage, int] = {}
         self._results = graph.results
         self._place(graph.nodes(), graph.roots, varying)
 
@@ -117,10 +121,11 @@ class Memory:
                 self.after.setdefault(writer, []).extend(readers)
                 return self.home[buffer]
             storage = Storage(buffer.dtype, buffer.shape)
+            self.levels[storage] = writer.level
             self.opening[writer].append(Copy(storage, self._source(buffer)))
             return storage
 
-        for node in _readers_first(nodes, users):
+        for node in readers_first(nodes, users):
             if _writes(node):
                 self.home[node] = claim(node.args[0], node)
             elif node.op is Op.GET and node.shape:
@@ -140,10 +145,11 @@ class Memory:
         flows = zip(loop.attr.carries, loop.attr.results, strict=False)
         copies = [Copy(self.home[old], self._source(new)) for old, new in flows if old.shape]
         copies = [x for x in copies if x.to is not x.source]
-        overwritten, saved = {x.to for x in copies}, []
+        self.flows[loop] = list(copies)
+        targets, saved = {x.to for x in copies}, []
         # Carries that swap must all be read before any is written.
         for i, copy in enumerate(copies):
-            if copy.source in overwritten:
+            if copy.source in targets:
                 spare = Storage(copy.to.dtype, copy.to.shape)
                 saved.append(Copy(spare, copy.source))
                 copies[i] = Copy(copy.to, spare)
@@ -164,13 +170,13 @@ def _writes(node: Node) -> bool:
     return node.op.spec.form is Form.WRITE
 
 
-def _overwritten(node: Node) -> Sequence[Node]:
+def overwritten(node: Node) -> Sequence[Node]:
     if node.region:
         return [x for x in node.args[1 : 1 + len(node.region.carries)] if x.shape]
     return node.args[:1] if _writes(node) else ()
 
 
-def _readers_first(nodes: Sequence[Node], users: dict[Node, list[Node]]) -> Iterator[Node]:
+def readers_first(nodes: Sequence[Node], users: dict[Node, list[Node]]) -> Iterator[Node]:
     """The nodes in their order, except that a write waits for its buffer's readers while it can."""
     if all(len(x) == 1 for x in users.values()):
         yield from nodes
@@ -186,7 +192,7 @@ def _readers_first(nodes: Sequence[Node], users: dict[Node, list[Node]]) -> Iter
     done: set[Node] = set()
 
     def is_free(node: Node) -> bool:
-        return all(x is node or x in done for old in _overwritten(node) for x in users[old])
+        return all(x is node or x in done for old in overwritten(node) for x in users[old])
 
     while ready or waiting:
         if ready:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxkern.ir.ops import Op
@@ -21,12 +21,31 @@ class Offset:
     terms: tuple[tuple[Any, int], ...] = ()
     constant: int = 0
 
+    @classmethod
+    def of(cls, x: Any) -> Offset:
+        return cls(((x, 1),))
+
     def __add__(self, other: Offset | int) -> Offset:
         other = Offset((), other) if isinstance(other, int) else other
         return Offset(self.terms + other.terms, self.constant + other.constant)
 
     def __mul__(self, factor: int) -> Offset:
         return Offset(tuple((x, n * factor) for x, n in self.terms), self.constant * factor)
+
+    def collected(self) -> Offset:
+        """With each integer once at most."""
+        terms: dict[Any, int] = collections.defaultdict(int)
+        for x, n in self.terms:
+            terms[x] += n
+        return Offset(tuple(term for term in terms.items() if term[1]), self.constant)
+
+    def span(self, range_of: Callable[[Any], tuple[int, int]]) -> tuple[int, int]:
+        """Its least and greatest value, given those of its integers."""
+        low = high = self.constant
+        for x, n in self.terms:
+            least, most = range_of(x)[:: 1 if n > 0 else -1]
+            low, high = low + n * least, high + n * most
+        return low, high
 
     @property
     def divisor(self) -> int:
@@ -48,7 +67,7 @@ def offset_of(index: Sequence[Any], strides: Sequence[int], opens_sums: bool = T
             pending.append((x.args[0], factor * int(x.args[1].attr)))
         else:
             terms[x] += factor
-    return Offset(tuple(terms.items()), constant)
+    return Offset(tuple(term for term in terms.items() if term[1]), constant)
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:

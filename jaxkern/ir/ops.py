@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxkern.ir.attributes import Part, Region, Table
+from jaxkern.ir.attributes import Nest, Part, Region, Table
 
 BOOL = np.dtype(bool)
 F32 = np.dtype(np.float32)
@@ -91,6 +91,7 @@ class Op(enum.Enum):
     INDEX = _source(kinds="i", cost=1)  # The position in the row.
     LENGTH = _source(kinds="iuf")  # The row's length.
     PARAM = _source(int)
+    LANE = _source(int, "i")  # Which one of a group of so many lanes this is.
 
     # Integers wrap.
     ADD = Spec(Form.SAME, 2, "iuf", fold=np.add)
@@ -154,6 +155,13 @@ class Op(enum.Enum):
     ATANH = _maths(56)
     POW = _maths(56, 2)
 
+    # (position, last): the position if it is from 0 to `last`. Otherwise any that is, as nothing
+    # that is read there is used. `attr` is the furthest that it may be out of range.
+    FIT = Spec(Form.SAME, 2, "i", attribute=int)
+    # The value of the lane whose number differs in the bits of `attr`. Every lane must take part.
+    EXCHANGE = Spec(Form.SAME, 1, attribute=int)
+    UNIFORM = Spec(Form.SAME, 1, cost=0)  # A value that is known to be the same in all lanes.
+
     # Over the row, by the operation in `attr`, which is one of `REDUCERS`. Never in a region.
     REDUCE = Spec(Form.SAME, 1, attribute=enum.Enum)
 
@@ -169,6 +177,7 @@ class Op(enum.Enum):
     FOR = Spec(Form.REGION, None, cost=0, attribute=Region)
     WHILE = Spec(Form.REGION, None, cost=0, attribute=Region)
     WHEN = Spec(Form.REGION, None, cost=0, attribute=Region)
+    NEST = Spec(Form.REGION, None, cost=0, attribute=Nest)
     GET = Spec(Form.GET, 1, cost=0, attribute=int)  # A region's result, by its position.
     # Runs a graph of scalars, which is its attribute. That uses no memory, and gives its `RESULT`s.
     CALL = Spec(Form.CALL, None, cost=0, attribute=object)

@@ -139,16 +139,18 @@ def _check_index(node: Node, index: Sequence[Node]) -> None:
 
 def _check_region(graph: Graph, node: Node) -> None:
     region, first = node.attr, node.args[0]
-    variables = (region.head, *region.carries) if region.head else ()
-    _require(bool(variables) == (node.op is not Op.WHEN), node, "has the wrong variables")
+    _require(bool(region.head) == (node.op in (Op.FOR, Op.WHILE)), node, "has the wrong variables")
     _require(bool(region.test) == (node.op is Op.WHILE), node, "has the wrong test")
     _require(first.dtype.kind == ("i" if node.op is Op.FOR else "b"), node, "has the wrong head")
-    following = (region.test or first, *region.results)
-    for flow in zip(variables, node.args, following, strict=False):
+    heads = [(region.head, first, region.test or first)] * bool(region.head)
+    for flow in (*heads, *zip(region.carries, node.args[1:], region.results, strict=False)):
         _require(len(set(map(_type, flow))) == 1, node, "changes the type of a carry")
         is_writable = all(x.is_scratch for x in flow)
         _require(not flow[0].shape or is_writable, node, "carries a buffer that is only read")
     if node.op is Op.WHEN:
         _require(not any(x.is_scratch for x in (*node.args, *region.nodes)), node, "uses scratch")
-    given = (*variables, *node.args[len(variables) :])
+    if node.op is Op.NEST:
+        is_total = [bool(op) for op in region.traits.folds]
+        _require(is_total == [not x.shape for x in region.carries], node, "carries no total")
+    given = (*region.variables, *node.args[bool(region.variables) + len(region.carries) :])
     _check_body(graph, region.nodes, given, region.roots, inside=True)

@@ -13,13 +13,17 @@ _FUNCTION = "function"
 _ANY_LANE = {Place.GLOBAL, Place.LANE, Kind.SERIAL, Value, loops.Call, loops.While, loops.If}
 _ANY_LANE |= {loops.Allocate, loops.Load, loops.Store, loops.Sum, loops.Piece, loops.Run}
 _ON_VECTORS = _ANY_LANE | {Place.CONSTANT, loops.Copy, Op.INDEX, Op.LENGTH}
+_ON_GROUPS = _ANY_LANE | {Place.GROUP, Op.EXCHANGE, Op.UNIFORM}
+_ACROSS_LANES = (Op.REDUCE, Op.EXCHANGE, Op.UNIFORM, Op.FIT)
 # The statements, kinds of loop, places and sources that may be used directly in a kernel (None),
 # under each kind of parallel loop, and in a function.
 ALLOWED: dict[object, set[object]] = {
-    None: _ON_VECTORS | {Kind.LANES, Kind.BLOCKS},
+    None: _ON_VECTORS | {Kind.LANES, Kind.ITEMS, Kind.BLOCKS},
+    Kind.ITEMS: _ON_GROUPS | {Op.LANE, Kind.TASKS},
+    Kind.TASKS: _ON_GROUPS | {Op.LANE},
     Kind.LANES: _ON_VECTORS | {Place.ROW, loops.Prefetch},
     Kind.BLOCKS: {Kind.THREADS},
-    Kind.THREADS: _ANY_LANE | {Place.GROUP, loops.Reduce, loops.Barrier},
+    Kind.THREADS: _ON_GROUPS | {Kind.SPREAD, loops.Reduce, loops.Barrier},
     _FUNCTION: {Value},
 }
 # What may be done to a buffer.
@@ -72,7 +76,7 @@ class _Scope:
 
     def _inside(self, *conditions: Value, kind: Kind = Kind.SERIAL) -> "_Scope":
         diverged = self.diverged or any(x.varying for x in conditions)
-        within = self.within if kind is Kind.SERIAL else kind
+        within = self.within if kind in (Kind.SERIAL, Kind.SPREAD) else kind
         return _Scope(self.known, within, self.functions, diverged)
 
     def _allow(self, x: Statement, feature: object) -> None:
@@ -94,11 +98,13 @@ class _Scope:
         self._allow(x, x.kind if isinstance(x, loops.Loop) else type(x))
         match x:
             case Value():
-                if x.op.spec.form not in ARITHMETIC or x.op is Op.REDUCE:
+                if x.op.spec.form not in ARITHMETIC or x.op in _ACROSS_LANES:
                     self._allow(x, x.op)
+                is_missed = x.op is Op.EXCHANGE and self.diverged and self.within is Kind.THREADS
+                _require(not is_missed, x, "may be missed by some threads")
                 _require(not (fault := fault_in(x)), x, fault or "")
                 self._read(x, *x.args)
-                self._define(x, x, *x.args)
+                self._define(x, x, *x.args * (x.op is not Op.UNIFORM))
             case loops.Allocate():
                 self._allow(x, x.buffer.place)
                 self._define(x, x.buffer)
@@ -167,7 +173,7 @@ class _Scope:
         widens = is_half(buffer.real) or (buffer.use is Use.SUM and buffer.real == F64)
         fits = all(v.dtype == buffer.real or (widens and v.dtype == F32) for v in values)
         _require(fits, x, "mixes types")
-        if buffer.size is not None and not offset.terms:
+        if buffer.size is not None and not (offset.terms or getattr(x, "guarded", False)):
             _require(0 <= offset.constant <= buffer.size - len(values), x, "is out of bounds")
         if self.within is Kind.THREADS:
             _require(
@@ -178,8 +184,9 @@ class _Scope:
 
     def _loop(self, x: loops.Loop) -> None:
         self._read(x, x.count)
-        is_lanes, is_serial = x.kind is Kind.LANES, x.kind is Kind.SERIAL
-        _require(bool(x.index) == bool(x.count) != is_lanes, x, "has the wrong index or count")
+        is_lanes, is_serial = x.kind is Kind.LANES, x.kind in (Kind.SERIAL, Kind.SPREAD)
+        is_counted = x.kind not in (Kind.LANES, Kind.ITEMS)
+        _require(bool(x.index) == bool(x.count) == is_counted, x, "has the wrong index or count")
         _require(is_serial or not x.carries, x, "carries values between steps that run at once")
         is_plain = (x.totals, x.unroll, x.interleave, x.peeled) == ((), 1, 1, False)
         _require(is_lanes or is_plain, x, "has what only a loop over lanes may have")

@@ -11,7 +11,7 @@ from jaxkern.errors import ByDesign, NotARow, Unsupported
 from jaxkern.frontend import gain
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call
-from jaxkern.primitive import checks, entries, forms, sampling
+from jaxkern.primitive import entries, forms
 
 
 def launch(call: Call, operands: Sequence[Any], platform: str) -> Launch:
@@ -41,14 +41,10 @@ def _of_items(
     operands: Sequence[Any],
     refusal: Unsupported | None = None,
 ) -> Launch:
-    # The flag of a run-time check is for a whole item.
-    if not checks.has_checks(call.program):
-        with contextlib.suppress(Unsupported):
-            if found := entries.long_axis_as_row(back_end, call, operands):
-                return _noted(found, "lanes along an item's longest axis")
-        with contextlib.suppress(Unsupported):
-            if found := sampling.entry_in_each_lane(back_end, call, operands, platform):
-                return _noted(found, "an entry of a result in each lane")
+    import os
+
+    if os.environ.get("ALONE"):
+        return _noted(back_end(call, operands, alone=True), "alone")
     if refusal:
         raise refusal
     return _noted(back_end(call, operands), "an item in each lane")

@@ -16,7 +16,6 @@ from jaxkern.ir.loops import (
     Kernel,
     Kind,
     Loop,
-    Pattern,
     Place,
     Store,
     Sum,
@@ -55,13 +54,12 @@ def passed_tables(graph: Graph, longer_than: int) -> list[Node]:
 
 
 def choose_lanes(
-    graph: Graph,
     shape: Shape,
     operands: Sequence[Layout],
     results: Sequence[Layout],
+    tables: Sequence[Node],
     target: VectorTarget,
 ) -> Domain:
-    tables = passed_tables(graph, target.written_table)
     layouts = [*operands, *(Layout((), (1,) * len(shape), x.shape) for x in tables), *results]
     axes: list[tuple[int, Shape]] = []
     columns = zip(*(x.domain_strides for x in layouts), strict=True)
@@ -77,43 +75,54 @@ def choose_lanes(
     return Domain(sizes, tables, layouts, list(zip(*along, strict=True)))
 
 
-def item_in_each_lane(
-    graph: Graph, domain: Domain, summed: Sequence[bool], positions: int, target: VectorTarget
-) -> Kernel:
-    """`summed` is for each result. The last `positions` operands count along axes of the domain.
+class ItemArguments:
+    """An item's part of each argument of a CPU's kernel.
 
-    Neighbouring lanes then mostly read neighbouring entries of the arrays that they share.
+    Attributes:
+      results: that of each storage that is a result.
     """
-    return _Items(graph, domain, summed, positions, target).kernel()
+
+    def __init__(self, graph: Graph, domain: Domain, summed: Sequence[bool]) -> None:
+        """`summed` is for each result."""
+        count = len(graph.inputs) + len(domain.tables)
+        uses = [Use.READ] * count + [Use.SUM if flag else Use.WRITE for flag in summed]
+        dtypes = (x.dtype for xs in (graph.inputs, domain.tables, graph.outputs) for x in xs)
+        self._graph, self._views = (
+            graph,
+            list(map(_argument, dtypes, uses, domain.layouts, domain.strides)),
+        )
+        self.buffers = [x.buffer for x in self._views]
+        self.tables = dict(zip(domain.tables, self._views[len(graph.inputs) :], strict=False))
+        self.outputs = self._views[count:]
+        self.results = {
+            storage: _part(self.outputs[i], part)
+            for storage, (i, part) in memory_of(graph).results().items()
+        }
+
+    def array(self, node: Node) -> View:
+        """An operand's, or that of a table that is passed."""
+        return self.tables.get(node) or _part(self._views[node.attr.port], node.attr.part)
+
+    def scalar_results(self) -> Iterator[tuple[View, int, Node]]:
+        for view, parts in zip(self.outputs, self._graph.results, strict=True):
+            yield from ((view, part, x) for part, x in enumerate(parts) if not x.shape)
+
+
+def item_in_each_lane(
+    graph: Graph, domain: Domain, summed: Sequence[bool], target: VectorTarget
+) -> Kernel:
+    return _Items(graph, domain, ItemArguments(graph, domain, summed), target).kernel()
 
 
 class _Items(VectorStatements):
     def __init__(
-        self,
-        graph: Graph,
-        domain: Domain,
-        summed: Sequence[bool],
-        positions: int,
-        target: VectorTarget,
+        self, graph: Graph, domain: Domain, given: ItemArguments, target: VectorTarget
     ) -> None:
-        count = len(graph.inputs) + len(domain.tables)
-        uses = [Use.READ] * count + [Use.SUM if flag else Use.WRITE for flag in summed]
-        dtypes = (x.dtype for xs in (graph.inputs, domain.tables, graph.outputs) for x in xs)
-        self._views = list(map(_argument, dtypes, uses, domain.layouts, domain.strides))
-        arguments = [x.buffer for x in self._views]
-
         def differs(x: Node) -> bool:
-            return x.op is Op.INPUT and arguments[x.attr.port].step != 0
+            return x.op is Op.INPUT and given.buffers[x.attr.port].step != 0
 
-        super().__init__(graph, memory_of(graph), differs, arguments, target)
-        self._domain = domain
-        self._positions = range(len(graph.inputs) - positions, len(graph.inputs))
-        self._passed = dict(zip(domain.tables, self._views[len(graph.inputs) :], strict=False))
-        self._outputs = self._views[count:]
-        self._results = {
-            storage: _part(self._outputs[i], part)
-            for storage, (i, part) in self.memory.results().items()
-        }
+        super().__init__(graph, memory_of(graph), differs, given.buffers, target)
+        self._domain, self._given = domain, given
         self._runs: dict[Node, list[Node]] = {}
         self._lane_sums: dict[Buffer, Buffer] = {}
 
@@ -125,7 +134,8 @@ class _Items(VectorStatements):
         self._find_runs(nodes)
         with self.side_by_side(copies) as body:
             self.compute(nodes)
-            self._store_scalars()
+            for view, part, node in self._given.scalar_results():
+                self.put(node, view.buffer, Offset((), part), self.value(node), None)
         peeled = copies * len(list(flattened(nodes))) <= target.peeled_operations
         self.code.add(Loop(Kind.LANES, body, interleave=copies, peeled=peeled))
         for output, sums in self._lane_sums.items():
@@ -160,12 +170,11 @@ class _Items(VectorStatements):
         return self.code.load(view.buffer, view.start, node in self.varying, inlined=inlined)[0]
 
     def array(self, node: Node) -> View:
-        if node.op is Op.INPUT:
-            return _part(self._views[node.attr.port], node.attr.part)
-        return self._passed.get(node) or super().array(node)
+        is_passed = node.op is Op.INPUT or node in self._given.tables
+        return self._given.array(node) if is_passed else super().array(node)
 
     def result(self, storage: Storage) -> View | None:
-        return self._results.get(storage)
+        return self._given.results.get(storage)
 
     def offset(self, view: View, index: Sequence[Node], opens_sums: bool = False) -> Offset:
         offset = super().offset(view, index, opens_sums)
@@ -179,7 +188,9 @@ class _Items(VectorStatements):
         """The array and the index of a load or a write, if it is to an argument."""
         if node.op.spec.form is Form.WRITE and (view := self.result(self.memory.home[node])):
             return view, node.args[3:]
-        if node.op is Op.LOAD and (node.args[0].op is Op.INPUT or node.args[0] in self._passed):
+        if node.op is Op.LOAD and (
+            node.args[0].op is Op.INPUT or node.args[0] in self._given.tables
+        ):
             return self.array(node.args[0]), node.args[1:]
         return None
 
@@ -219,15 +230,9 @@ class _Items(VectorStatements):
         if not (access := self._access(run[0])):
             return super().load(node)
         view, index = access
-        is_near = bool(self._positions) and not view.buffer.step
-        offset, pattern = self.offset(view, index, is_near), Pattern.ANY
-        if is_near and is_varying(offset):
-            terms = offset_of(index, view.strides).terms
-            (x, factor), *others = (term for term in terms if term[0] in self.varying)
-            counts = x.op is Op.INPUT and x.attr.port in self._positions
-            pattern = Pattern.NEXT if counts and factor == 1 and not others else Pattern.NEAR
+        offset = self.offset(view, index)
         varying, inlined = node in self.varying, run[0] in self.inlined
-        values = self.code.load(view.buffer, offset, varying, len(run), pattern, inlined)
+        values = self.code.load(view.buffer, offset, varying, len(run), inlined)
         self.known.update(zip(run, values, strict=True))
         return self.known[node]
 
@@ -251,18 +256,13 @@ class _Items(VectorStatements):
         """Adding across lanes is slow, so it is left until a call's last group is done."""
         accesses = filter(None, map(self._access, flattened(self.top)))
         scattered = {x.buffer for x, index in accesses if any(i in self.varying for i in index)}
-        for view, (result, *_) in zip(self._outputs, self.graph.results, strict=True):
+        for view, (result, *_) in zip(self._given.outputs, self.graph.results, strict=True):
             buffer, size = view.buffer, math.prod(result.shape) * view.buffer.parts
             is_dense = buffer.size == size and 0 < size <= self.target.lane_sums
             if buffer.use is Use.SUM and not buffer.step and is_dense and buffer not in scattered:
                 sums = self.allocate(storage := Storage(result.dtype, (size,)))
                 self.fill(sums, None, storage)
                 self._lane_sums[buffer] = sums.buffer
-
-    def _store_scalars(self) -> None:
-        for view, parts in zip(self._outputs, self.graph.results, strict=True):
-            for part, node in enumerate(() if parts[0].shape else parts):
-                self.put(node, view.buffer, Offset((), part), self.value(node), None)
 
 
 def _argument(dtype: np.dtype, use: Use, layout: Layout, along: Shape) -> View:

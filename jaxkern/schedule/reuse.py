@@ -56,15 +56,18 @@ def predecessors(spans: Mapping[T, Span], kind: Callable[[T], Hashable]) -> dict
     return owners
 
 
-def reuse_scratch(kernel: Kernel) -> None:
+def reuse_scratch(kernel: Kernel, place: Place) -> None:
     """Only buffers of one type share a place: the compiler takes others not to overlap."""
-    (sweep,) = (x for x in kernel.body if isinstance(x, loops.Loop) and x.kind is loops.Kind.LANES)
-    made = dict.fromkeys(x.buffer for x in loops.walk(sweep.body) if isinstance(x, loops.Allocate))
+    (sweep,) = (
+        x for x in kernel.body if isinstance(x, loops.Loop) and x.kind is not loops.Kind.SERIAL
+    )
+    every = (x.buffer for x in loops.walk(sweep.body) if isinstance(x, loops.Allocate))
+    made = dict.fromkeys(x for x in every if x.place is place)
 
     def touched(x: Statement) -> list[Buffer]:
         return [buffer for buffer in loops.buffers_of(x) if buffer in made]
 
-    end = min((x.start for x in made if x.place is Place.LANE), default=0)
+    end = min((x.start for x in made), default=0)
     owners = predecessors(lifetimes(sweep.body, touched), lambda x: (x.dtype, x.room))
     for buffer, owner in owners.items():
         buffer.start = end if owner is buffer else owner.start

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from jaxkern.ir.code import Code, variable
 from jaxkern.ir.graph import Graph, Node, Shape, dependents, ordered
-from jaxkern.ir.loops import Buffer, If, Store, Sum, Use, Value, is_varying
+from jaxkern.ir.loops import Buffer, If, Kind, Store, Sum, Use, Value, is_varying
 from jaxkern.ir.memory import Copy, Memory, Storage, memory_of
 from jaxkern.ir.offsets import Offset, offset_of
 from jaxkern.ir.ops import Form, Op
@@ -80,10 +80,10 @@ class Statements(abc.ABC):
             if node.is_ambient or node in self.known.maps[0]:
                 continue
             for copy in self.memory.opening.get(node, ()):
-                self._copy(copy)
-            self.known[node] = self._statement(node)
+                self.copy(copy)
+            self.known[node] = self.statement(node)
 
-    def _statement(self, node: Node) -> Any:
+    def statement(self, node: Node) -> Any:
         """A scalar's value, or a region's results by their position."""
         match node.op.spec.form:
             case Form.SOURCE:
@@ -112,7 +112,10 @@ class Statements(abc.ABC):
         if not buffer.is_scratch:
             return self.array(buffer)
         storage = self.memory.home[buffer]
-        return self.result(storage) or self.known[storage]
+        return self.result(storage) or self.stored(storage)
+
+    def stored(self, storage: Storage) -> View:
+        return self.known[storage]
 
     def offset(self, view: View, index: Sequence[Node], opens_sums: bool = False) -> Offset:
         """A uniform index is always opened, as its sums are then scalar arithmetic."""
@@ -139,7 +142,7 @@ class Statements(abc.ABC):
             adds, inlined = node.op is Op.ACCUMULATE, node in self.inlined
             self.code.add(Store((x,), buffer, offset, mask, adds, inlined))
 
-    def _copy(self, copy: Copy) -> None:
+    def copy(self, copy: Copy) -> None:
         to, source = copy.to, copy.source
         if self.result(to):
             return
@@ -147,8 +150,16 @@ class Statements(abc.ABC):
             self.known[to] = self.allocate(to)
         if source is not Op.EMPTY:
             self.fill(
-                self.known[to], self.known[source] if isinstance(source, Storage) else None, to
+                self.stored(to), self.stored(source) if isinstance(source, Storage) else None, to
             )
+
+    def close(self, loop: Node) -> None:
+        """Ends a step: its results become the carries."""
+        for copy in self.memory.closing.get(loop, ()):
+            self.copy(copy)
+
+    def kind(self, loop: Node) -> Kind:
+        return Kind.SERIAL
 
     def _body(self, node: Node, given: dict[Node, Value]) -> list[Value]:
         """The scalars among a region's roots, after one run of its body."""
@@ -156,8 +167,7 @@ class Statements(abc.ABC):
         with self.scope():
             self.known.update(given.items())
             self.compute(ordered(region.roots, lambda x: x not in inside, self.memory.after))
-            for copy in self.memory.closing.get(node, ()):
-                self._copy(copy)
+            self.close(node)
             return [self.value(x) for x in region.roots if not x.shape]
 
     def _call(self, node: Node) -> list[Value]:
@@ -188,7 +198,9 @@ class Statements(abc.ABC):
             return self._body(node, dict(zip(variables, (head, *values), strict=True)))
 
         varying = [x in self.varying for x in carries]
-        finals = self.code.carrying(None if region.test else first, starts, varying, step)
+        finals = self.code.carrying(
+            None if region.test else first, starts, varying, step, self.kind(node)
+        )
         for x in finals:
             x.varying |= self.diverges(node)
         return dict(zip(scalars, finals[bool(region.test) :], strict=True))

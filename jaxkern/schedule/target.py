@@ -14,7 +14,33 @@ def climb(ladder: Ladder, amount: int, beyond: int) -> int:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupTarget:
+    """For an item that runs alone."""
+
+    spreads_nests: bool
+    # Reshaping and merging nests.
+    tiny_axis: int
+    short_axis: int
+    long_rest: int
+    unrolled_nodes: int
+    small_nodes: int
+    merged_nodes: int
+    merged_totals: int
+    # Axes and layouts.
+    scattered_access: float
+    worth_turning: int
+    # Loops.
+    tiles: Ladder
+    tile_side: int
+    sets_of_totals: Ladder
+    cut_nodes: tuple[int, int]
+    worth_sharing: int
+    least_tasks: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Target:
+    groups: GroupTarget
     long_maths: frozenset[Op]
     inlined_maths: int
     whole_statements: int
@@ -42,6 +68,7 @@ class VectorTarget(Target):
     peeled_operations: int
     inlined_accesses: int
     long_run: int
+    few_items: int
     least_groups: int
     run_bytes: int
     lane_sums: int
@@ -51,6 +78,7 @@ class VectorTarget(Target):
     cache_ways: int
     cache_way_bytes: int
     hides_misses: int
+    round_pitch: int
     long_buffer: int
     buffer_gap: int
 

@@ -35,6 +35,8 @@ def _call(scope: Scope, step: Step, *args: Array) -> list[Array]:
     """Of a body that is kept as a function. One that needs memory is opened after all."""
     b, block = scope.b, step.callee
     assert block
+    if scope.alone:
+        return scope.run(block, args)
     like = [scope.filled(x, 0) for x in args], [scope.filled(y, 0) for y in step.outputs]
     if block not in b.functions:
         b.functions[block] = _function(scope, block, *like)

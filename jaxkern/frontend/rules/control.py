@@ -56,7 +56,7 @@ def _while(scope: Scope, step: Step, *args: Array) -> list[Array]:
             b.false,
             lambda total, _, i: b(Op.OR, parts(x.at(i))[0], total or b.false),
             x.cost + 1,
-            is_sum=False,
+            Op.OR,
         )
         return b(Op.AND, active, fold.array(scope, Var((), BOOL), [x]).item())
 
@@ -87,6 +87,19 @@ def _while(scope: Scope, step: Step, *args: Array) -> list[Array]:
         tested = [y if isinstance(y, Stored) else x for x, y in zip(new, following, strict=True)]
         return [runs(tested, running), *packed(scope, [*following, *compress(new, counts)], first)]
 
+    def advance_alone(_: Node, nodes: list[Node]) -> list[Node]:
+        old = unpacked(scope, nodes, start)
+        new = scope.run(body, [*constants[split:], *old], entered)
+        if is_batched:
+            going = scope.reusable(holds(old, entered))
+            new = list(map(functools.partial(where_held, going), new, old))
+        following = packed(scope.replace(active=entered), new, start)
+        return [runs(unpacked(scope, following, start), entered), *following]
+
+    if scope.alone:
+        entered = runs(start, scope.active)
+        final = b.while_loop(entered, packed(scope, start, start), advance_alone)
+        return list(map(functools.partial(rebased, scope), unpacked(scope, final, start), start))
     # The body has its own copy of each counter, which goes on in finished lanes. All lanes then
     # share it, and what it indexes is one plain access.
     counts = [x.dtype.kind == "i" and x.shape == () and x.is_read for x in step.outputs]
@@ -111,7 +124,8 @@ def _counted_while(
         in_place[:] = map(is_update, new, old)
         return packed(scope, new, start)
 
-    final = unpacked(scope, b.for_loop(count, packed(scope, start, start), advance), start)
+    nodes = b.for_loop(scope.count(count), packed(scope, start, start), advance)
+    final = unpacked(scope, nodes, start)
     given = zip(final, start, in_place, strict=True)
     return [rebased(scope, x, old) if kept else x for x, old, kept in given]
 
@@ -187,7 +201,10 @@ def _steps_in_a_turn(scope: Scope, step: Step, args: Sequence[Array]) -> int:
     is_long = step.params["length"] >= 4 * NEIGHBOURS
     return (
         NEIGHBOURS
-        if (is_read or is_written) and is_cheap and is_long and not scope.row_length
+        if (is_read or is_written)
+        and is_cheap
+        and is_long
+        and not (scope.row_length or scope.alone)
         else 1
     )
 
@@ -237,9 +254,8 @@ def _scan_loop(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
             )
             return steps_from(low, indices.plus(b, passed, done), count, nodes)
 
-        return b.for_loop(
-            b.const(turns, I32 if length <= np.iinfo(I32).max else I64), nodes, advance
-        )
+        steps = b.const(turns, I32 if length <= np.iinfo(I32).max else I64)
+        return b.for_loop(scope.count(steps), nodes, advance)
 
     width = _steps_in_a_turn(scope, step, args)
     turns, left = divmod(length, width)
@@ -292,6 +308,9 @@ def _branch(scope: Scope, block: Block, taken: Node, args: Sequence[Array]) -> l
     b, taken = scope.b, scope.b(Op.AND, scope.active, taken)
     mark, earlier = b.mark(), b.stopped
     values = scope.run(block, args, taken)
+    if scope.alone and taken.op is not Op.CONST:
+        # As a formula, it would be computed outside the branch.
+        values = [x if x in args else scope.replace(active=taken).reusable(x) for x in values]
     if taken.op is Op.CONST or not all(map(scope.is_unrolled, values)):
         return values
     like = [scope.filled(x, 0) for x in values]
@@ -300,7 +319,8 @@ def _branch(scope: Scope, block: Block, taken: Node, args: Sequence[Array]) -> l
     uses_scratch = any(x.is_scratch for node in flattened(inner) for x in (node, *node.args))
     # In a row kernel, what is worked out once for the row must not join a sweep.
     uses_row = any(x.op is Op.REDUCE for node in inner for x in node.args)
-    if uses_scratch or uses_row or cost(inner) < _WORTH_SKIPPING:
+    has_nests = any(x.op is Op.NEST for x in flattened(inner))
+    if uses_scratch or uses_row or has_nests or cost(inner) < _WORTH_SKIPPING:
         return values
     *results, stops = b.when(taken, inner, results)
     b.stopped = b(Op.OR, earlier, stops)

@@ -61,7 +61,7 @@ def mapped(
 def on_elements(scope: Scope, block: Block, args: Sequence[Element]) -> list[Element]:
     """Runs a block of scalars."""
     scalars = [Filled((), var.dtype, x) for var, x in zip(block.inputs, args, strict=True)]
-    return [x.at(()) for x in scope.replace(row_length=None).run(block, scalars)]
+    return [x.at(()) for x in scope.replace(row_length=None, alone=False).run(block, scalars)]
 
 
 def cost_of(block: Block) -> int:

@@ -1,5 +1,6 @@
 """Reading and writing at traced positions. One out of range does what JAX's mode says."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxkern.frontend import axes, elements, indices, rows
-from jaxkern.frontend.arrays import Array, Stored, Writes, terms_of
+from jaxkern.frontend.arrays import Array, Stored, Writes, one_of, terms_of
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import Element
 from jaxkern.frontend.indices import Index, Position
@@ -25,6 +26,8 @@ Combine = Callable[[Element, Element], Element]
 
 # Writes into an unrolled array are selects, up to this many for each entry that may be unrolled.
 _SELECTS_PER_ENTRY = 2
+# An update that only moves entries is a formula, unless the array is this many times as large.
+_THIN = 32
 
 
 def _start(scope: Scope, starts: Sequence[Array], sizes: Iterable[int], x: Array) -> Index:
@@ -50,6 +53,8 @@ def _dynamic_update(scope: Scope, step: Step, x: Array, update: Array, *starts: 
     if update.shape == x.shape:
         return update
     b, start = scope.b, _start(scope, starts, update.shape, x)
+    if result := _overlaid(scope, x, update, start, update.shape, lambda _, i: update.at(i)):
+        return result
     writes = Writes(
         update.shape, lambda i: (_shifted(scope, i, start), b.true, update.at(i)), update.cost
     )
@@ -57,6 +62,36 @@ def _dynamic_update(scope: Scope, step: Step, x: Array, update: Array, *starts: 
     if terms_of(x) == () and isinstance(result, Stored):
         return scope.sparse(x, [writes], lambda: result)
     return result
+
+
+def _overlaid(
+    scope: Scope,
+    x: Array,
+    update: Array,
+    start: Index,
+    sizes: Sequence[int],
+    new: Callable[[Element, Index], Element],
+) -> Array | None:
+    """An update of a large, known window as a formula, such as `u.at[1:-1].set(stencil(u))`.
+
+    `new` takes the old entry and its index in the window.
+    """
+    b, is_free = scope.b, not (x.cost or update.cost)
+    is_large = update.size * (_THIN if is_free else 2) >= x.size
+    if not (scope.alone and is_large) or scope.unrolls(x.shape) or Node in map(type, start):
+        return None
+
+    def entry(index: Index) -> Element:
+        places = [indices.plus(b, i, -first) for i, first in zip(index, start, strict=True)]  # type: ignore[operator]
+        lasts, inside, old = [n - 1 for n in sizes], b.true, x.at(index)
+        for i, last in zip(places, lasts, strict=True):
+            inside = b(Op.AND, inside, indices.within(b, i, last))
+        if inside is b.false:
+            return old
+        window = tuple(map(functools.partial(indices.fitted, b), places, lasts))
+        return elements.choose(b, inside, new(old, window), old)
+
+    return one_of(x, entry, [x, update])
 
 
 def _update_links(step: Step) -> Iterator[list[Axis]]:
@@ -87,7 +122,7 @@ def _updated(
 
     if scope.pulls and count > rows.MAX_PICKS:
         raise rows.moves_row()
-    is_formula = scope.wants_formulas and count <= rows.MAX_PICKS
+    is_formula = scope.pulls
     if is_formula or (scope.is_unrolled(x) and scope.unrolls(writes.shape)):
         each = [writes.write(index) for index in np.ndindex(writes.shape)]
         selects = sum(
@@ -100,14 +135,16 @@ def _updated(
         terms = terms_of(x)
         return scope.plus_terms(x, [writes]) if terms is None else scope.sparse(x, [*terms, writes])
 
+    inside, mask = scope.masked(writes.shape, scope.active)
+
     def write(index: Index, buffers: list[Node]) -> list[Node]:
         position, wanted, new = writes.write(index)
         if combine:
             new = combine(Stored(b, x.dtype, buffers).at(position), new)
-        return scope.put(Op.STORE, buffers, position, b(Op.AND, scope.active, wanted), new)
+        return scope.put(Op.STORE, buffers, position, b(Op.AND, mask, wanted), new)
 
     old = scope.stored(x)
-    buffers = scope.for_each(writes.shape, old.buffers, write, writes.cost + 8)
+    buffers = inside.for_all(writes.shape, old.buffers, write, writes.cost + 8)
     return Stored(b, x.dtype, buffers, old.base)
 
 
@@ -185,6 +222,17 @@ def _scatter(scope: Scope, step: Step, x: Array, starts: Array, updates: Array) 
     def combine(old: Element, new: Element) -> Element:
         return on_elements(scope, step.bodies[0], [old, new])[0]
 
+    def in_window(old: Element, place: Index) -> Element:
+        index = {offset: place[d] for d, offset in windows.window.items()}
+        new = updates.at(tuple(index.get(d, 0) for d in range(len(updates.shape))))
+        return combine(old, new) if step.bodies else new
+
+    if scope.alone and updates.size and all(updates.shape[d] == 1 for d in windows.batch):
+        start, fits = windows.locate(scope, starts, (0,) * len(updates.shape))
+        sizes, is_sparse = list(map(windows.size, range(len(x.shape)))), terms_of(x) is not None
+        if (clips or fits is b.true) and not (is_sparse and 2 * updates.size <= x.size):
+            if result := _overlaid(scope, x, updates, start, sizes, in_window):
+                return result
     writes = Writes(updates.shape, write, updates.cost + starts.cost + 8)
     adds = step.name == "scatter-add" and x.dtype.kind != "b"
     return _updated(scope, x, writes, combine if step.bodies else None, adds)

@@ -1,13 +1,24 @@
 """Primitives that move entries to places that are known."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxkern.frontend import axes, elements, indices, rows
-from jaxkern.frontend.arrays import Array, Filled, Lazy, Sparse, Stored, Writes
+from jaxkern.frontend.arrays import (
+    Array,
+    Filled,
+    Lazy,
+    Sparse,
+    Stored,
+    Unrolled,
+    Window,
+    Writes,
+    one_of,
+)
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import Element, lane_dtype
 from jaxkern.frontend.indices import Index, Position
@@ -17,6 +28,9 @@ from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Step, Var
 from jaxkern.ir.graph import Node, Shape
 from jaxkern.ir.ops import Op
+
+# So many pieces of this cost are joined by a formula, if the item is alone.
+_MOST_PIECES, _CHEAP_PIECE = 32, 2
 
 Links = Iterable[Sequence[Axis]]
 
@@ -177,6 +191,13 @@ def _sliced(
     def place(i: Position, start: int, stride: int) -> Position:
         return indices.plus(scope.b, indices.times(scope.b, i, int(stride)), int(start))
 
+    if (
+        scope.alone
+        and set(steps) <= {1}
+        and result.size > 1
+        and not isinstance(x, Filled | Unrolled)
+    ):
+        return Window(scope.b, result.shape, x, tuple(map(int, starts)))
     return scope.view(result, x, lambda index: tuple(map(place, index, starts, steps)))
 
 
@@ -252,7 +273,7 @@ def _joined(scope: Scope, result: Var, pieces: Sequence[Array], axis: int) -> Ar
         for start, x in placed:
             last = x.shape[axis] - 1
             if isinstance(place, Node):
-                inner = indices.clamped(b, indices.plus(b, place, -start), last)
+                inner = indices.fitted(b, indices.plus(b, place, -start), last)
                 new = x.at(indices.replaced(index, axis, inner))
                 has_begun = b(Op.LE, indices.node(b, start), place)
                 element = elements.choose(b, has_begun, new, element) if element else new
@@ -263,13 +284,41 @@ def _joined(scope: Scope, result: Var, pieces: Sequence[Array], axis: int) -> Ar
 
     # A formula fuses into its reader, and needs no scratch, but computes all the pieces each time.
     is_narrow = result.shape[axis] <= 4 and axis == result.ndim - 1
-    if scope.unrolls(result.shape) or scope.wants_formulas or is_narrow or len(pieces) == 1:
+    if scope.alone and not scope.unrolls(result.shape) and len(pieces) <= _MOST_PIECES:
+        is_mostly_one = 4 * max(x.size for x in pieces) >= 3 * result.size
+        if rolled := _of_one_array(scope, result, placed, axis):
+            return rolled
+        if is_narrow or is_mostly_one or all(x.cost <= _CHEAP_PIECE for x in pieces):
+            return one_of(result, entry, pieces)
+    if scope.unrolls(result.shape) or scope.pulls or is_narrow or len(pieces) == 1:
         return scope.array(result, entry, pieces, cost=0)
     buffers = scope.buffers(Op.EMPTY, result)
     for start, x in placed:
         writes = Writes(x.shape, lambda i, s=start, x=x: (shifted(i, s), b.true, x.at(i)), x.cost)  # type: ignore[misc]
         buffers = scope.write(Op.STORE, buffers, writes, b.true)
     return Stored(b, result.dtype, buffers)
+
+
+def _of_one_array(
+    scope: Scope, result: Var, placed: Sequence[tuple[int, Array]], axis: int
+) -> Array | None:
+    """Pieces of one array, as of a `roll`, are that array at another position."""
+    b, origin = scope.b, (0,) * result.ndim
+    windows = [(x.whole, x.start) if isinstance(x, Window) else (x, origin) for _, x in placed]
+    if len({(whole, indices.without(start, axis)) for whole, start in windows}) > 1:
+        return None
+
+    def entry(index: Index) -> Element:
+        place, source = indices.node(b, index[axis]), None
+        for (begin, _), (_, start) in zip(placed, windows, strict=True):
+            moved = b(Op.ADD, place, start[axis] - begin)
+            source = b.select(b(Op.LE, indices.node(b, begin), place), moved, source or moved)
+        assert source
+        shifted = tuple(map(functools.partial(indices.plus, b), index, start))
+        return whole.at(indices.replaced(shifted, axis, indices.known(source)))
+
+    whole = windows[0][0]
+    return Lazy(result.shape, result.dtype, entry, [whole])
 
 
 def _pad_links(step: Step) -> Links:
@@ -291,7 +340,7 @@ def padded(scope: Scope, x: Array, fill: Element, pads: Sequence[Sequence[Any]])
         for i, size, (low, high, gap) in zip(index, x.shape, config, strict=True):
             if low or high or gap:
                 offset, last = indices.plus(b, i, -low), (size - 1) * (gap + 1)
-                i, rest = indices.divide(b, indices.clamped(b, offset, last), gap + 1)
+                i, rest = indices.divide(b, indices.fitted(b, offset, last), gap + 1)
                 is_entry = b(
                     Op.AND, indices.within(b, offset, last), indices.equal(b, (rest,), (0,))
                 )
@@ -301,7 +350,11 @@ def padded(scope: Scope, x: Array, fill: Element, pads: Sequence[Sequence[Any]])
             return fill
         return elements.choose(b, inside, x.at(tuple(source)), fill)
 
-    return Lazy(shape, x.dtype, entry, [x], cost=4) if any(map(any, config)) else x
+    return (
+        Lazy(shape, x.dtype, entry, [x], cost=0 if scope.alone else 4)
+        if any(map(any, config))
+        else x
+    )
 
 
 @_rule("pad", ("padding_config",), _pad_links)
@@ -318,7 +371,7 @@ def _pad(scope: Scope, step: Step, x: Array, padding: Array) -> Array:
     if scope.unrolls(result.shape):
         return scope.settled(dense)
     only_grows = all(low >= 0 and high >= 0 for low, high, _ in config)
-    if fill.is_zero and only_grows and 0 < 2 * x.size <= dense.size and not scope.samples:
+    if fill.is_zero and only_grows and 0 < 2 * x.size <= dense.size:
         return scope.sparse(result, [Writes(x.shape, write, x.cost)], lambda: dense)
     return dense
 

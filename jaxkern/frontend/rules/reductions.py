@@ -66,8 +66,7 @@ def _reduced(
         return partwise(functools.partial(rows.reduce, b, op), total)
 
     shape, start = tuple(x.shape[d] for d in axes), identity_of(scope, op, result.dtype)
-    is_sum = op is Op.ADD and parts(start)[0].dtype.kind == "f"
-    return Fold(shape, start, next_total, x.cost + 1, is_sum).array(scope, result, [x], finish)
+    return Fold(shape, start, next_total, x.cost + 1, op).array(scope, result, [x], finish)
 
 
 def _reduce(op: Op, scope: Scope, step: Step, x: Array) -> Array:
@@ -77,8 +76,8 @@ def _reduce(op: Op, scope: Scope, step: Step, x: Array) -> Array:
 def _arg_reduce(op: Op, scope: Scope, step: Step, x: Array) -> Array:
     """The first position of the extreme, or of a NaN."""
     b, dtype, (axis,) = scope.b, step.output.dtype, step.params["axes"]
-    if axis == step.inputs[0].row:
-        return _arg_reduce_row(op, scope, step, x)
+    if axis == step.inputs[0].row or (scope.alone and not scope.unrolls((x.shape[axis],))):
+        return _arg_reduce_twice(op, scope, step, scope.reusable(x) if scope.alone else x)
 
     def better(best: Element | None, kept: Index, folded: Index) -> Element:
         (value,) = parts(x.at(indices.inserted(kept, axis, folded[0])))
@@ -90,13 +89,13 @@ def _arg_reduce(op: Op, scope: Scope, step: Step, x: Array) -> Array:
         return elements.choose(b, b(Op.OR, stays, elements.binary(b, Op.NE, old, old)), best, new)
 
     start = Pair(parts(identity_of(scope, op, x.dtype))[0], b.const(0, dtype))
-    fold = Fold((x.shape[axis],), start, better, x.cost + 5, is_sum=False)
+    fold = Fold((x.shape[axis],), start, better, x.cost + 5)
     return fold.array(scope, step.output, [x], lambda best: parts(best)[1])
 
 
-def _arg_reduce_row(op: Op, scope: Scope, step: Step, x: Array) -> Array:
+def _arg_reduce_twice(op: Op, scope: Scope, step: Step, x: Array) -> Array:
     """One pass finds the extreme, and the next its place."""
-    b, result = scope.b, step.output
+    b, result, (axis,) = scope.b, step.output, step.params["axes"]
     dtype = result.dtype if result.dtype.itemsize >= I32.itemsize else I32
     extreme = _reduced(scope, op, step, Var(step.output.shape, x.dtype), x, lambda _, i: x.at(i))
 
@@ -106,8 +105,9 @@ def _arg_reduce_row(op: Op, scope: Scope, step: Step, x: Array) -> Array:
             elements.binary(b, Op.EQ, value, best),
             elements.binary(b, Op.NE, value, value),
         )
-        last = b.const((scope.row_length or 0) - 1, dtype)
-        return b.select(b(Op.OR, is_best, is_nan), rows.position(scope, dtype), last)
+        last = b.const((scope.row_length or x.shape[axis]) - 1, dtype)
+        here = rows.position(scope, dtype) if scope.row_length else indices.node(b, index[axis])
+        return b.select(b(Op.OR, is_best, is_nan), b.cast(here, dtype), last)
 
     first = _reduced(scope, Op.MIN, step, Var(result.shape, dtype), x, place)
     return scope.array(result, lambda i: b.cast(parts(first.at(i))[0], result.dtype), [first])
@@ -194,7 +194,8 @@ def _tile(scope: Scope, step: Step, terms: int, free: Sequence[range]) -> Shape:
     if (
         not (is_matrix and is_middling)
         or terms < _FEWEST_TERMS
-        or scope.wants_formulas
+        or scope.pulls
+        or scope.alone
         or scope.row_length
     ):
         return ()

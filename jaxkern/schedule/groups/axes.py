@@ -1,0 +1,203 @@
+"""Chooses the axis that lanes run along in each nest, and the axis that is last in each buffer."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+from jaxkern.ir.attributes import Nest
+from jaxkern.ir.graph import Graph, Node, dependents, flattened, steps_of
+from jaxkern.ir.ops import Form, Op
+from jaxkern.schedule.groups.dependence import accesses, free_axes, has_own_scratch, index_of
+from jaxkern.schedule.groups.edges import choices
+from jaxkern.schedule.target import GroupTarget
+
+# Between two axes that cost the same, the one that is last already wins.
+_TIE = 0.125
+# Instructions to start a loop, and to take one step towards the total of all lanes.
+_LOOP, _EXCHANGE = 4, 4
+
+
+@dataclasses.dataclass(frozen=True)
+class _Way:
+    """How a nest might run.
+
+    Attributes:
+      along: the axis of each nest that has lanes: this one, or some inside it.
+      runs: the accesses whose lanes are neighbours along some axis of their buffer, and how often.
+    """
+
+    cost: float = 0
+    along: tuple[tuple[Nest, int], ...] = ()
+    runs: tuple[tuple[Node, int, float], ...] = ()
+
+    def __add__(self, other: "_Way") -> "_Way":
+        return _Way(self.cost + other.cost, self.along + other.along, self.runs + other.runs)
+
+
+def last_axis(buffer: Node) -> int:
+    """The one whose entries are neighbours."""
+    return max((d for d, n in enumerate(buffer.shape) if n != 1), default=0)
+
+
+class Axes:
+    """The choices for one graph, and what it then costs.
+
+    Attributes:
+      along: the axis of each nest that has lanes.
+      turned: the loads from an operand that read a copy of it with this axis last.
+      cost: rough instructions for a lane.
+    """
+
+    def __init__(self, graph: Graph, width: int, group: int, target: GroupTarget) -> None:
+        """`width` lanes can read neighbouring entries at once. A `group` may have several such."""
+        self._width, self._group, self._target = width, group, target
+        self._arrays = _arrays(graph)
+        self._fixed = {self._arrays[x] for x in graph.roots if x in self._arrays}
+        self._last: dict[Node, int] | None = None
+        votes: dict[Node, dict[int, float]] = collections.defaultdict(
+            lambda: collections.defaultdict(float)
+        )
+        for node, axis, count in self._body(graph.nodes(), 1, group).runs:
+            if array := self._arrays.get(node if node.shape else node.args[0]):
+                votes[array][axis] += count
+        self._last = {
+            x: max(v, key=v.__getitem__) for x, v in votes.items() if x not in self._fixed
+        }
+        way = self._body(graph.nodes(), 1, group)
+        self.along, self.cost = dict(way.along), way.cost
+        loads = ((x, axis) for x, axis, _ in way.runs if not x.args[0].is_scratch)
+        self.turned = {x: axis for x, axis in loads if axis != last_axis(x.args[0])}
+
+    def last_of(self, buffer: Node) -> int | None:
+        """The axis that a buffer in scratch is to have last, unless that is its own last."""
+        axis = (self._last or {}).get(self._arrays.get(buffer, buffer))
+        return None if axis in (None, len(buffer.shape) - 1) else axis
+
+    def _body(self, nodes: Sequence[Node], count: float, lanes: int) -> _Way:
+        """Nodes that all lanes share, `count` times."""
+        way = _Way(count * sum(_cost(x) for x in nodes))
+        for x in (x for x in nodes if x.region):
+            if x.op is Op.NEST:
+                way += min(self._ways(x.attr, count, lanes), key=lambda way: way.cost)
+            else:
+                way += self._body(x.attr.nodes, count * steps_of(x), lanes)
+        return way
+
+    def _ways(self, nest: Nest, count: float, lanes: int) -> Iterator[_Way]:
+        totals, free = sum(map(bool, nest.traits.folds)), free_axes(nest)
+        for k in reversed(lane_axes(nest, self._target)):
+            spread = free if self._target.spreads_nests and not nest.traits.is_running else [k]
+            turns = count * _turns(nest, spread, self._width if nest.traits.is_running else lanes)
+            varying = dependents(nest.nodes, lambda x, k=k: nest.axes[k] in x.args) | {nest.axes[k]}  # type: ignore[misc]
+            exchanges = (turns if nest.traits.is_running else count) * totals * math.log2(lanes)
+            rows = count * math.prod(nest.shape) / nest.shape[k] * (len(spread) == 1)
+            own = _Way(_EXCHANGE * exchanges + _LOOP * rows, ((nest, k),))
+            yield own + self._on_lanes(
+                nest.nodes, turns, varying, nest.axes[k], count * math.prod(nest.shape)
+            )
+        has_nests = any(x.op is Op.NEST for x in flattened(nest.nodes))
+        warps = lanes // self._width if has_nests and not nest.traits.in_order else 1
+        turns = count * _turns(nest, free, warps)
+        yield _Way(_LOOP * count + turns) + self._body(nest.nodes, turns, self._width)
+
+    def _on_lanes(
+        self, nodes: Sequence[Node], turns: float, varying: set[Node], axis: Node, steps: float
+    ) -> _Way:
+        cost, runs, inner = 0.0, [], _Way()
+        for x in nodes:
+            if x.region:
+                inner += self._on_lanes(
+                    x.attr.nodes, turns * steps_of(x), varying, axis, steps * steps_of(x)
+                )
+            cost += _cost(x)
+            if x.op.spec.form not in (Form.READ, Form.WRITE):
+                continue
+            moving = [(d, i) for d, i in enumerate(index_of(x)) if i in varying]
+            if len(moving) == 1 and _counts(moving[0][1], axis, varying):
+                if self._may_be_last(x, d := moving[0][0], steps):
+                    cost += _TIE * (d != last_axis(x.args[0]))
+                    runs.append((x, d, steps))
+                    continue
+            cost += self._target.scattered_access * self._width * bool(moving or x.shape)
+        return inner + _Way(turns * cost, runs=tuple(runs))
+
+    def _may_be_last(self, access: Node, d: int, steps: float) -> bool:
+        buffer = access if access.shape else access.args[0]
+        if not buffer.is_scratch:
+            return d == last_axis(buffer) or steps >= self._target.worth_turning * math.prod(
+                buffer.shape
+            )
+        array = self._arrays[buffer]
+        if array in self._fixed:
+            return d == last_axis(buffer)
+        return self._last is None or d == self._last.get(array, last_axis(buffer))
+
+
+def _cost(x: Node) -> int:
+    """Arithmetic on positions mostly goes into the addresses, or away."""
+    if x.op.spec.form in (Form.READ, Form.WRITE):
+        return 1
+    return 0 if x.args and x.args[0].dtype.kind == "i" and x.op is not Op.DIV else x.op.spec.cost
+
+
+def _turns(nest: Nest, spread: Sequence[int], lanes: int) -> int:
+    shared = math.prod(nest.shape[d] for d in spread)
+    return -(-shared // lanes) * math.prod(nest.shape) // shared
+
+
+def _counts(position: Node, axis: Node, varying: set[Node]) -> bool:
+    """Whether it goes up or down by one from lane to lane, but for the edges."""
+    steps = [[term for term in x.terms if term[0] in varying] for x in choices(position)]
+    # A remainder, as in `(i + 1) % n`, changes only at an edge.
+    steps = [[term for term in each if not _is_wrap(term)] for each in steps]
+    return any(steps) and all(x in ([], [(axis, 1)], [(axis, -1)]) for x in steps)
+
+
+def _is_wrap(term: tuple[Node, int]) -> bool:
+    x, factor = term
+    return x.op in (Op.DIV, Op.SHR) and x.args[1].op is Op.CONST and factor <= -32
+
+
+def lane_axes(nest: Nest, target: GroupTarget) -> list[int]:
+    """Those that lanes may run along."""
+    traits, free = nest.traits, free_axes(nest)
+    if traits.in_order or has_own_scratch(nest):
+        return []
+    if traits.is_running:
+        flows = zip(traits.folds, nest.carries, nest.results, strict=True)
+        return free if all(y.op is op and y.args[0] is x for op, x, y in flows if op) else []
+    own = [x.node for x in accesses(nest) if x.buffer in nest.carries]
+    others = [k for k in range(len(nest.shape)) if k not in free]
+    # A vector makes its lanes' writes one by one, and in their order.
+    if target.spreads_nests or not all(x.is_direct for x in accesses(nest) if x.writes):
+        return free
+    if all(x.op is Op.ACCUMULATE for x in own):
+        return sorted(free + others)
+    is_one_store = all(x.op is Op.STORE for x in own) and len(own) == traits.folds.count(None)
+    return sorted(free + others[-1:]) if is_one_store else free
+
+
+def _arrays(graph: Graph) -> dict[Node, Node]:
+    """For each buffer in scratch, one node that stands for all that must be laid out like it."""
+    parents: dict[Node, Node] = {}
+
+    def root(x: Node) -> Node:
+        while parents.setdefault(x, x) is not x:
+            x = parents[x]
+        return x
+
+    def join(*buffers: Node) -> None:
+        first, *rest = (root(x) for x in buffers if not x.is_ambient)
+        parents.update(dict.fromkeys(rest, first))
+
+    for x in graph.every:
+        if x.op.spec.form is Form.WRITE:
+            join(x, x.args[0])
+        elif x.op is Op.GET and x.shape:
+            join(x, x.args[0].attr.carries[x.attr])
+        elif x.region:
+            for flow in zip(x.attr.carries, x.args[1:], x.attr.results, strict=False):
+                if flow[0].shape:
+                    join(*flow)
+    return {x: root(x) for x in list(parents)}

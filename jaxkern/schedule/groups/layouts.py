@@ -1,0 +1,78 @@
+"""Writes the chosen axes into a graph: each buffer's order, and each nest's axis for lanes."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from jaxkern.ir.attributes import Traits
+from jaxkern.ir.graph import Graph, Node
+from jaxkern.ir.ops import I32, Op
+from jaxkern.ir.rewriting import Rewriter
+from jaxkern.schedule.groups.axes import Axes
+
+T = TypeVar("T")
+
+
+def lay_out(graph: Graph, axes: Axes) -> Graph:
+    return _Layouts(graph, axes).graph()
+
+
+def _with_last(entries: Sequence[T], axis: int | None) -> tuple[T, ...]:
+    return (*entries,) if axis is None else (*entries[:axis], *entries[axis + 1 :], entries[axis])
+
+
+class _Layouts(Rewriter):
+    def __init__(self, graph: Graph, axes: Axes) -> None:
+        super().__init__(graph)
+        self._axes = axes
+        self._copies: dict[tuple[Node, int], Node] = {}
+
+    def _like(self, x: Node, new: Node, model: Node) -> Node:
+        """An empty buffer is one node for all arrays of its shape, so each user lays it out."""
+        if not x.is_ambient or not x.shape or (axis := self._axes.last_of(model)) is None:
+            return new
+        return self.b.node(x.op, x.dtype, shape=_with_last(x.shape, axis))
+
+    def starts(self, node: Node) -> list[Node]:
+        return list(map(self._like, node.args[1:], super().starts(node), node.attr.carries))
+
+    def step(self, node: Node, positions: Sequence[Node], carries: Sequence[Node]) -> list[Node]:
+        region, results = node.attr, super().step(node, positions, carries)
+        if carries:
+            results[-len(carries) :] = map(
+                self._like, region.results, results[-len(carries) :], region.carries
+            )
+        return results
+
+    def nest(self, x: Node) -> list[Node]:
+        along = self._axes.along.get(x.attr)
+        return self.remade(x, x.attr.shape, lambda *args: self.step(x, *args), along=along)
+
+    def write(self, x: Node) -> Node:
+        buffer, mask, value, *index = self.values(x.args)
+        index = list(_with_last(index, self._axes.last_of(x)))
+        return self.b.write(x.op, self._like(x.args[0], buffer, x), mask, value, index)
+
+    def load(self, x: Node) -> Node:
+        buffer, *index = self.values(x.args)
+        if (axis := self._axes.turned.get(x)) is not None:
+            return self.b.load(self._turned(buffer, axis), _with_last(index, axis))
+        return self.b.load(buffer, _with_last(index, self._axes.last_of(x.args[0])))
+
+    def _turned(self, operand: Node, axis: int) -> Node:
+        """A copy with another axis last. It reads nothing else, so it is made outside all loops."""
+        b, shape = self.b, _with_last(operand.shape, axis)
+
+        def step(axes: Sequence[Node], buffers: list[Node]) -> list[Node]:
+            rest = iter(axes)
+            index = [b.const(0, I32) if n == 1 else next(rest) for n in shape]
+            entry = b.load(operand, [*index[:axis], index[-1], *index[axis:-1]])
+            return [b.write(Op.STORE, buffers[0], b.true, entry, index)]
+
+        if (operand, axis) not in self._copies:
+            sizes, empty = (
+                tuple(n for n in shape if n != 1),
+                b.node(Op.EMPTY, operand.dtype, shape=shape),
+            )
+            traits = Traits((None,), along=len(sizes) - 1)
+            (self._copies[operand, axis],) = b.nest(sizes, b.true, [empty], step, traits)
+        return self._copies[operand, axis]

@@ -1,0 +1,228 @@
+"""A CPU's loops for each nest: vectors along one axis, a body of its own for each edge, and tasks."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+from jaxkern.ir.attributes import Nest, Sharing, Traits
+from jaxkern.ir.graph import Graph, Node, cost, flattened
+from jaxkern.ir.ops import I32, Op
+from jaxkern.schedule.groups.dependence import free_axes
+from jaxkern.schedule.groups.edges import edges
+from jaxkern.schedule.groups.lowering import SUM_BLOCK, Lowering, State, Totals, Turn
+from jaxkern.schedule.target import GroupTarget, climb
+
+# A position along an axis, and the lanes that it is real in.
+Slot = tuple[Node, Node]
+
+
+def vectorise(graph: Graph, width: int, target: GroupTarget, has_threads: bool) -> Graph:
+    return _Vectors(graph, width, target, has_threads).graph()
+
+
+def widest_lane(graph: Graph) -> int:
+    """The size of the widest type in any nest, which sets how many lanes a vector has."""
+    inner = (y for x in graph.every if x.op is Op.NEST for y in x.attr.nodes)
+    return max([I32.itemsize, *(x.dtype.itemsize for x in flattened(inner))])
+
+
+def sharers(graph: Graph, target: GroupTarget) -> int:
+    """How many threads its costliest loop of tasks can keep busy."""
+    shared = [x for x in graph.every if x.region and x.attr.sharing is Sharing.THREADS]
+    most = (min(max(2 * cost([x]) // target.worth_sharing, 2), x.attr.most) for x in shared)
+    return max(most, default=0)
+
+
+@dataclasses.dataclass
+class _Axis:
+    """One loop of a nest. It counts units, which are vectors or single positions.
+
+    Attributes:
+      cuts: where a unit's body is another than the last one's.
+      copies: the units in a turn.
+    """
+
+    number: int
+    size: int
+    lanes: int
+    cuts: Sequence[int] = ()
+    copies: int = 1
+    is_shared: bool = False
+
+    @property
+    def units(self) -> int:
+        return -(-self.size // self.lanes)
+
+    @property
+    def turns(self) -> int:
+        return -(-self.units // self.copies)
+
+    def stretches(self) -> list[tuple[int, int]]:
+        ends = sorted({0, *self.cuts, self.size // self.lanes, self.units})
+        return list(itertools.pairwise(ends))
+
+
+class _Plan:
+    """A nest's loops, from the outermost."""
+
+    def __init__(self, nest: Nest, width: int, target: GroupTarget, has_threads: bool) -> None:
+        self._nest, self._target, along = nest, target, nest.traits.along
+        self.axes = [_Axis(k, n, width if k == along else 1) for k, n in enumerate(nest.shape)]
+        self.axes.sort(key=lambda x: x.number == along)
+        self.size, self.cost = len(list(flattened(nest.nodes))), max(cost(nest.nodes), 1)
+        self.free, self.sets = free_axes(nest), 1
+        self.has_loops = any(x.region for x in nest.nodes)
+        if not nest.traits.in_order:
+            self._tile()
+            self._cut()
+            if has_threads and not nest.traits.is_running:
+                self._share()
+
+    def _tile(self) -> None:
+        """Steps that are taken together share the loops inside them, and what those load."""
+        nest, last, target = self._nest, self.axes[-1], self._target
+        inner = [x.attr for x in nest.nodes if x.op is Op.NEST and all(x.attr.traits.folds)]
+        own = sum(map(bool, nest.traits.folds))
+        if inner and len(self.free) == len(self.axes):
+            totals = sum(len(x.carries) for x in inner)
+            most = climb(target.tiles, sum(cost(x.nodes) for x in inner), 1)
+            room = max(min(most, target.merged_totals // totals), 1)
+            for axis in self.axes[:-3:-1]:
+                widest = target.tile_side * (1 + (len(self.axes) == 1 and last.lanes > 1))
+                axis.copies = _even_share(axis.units, min(room, widest))
+                room = room // axis.copies if last.lanes > 1 else 1
+        elif own and not nest.traits.is_running and last.lanes > 1:
+            most = min(
+                climb(target.sets_of_totals, self.cost // own, 1), target.merged_totals // own
+            )
+            self.sets = last.copies = max(min(most, last.units // 2), 1)
+
+    def _cut(self) -> None:
+        """A test of an outer axis is made once for a whole row, so it is the first to be left in."""
+        found = edges(self._nest)
+        size = self.size * math.prod(x.copies for x in self.axes)
+        for axis in reversed(self.axes):
+            ends = {
+                *(p // axis.lanes for p in found[axis.number]),
+                *(-(-p // axis.lanes) for p in found[axis.number]),
+            }
+            count = len(dataclasses.replace(axis, cuts=sorted(ends)).stretches())
+            if size * count <= self._target.cut_nodes[axis is self.axes[-1]]:
+                axis.cuts = sorted(ends)
+            size *= len(axis.stretches())
+
+    def _share(self) -> None:
+        target = self._target
+        if self.cost * math.prod(x.units for x in self.axes) < target.worth_sharing:
+            return
+        free = [x for x in self.axes if x.number in self.free]
+        if axis := next(
+            (x for x in free if x.turns >= target.least_tasks),
+            max(free, key=lambda x: x.turns, default=None),
+        ):
+            axis.is_shared = True
+            self.axes.sort(key=lambda x: x is not axis)
+
+
+def _even_share(units: int, most: int) -> int:
+    return -(-units // -(-units // most))
+
+
+class _Vectors(Lowering):
+    def __init__(self, graph: Graph, width: int, target: GroupTarget, has_threads: bool) -> None:
+        super().__init__(graph, width)
+        self._target, self._has_threads = target, has_threads
+
+    def lane(self) -> Node:
+        return self.b.lane(self.width)
+
+    def lowered(self, x: Node) -> list[Node]:
+        plan = _Plan(x.attr, self.width, self._target, self._has_threads)
+        totals = Totals(self, x, plan.sets)
+        state = totals.guarded(functools.partial(self._loops, x, plan, totals, {}))
+        return totals.results(state, self._finished(x.attr, totals, state))
+
+    def _finished(self, nest: Nest, totals: Totals, state: State) -> list[Node]:
+        joined = totals.joined(state)
+        if nest.traits.along is None:
+            return joined
+        lanes = 1 if nest.traits.is_running else self.width
+        whole = (self.across(op, x, lanes) for op, x in zip(totals.ops, joined, strict=True))
+        return [self.b.node(Op.UNIFORM, x.dtype, x) for x in whole]
+
+    def _loops(
+        self, x: Node, plan: _Plan, totals: Totals, slots: dict[int, list[Slot]], state: State
+    ) -> State:
+        b, target = self.b, self._target
+        if len(slots) == len(plan.axes):
+            for way, each in enumerate(itertools.product(*(slots[k] for k in sorted(slots)))):
+                positions, masks = zip(*each, strict=True)
+                mask = functools.reduce(functools.partial(b, Op.AND), masks)
+                state = totals.step(state, positions, mask, way)
+            return state
+        axis, inner = plan.axes[len(slots)], plan.axes[len(slots) + 1 :]
+        units = math.prod(y.units for y in inner) * axis.copies
+
+        def turn(first: int, copies: int, i: Node, state: State) -> State:
+            start = b(Op.ADD, b(Op.MUL, i, copies), first)
+            here = [self._slot(axis, b(Op.ADD, start, k), plan) for k in range(copies)]
+            return self._loops(x, plan, totals, {**slots, axis.number: here}, state)
+
+        for first, end in axis.stretches():
+            count, left = divmod(end - first, axis.copies)
+            whole = functools.partial(turn, first, axis.copies)
+            if count <= 1 or (
+                count * units * plan.size <= target.small_nodes and not plan.has_loops
+            ):
+                for i in range(count):
+                    state = whole(b.const(i, I32), state)
+            elif axis.is_shared and 2 * count * units * plan.cost >= target.worth_sharing:
+                state = self._tasks(x.attr, totals, count, state, whole, units)
+            else:
+                state = totals.loop(count, state, whole, units // plan.sets or 1)
+            if left:
+                state = turn(end - left, left, b.const(0, I32), state)
+        return state
+
+    def _slot(self, axis: _Axis, unit: Node, plan: _Plan) -> Slot:
+        b = self.b
+        if axis.lanes == 1:
+            return unit, b.true
+        position = b(Op.ADD, b(Op.MUL, unit, axis.lanes), self.lane())
+        is_real = b(Op.LT, position, axis.size)
+        if axis.number not in plan.free and is_real is b.true:
+            # Lanes may all add one value to one entry. A mask that is not known keeps them apart.
+            is_real = b(Op.LT, b.lane(axis.lanes + 1), axis.lanes)
+        return b.fit(position, axis.size - 1), is_real
+
+    def _tasks(
+        self, nest: Nest, totals: Totals, count: int, state: State, turn: Turn, depth: int
+    ) -> State:
+        """Each block of turns has totals of its own, so the number of threads changes no bit."""
+        b, first = self.b, totals.first
+        if not totals.ops:
+            return b.for_loop(b.const(count, I32), state, turn, Sharing.THREADS)
+        size = max(min(SUM_BLOCK // depth, count // self._target.least_tasks), 1)
+        tasks, block = -(-count // size), totals.block(count, size, turn)
+
+        def task(i: Node, buffers: State) -> State:
+            state = block(i, [*buffers[:first], *totals.start[first:]])
+            shares = zip(buffers[first:], self._finished(nest, totals, state), strict=True)
+            return [*state[:first], *(b.write(Op.STORE, x, b.true, y, [i]) for x, y in shares)]
+
+        def add(axes: Sequence[Node], sums: State) -> State:
+            return [
+                b(op, y, b.load(x, axes))
+                for op, x, y in zip(totals.ops, made[first:], sums, strict=True)
+            ]
+
+        zeros = totals.start[first : first + len(totals.ops)]
+        empty = [b.node(Op.EMPTY, x.dtype, shape=(tasks,)) for x in zeros]
+        made = b.for_loop(b.const(tasks, I32), [*state[:first], *empty], task, Sharing.THREADS)
+        sums = b.nest((tasks,), b.true, zeros, add, Traits(tuple(totals.ops), along=0))
+        is_first = b.true if nest.traits.along is None else b(Op.EQ, self.lane(), 0)
+        pairs = zip(totals.ops, state[first:], sums, strict=False)
+        own = [b.select(is_first, b(op, old, new), old) for op, old, new in pairs]
+        return [*made[:first], *own, *state[first + len(own) :]]

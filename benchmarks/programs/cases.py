@@ -12,11 +12,11 @@ from benchmarks.programs import inputs
 NO_LOSS = 0.95
 # The programs that import each optional library.
 _LIBRARIES = {
-    "diffrax": ("tsit5", "tsit5_gradient", "kvaerno5"),
-    "blackjax": ("nuts",),
+    "diffrax": ("tsit5", "tsit5_gradient", "kvaerno5", "adaptive"),
+    "blackjax": ("nuts", "blackjax_logistic"),
     "optimistix": ("levenberg_marquardt",),
     "gymnax": ("rollout",),
-    "numpyro": ("count_density", "count_nuts"),
+    "numpyro": ("count_density", "count_nuts", "numpyro_logistic", "numpyro_hierarchy", "numpyro_volatility"),
     "flax": ("encoder", "encoder_with_dropout", "perceptron", "convolutional"),
     "mujoco": ("robot_rollout", "robot_step", "robot_gradient"),
     "huggingface_hub": ("gpt2",),
@@ -41,6 +41,8 @@ class Case:
         draw or a step is accepted.
       compared: how many of the results are compared, if chaos parts the others from XLA's.
       robot: the model in benchmarks/robots, for a program of `with_robots`.
+      copies: for a program of `simulations` or `chains`, how many of it run. `items` is its size.
+      gradient: whether such a program's gradient is taken.
     """
 
     title: str
@@ -56,6 +58,8 @@ class Case:
     strays: float = 0
     compared: int | None = None
     robot: str | None = None
+    copies: int = 0
+    gradient: bool = False
 
     @property
     def name(self) -> str:
@@ -87,6 +91,12 @@ def _robots(title: str, program: str, steps: int, target: float) -> list[Case]:
         Case(f"MJX {robot}{title}", program, 256, steps, robot=robot, **more)
         for robot in ("cartpole", "hopper", "ant", "humanoid")
     ]
+
+
+def _simulated(title: str, program: str, size: int, steps: int, target: float, copies: int = 1, **more: Any) -> Case:
+    """One is fused, and several are mapped."""
+    twin, title = ("fuse", f"one: {title}") if copies == 1 else ("vmap", f"{copies}: {title}")
+    return Case(title, program, size, steps, target=target, twin=twin, copies=copies, compared=1, **more)
 
 
 def _lorenz(items: int, steps: int, target: float = 5) -> Case:
@@ -168,6 +178,42 @@ CASES = [
     _fused("small arrays", "tiny", 100, 0, NO_LOSS),
 ]
 
+# A title, a program, its target, and three sizes with their steps.
+_SIMULATIONS = [
+    ("wave", "wave", 3, [(128, 10_000), (701, 3000), (8192, 500)]),
+    ("heat", "diffusion", 3, [(32, 2000), (101, 500), (256, 100)]),
+    ("reaction-diffusion", "gray_scott", 3, [(32, 2000), (101, 300), (256, 100)]),
+    ("shallow water", "shallow_water", 3, [(32, 2000), (101, 300), (256, 50)]),
+    ("lattice Boltzmann", "boltzmann", 10, [(64, 100), (201, 20), (512, 10)]),
+    ("ocean tracer", "ocean", 2, [(64, 4), (129, 2), (256, 2)]),
+    ("RK4", "runge_kutta", 4, [(64, 2000), (1001, 500), (10_000, 200)]),
+    ("diffrax", "adaptive", 4, [(64, 50), (1001, 50), (10_000, 50)]),
+    ("Hodgkin-Huxley cable", "cable", 4, [(10, 2000), (101, 1000), (500, 1000)]),
+    ("tridiagonal sweeps", "alternating", 3, [(64, 20), (201, 5), (512, 2)]),
+    ("LU as a loop", "elimination", 3, [(32, 0), (101, 0), (256, 0)]),
+    ("Cholesky as a loop", "factorisation", 3, [(32, 0), (101, 0), (256, 0)]),
+    ("Gram-Schmidt", "gram_schmidt", 3, [(32, 0), (101, 0), (256, 0)]),
+    ("time warping", "warping", 3, [(64, 64), (251, 310), (1000, 1000)]),
+    ("hidden Markov model", "hidden_markov", 3, [(5, 10_000), (16, 10_000), (64, 10_000)]),
+]
+_CHAINS = [
+    ("BlackJAX NUTS, logistic", "blackjax_logistic", (1000, 20_000)),
+    ("NumPyro NUTS, logistic", "numpyro_logistic", (1000, 20_000)),
+    ("NumPyro NUTS, hierarchical", "numpyro_hierarchy", (919,)),
+    ("NumPyro NUTS, volatility", "numpyro_volatility", (2517,)),
+]
+CASES += [
+    _simulated(title + ", gradient" * gradient, program, *size, target, gradient=gradient)
+    for title, program, target, sizes in _SIMULATIONS
+    for gradient in (False, True)
+    for size in sizes
+]
+CASES += [
+    _simulated(title, program, size, 20, 2.5, copies)
+    for title, program, sizes in _CHAINS
+    for size in sizes
+    for copies in (1, 4)
+]
 
 # The items and steps of the programs that are timed on a GPU. The slowest to compile come first.
 _ON_GPU = [
@@ -210,6 +256,14 @@ _ON_GPU = [
     ("lennard_jones", 8192, 0),
     ("sinkhorn_loop", 8192, 10),
 ]
+_SIMULATED_ON_GPU = [
+    ("heat", "diffusion", 64, 1000, 1),
+    ("wave", "wave", 701, 3000, 1),
+    ("tridiagonal sweeps", "alternating", 201, 5, 1),
+    ("leapfrog, logistic", "leapfrog", 1000, 1000, 1),
+    ("leapfrog, logistic", "leapfrog", 1000, 1000, 128),
+    ("reaction-diffusion", "gray_scott", 64, 300, 128),
+]
 
 
 def on_gpu(shrink: int) -> list[Case]:
@@ -220,7 +274,10 @@ def on_gpu(shrink: int) -> list[Case]:
         items, statics = max(items // shrink, min(items, 64)), dict.fromkeys(case.statics, steps)
         return dataclasses.replace(case, items=items, steps=steps, statics=statics)
 
-    return [sized(*row) for row in _ON_GPU]
+    def simulated(title: str, program: str, size: int, steps: int, copies: int) -> Case:
+        return _simulated(title, program, size, max(steps // shrink, 2), 0, copies)
+
+    return [*(sized(*row) for row in _ON_GPU), *(simulated(*row) for row in _SIMULATED_ON_GPU)]
 
 
 # A case, what grows tenfold, and the larger case.

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.programs import Run, unchanged, with_jax, with_libraries, with_long_axes
+from benchmarks.programs import Run, chains, simulations, unchanged, with_jax, with_libraries, with_long_axes
 from benchmarks.programs.cases import Case
 
 
@@ -36,6 +36,10 @@ def _program(name: str) -> Callable[..., Any]:
 def function_of(case: Case, name: str, twin: Callable[..., Any]) -> unchanged.Program:
     if case.robot:
         return getattr(importlib.import_module("benchmarks.programs.with_robots"), name)(twin, case)
+    if case.copies:
+        make = getattr(simulations, name, None) or getattr(chains, name)
+        program = make(np.random.default_rng(0), case.items, case.steps)
+        return simulations.run_by(twin, *program, case.copies, case.gradient)
     if case.twin != "fuse":
         return functools.partial(_program(name), twin, **case.statics), tuple(case.operands())
     function, args = getattr(unchanged, name)(np.random.default_rng(0), case.items, case.steps)

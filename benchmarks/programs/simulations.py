@@ -23,6 +23,19 @@ def with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.grad(loss)
 
 
+def run_by(
+    twin: Callable[..., Any], function: Callable[..., Any], args: tuple[Any, ...], copies: int, gradient: bool
+) -> Program:
+    """Several copies start a little apart, and `twin` maps over them."""
+    if copies == 1:
+        function = twin(function)
+    else:
+        scales = 1 + np.arange(copies) / 1000
+        function = twin(function, (0, *[None] * len(args[1:])))
+        args = jax.tree.map(lambda x: np.multiply.outer(scales, x), args[0]), *args[1:]
+    return with_gradient(function) if gradient else function, args
+
+
 def _repeat(steps: int, step: Callable[[Any], Any], start: Any) -> Any:
     return lax.scan(lambda state, _: (step(state), None), start, length=steps)[0]
 
@@ -77,7 +90,9 @@ def shallow_water(rng: Generator, size: int, steps: int) -> Program:
             north = v * jnp.where(v > 0, wide[1:-1, :-1], wide[1:-1, 1:])
             return h - 0.1 * (jnp.diff(east, axis=0) + jnp.diff(north, axis=1)), u, v
 
-        return _repeat(steps, step, (start, jnp.zeros((size + 1, size)), jnp.zeros((size, size + 1))))
+        return _repeat(
+            steps, step, (start, jnp.zeros((size + 1, size)), jnp.zeros((size, size + 1)))
+        )
 
     x = np.linspace(-3, 3, size)
     return run, (1 + 0.1 * np.exp(-(x[:, None] ** 2) - (x - 0.3) ** 2),)
@@ -88,7 +103,7 @@ def boltzmann(rng: Generator, size: int, steps: int) -> Program:
     weights = np.array([16, 4, 4, 4, 4, 1, 1, 1, 1], np.float32) / 36
     opposite = np.array([0, 3, 4, 1, 2, 7, 8, 5, 6])
 
-    def run(rate: Array, start: Array, is_solid: Array) -> Array:
+    def run(start: Array, rate: Array, is_solid: Array) -> Array:
         def step(f: Array) -> Array:
             density = f.sum(-1, keepdims=True)
             velocity = f @ moves.astype(np.float32) / density
@@ -96,13 +111,15 @@ def boltzmann(rng: Generator, size: int, steps: int) -> Program:
             speed = (velocity**2).sum(-1, keepdims=True)
             balance = weights * density * (1 + 3 * along + 4.5 * along**2 - 1.5 * speed)
             f = jnp.where(is_solid[..., None], f[..., opposite], f + rate * (balance - f))
-            return jnp.stack([jnp.roll(f[..., i], tuple(c), (0, 1)) for i, c in enumerate(moves)], -1)
+            return jnp.stack(
+                [jnp.roll(f[..., i], tuple(c), (0, 1)) for i, c in enumerate(moves)], -1
+            )
 
         return _repeat(steps, step, start)
 
     x = np.linspace(-1, 1, size)
     start = weights * rng.uniform(0.95, 1.05, (size, size, 9))
-    return run, (np.array(1.2), start, x[:, None] ** 2 + x**2 < 0.05)
+    return run, (start, np.array(1.2), x[:, None] ** 2 + x**2 < 0.05)
 
 
 def ocean(rng: Generator, size: int, steps: int) -> Program:
@@ -169,15 +186,21 @@ def cable(rng: Generator, size: int, steps: int) -> Program:
     def run(conductances: Array, currents: Array) -> Array:
         def step(state: tuple[Array, ...], current: Array) -> tuple[tuple[Array, ...], Array]:
             v, m, h, n = state
-            m = gate(m, (v + 40.01) / 10 / -jnp.expm1(-(v + 40.01) / 10), 4 * jnp.exp(-(v + 65) / 18))
+            m = gate(
+                m, (v + 40.01) / 10 / -jnp.expm1(-(v + 40.01) / 10), 4 * jnp.exp(-(v + 65) / 18)
+            )
             h = gate(h, 0.07 * jnp.exp(-(v + 65) / 20), jax.nn.sigmoid((v + 35) / 10))
-            n = gate(n, (v + 55.01) / 100 / -jnp.expm1(-(v + 55.01) / 10), jnp.exp(-(v + 65) / 80) / 8)
+            n = gate(
+                n, (v + 55.01) / 100 / -jnp.expm1(-(v + 55.01) / 10), jnp.exp(-(v + 65) / 80) / 8
+            )
             sodium, potassium = conductances[0] * m**3 * h, conductances[1] * n**4
             inflow = jnp.diff(jnp.pad(v, 1, mode="edge"), 2).at[0].add(current)
             v += 0.01 * (inflow - sodium * (v - 50) - potassium * (v + 77) - 0.3 * (v + 54.4))
             return (v, m, h, n), v[0]
 
-        return lax.scan(step, tuple(jnp.full(size, x) for x in (-65.0, 0.05, 0.6, 0.32)), currents)[1]
+        return lax.scan(step, tuple(jnp.full(size, x) for x in (-65.0, 0.05, 0.6, 0.32)), currents)[
+            1
+        ]
 
     return run, (np.array([[120.0], [36.0]]) * rng.uniform(0.9, 1.1, size), np.ones(steps))
 
@@ -225,7 +248,9 @@ def factorisation(rng: Generator, size: int, steps: int) -> Program:
     def run(a: Array) -> Array:
         def step(j: Array, low: Array) -> Array:
             column = a[:, j] - low @ low[j]
-            return low.at[:, j].set(jnp.where(jnp.arange(size) >= j, column / jnp.sqrt(column[j]), 0))
+            return low.at[:, j].set(
+                jnp.where(jnp.arange(size) >= j, column / jnp.sqrt(column[j]), 0)
+            )
 
         return lax.fori_loop(0, size, step, jnp.zeros_like(a))
 
@@ -284,4 +309,8 @@ def leapfrog(rng: Generator, size: int, steps: int) -> Program:
 
         return _repeat(steps, step, (start, jnp.ones_like(start)))[0]
 
-    return run, (rng.normal(0, 0.1, 25), rng.normal(size=(size, 25)), rng.integers(0, 2, size) * 1.0)
+    return run, (
+        rng.normal(0, 0.1, 25),
+        rng.normal(size=(size, 25)),
+        rng.integers(0, 2, size) * 1.0,
+    )

@@ -1,5 +1,4 @@
-"""The CPU back end: generated C++, run by the extension's FFI handler."""
+from jaxkern.cpu.launcher import launch, launch_items
+from jaxkern.cpu.target import TARGET
 
-from jaxkern.cpu.launcher import launch
-
-__all__ = ["launch"]
+__all__ = ["TARGET", "launch", "launch_items"]

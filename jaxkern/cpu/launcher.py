@@ -1,7 +1,9 @@
 """A call as an XLA custom call."""
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,14 +16,17 @@ from jaxkern import _runtime, config, schedule
 from jaxkern.cpu import cache, compiler, dispatch, handler, plans, printer
 from jaxkern.cpu.plans import Plan
 from jaxkern.cpu.target import TARGET
-from jaxkern.errors import NotARow, UnsupportedHere
-from jaxkern.frontend.expand import graph_of
-from jaxkern.frontend.launch import Launch
+from jaxkern.errors import NotARow, Unsupported, UnsupportedHere
+from jaxkern.frontend.expand import TooMuchScratch, graph_of
+from jaxkern.frontend.launch import ITEM_IN_EACH_LANE, Launch
 from jaxkern.frontend.program import Call, Flags, Program, per_program
 from jaxkern.ir.graph import Graph, Shape
 from jaxkern.ir.loops import Kernel
 from jaxkern.ir.ops import Op
-from jaxkern.schedule.items import Domain, passed_tables
+from jaxkern.schedule import choice, groups
+from jaxkern.schedule.groups.axes import Axes
+from jaxkern.schedule.groups.vectors import widest_lane
+from jaxkern.schedule.items import Domain, choose_lanes, passed_tables
 
 
 def source_of(call: Call, operands: Sequence[Any] = ()) -> str:
@@ -64,20 +69,43 @@ def _run(call: Call, plan: Plan, *args: Any) -> Any:
     )
 
 
-def launch(call: Call, operands: Sequence[Any], alone: bool = False) -> Launch:
-    """If items run `alone`, each has a thread or all of them, and otherwise a lane."""
+def launch(call: Call, operands: Sequence[Any]) -> Launch:
+    """With an element or an item in each lane."""
+    return _launch(call, operands, _in_lanes)
+
+
+def launch_items(call: Call, operands: Sequence[Any]) -> Launch:
+    """With each item in a lane or alone, whichever is cheaper."""
+    return _launch(call, operands, _cheaper)
+
+
+def _launch(call: Call, operands: Sequence[Any], make: Callable[..., tuple[Plan, str]]) -> Launch:
     handler.require()
-    made = functools.cache(lambda: (_made_alone if alone else _made)(call, operands))
-    name = plans.name_of(call, operands, alone)
+    made = functools.cache(lambda: make(call, operands))
+    name = plans.name_of(call, operands, make.__name__)
     if not (plan := name and plans.recall(name)):
         plan, _ = made()
         if name:
             plans.keep(name, plan)
-    summary = f"C++ on CPU ({compiler.target()})"
-    return Launch(functools.partial(_run, call, plan), summary, lambda: made()[1])
+    summary = ", ".join(filter(None, [f"C++ on CPU ({compiler.target()})", plan.schedule]))
+    run = functools.partial(_run, call, plan)
+    return Launch(run, summary, lambda: made()[1], nanoseconds=plan.nanoseconds)
 
 
-def _made(call: Call, operands: Sequence[Any]) -> tuple[Plan, str]:
+def _cheaper(call: Call, operands: Sequence[Any]) -> tuple[Plan, str]:
+    """An item that is too large for one way, as for a lane's scratch, goes the other."""
+    with contextlib.suppress(Unsupported):
+        if choice.may_gain_alone(call, TARGET) and (found := _alone(call, operands, False)):
+            return found
+    try:
+        return _in_lanes(call, operands)
+    except TooMuchScratch:
+        found = _alone(call, operands, True)
+    assert found
+    return found
+
+
+def _in_lanes(call: Call, operands: Sequence[Any]) -> tuple[Plan, str]:
     """The plan and the source."""
     graph = graph_of(call, "cpu")
     is_long = dispatch.is_long(call, graph)
@@ -87,7 +115,9 @@ def _made(call: Call, operands: Sequence[Any]) -> tuple[Plan, str]:
     if call.has_arrays or passed_tables(graph, TARGET.longest_table) or has_pieces:
         if call.axes:
             raise NotARow("it has a long table or a long program as well as a row")
-        return _of_items(*schedule.items_on_vectors(call, graph, operands, TARGET), is_long)
+        return _of_items(
+            *schedule.items_on_vectors(call, graph, operands, TARGET), is_long, ITEM_IN_EACH_LANE
+        )
     try:
         key = cache.load(source := source_of(call, operands))
     except UnsupportedHere:
@@ -96,16 +126,29 @@ def _made(call: Call, operands: Sequence[Any]) -> tuple[Plan, str]:
     return Plan(key, call.shape, call.axes, (), is_long), source
 
 
-def _made_alone(call: Call, operands: Sequence[Any]) -> tuple[Plan, str]:
-    graph = graph_of(call, "cpu", alone=True)
-    found = schedule.groups_on_vectors(call, graph, operands, compiler.vector_bytes(), TARGET)
-    return _of_items(*found, dispatch.is_long(call, graph))
+def _alone(call: Call, operands: Sequence[Any], at_any_price: bool) -> tuple[Plan, str] | None:
+    graph = groups.arranged(graph_of(call, "cpu", alone=True), TARGET.groups)
+    layouts = call.operand_layouts(operands), call.result_layouts()
+    item = choice.Item(graph, [*layouts[0], *layouts[1]], call.size)
+    lanes = compiler.vector_bytes() // widest_lane(graph)
+    axes = Axes(graph, lanes, lanes, item.strided, TARGET.groups)
+    if not (at_any_price or choice.alone_on_vectors(item, axes, lanes, TARGET)):
+        return None
+    domain = choose_lanes(call.shape, *layouts, passed_tables(graph, 0), TARGET)
+    kernel = groups.on_vectors(graph, axes, domain, call.really_summed, TARGET)
+    assert kernel.vectors
+    threads = min(max(call.size, kernel.vectors.sharers), TARGET.priced_threads)
+    who = "all threads for each item" if kernel.vectors.sharers else "a thread for each item"
+    how = "vectors along its own axes" if axes.along else "scalar code"
+    plan, source = _of_items(kernel, domain, dispatch.is_long(call, graph), f"{who}, with {how}")
+    nanoseconds = call.size * axes.cost * TARGET.instruction_nanoseconds / threads
+    return dataclasses.replace(plan, nanoseconds=nanoseconds), source
 
 
-def _of_items(kernel: Kernel, domain: Domain, is_long: bool) -> tuple[Plan, str]:
+def _of_items(kernel: Kernel, domain: Domain, is_long: bool, words: str) -> tuple[Plan, str]:
     source = printer.source_of(kernel)
     tables, strides = [x.attr.values for x in domain.tables], sum(domain.strides, ())
-    return Plan(cache.load(source), domain.shape, strides, tables, is_long), source
+    return Plan(cache.load(source), domain.shape, strides, tables, is_long, words), source
 
 
 _runtime.enable_huge_pages(config.huge_pages())

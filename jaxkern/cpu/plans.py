@@ -21,6 +21,8 @@ class Plan:
       axes: the row's axes, or for a kernel of items, the strides of every argument.
       tables: the constants that are passed after the operands.
       is_long: as in `dispatch.py`.
+      schedule: who runs an item, in words.
+      nanoseconds: as in `Launch`.
     """
 
     key: str
@@ -28,14 +30,16 @@ class Plan:
     axes: Shape
     tables: Sequence[np.ndarray]
     is_long: bool
+    schedule: str = ""
+    nanoseconds: float = 0
 
 
-def name_of(call: Call, operands: Sequence[Any], alone: bool) -> str | None:
+def name_of(call: Call, operands: Sequence[Any], form: str) -> str | None:
     """Covers all that decides the plan."""
     if not (program := fingerprint(call.program)):
         return None
     fields = {key: x for key, x in vars(call).items() if key not in ("program", "backend")}
-    text = repr((program, fields, alone, [x.shape for x in operands]))
+    text = repr((program, fields, form, [x.shape for x in operands]))
     return f"{cache.key_of(text, compiler.target(), compiler.users_flags())}.plan"
 
 

@@ -9,6 +9,13 @@ from jaxkern.schedule.target import GroupTarget, VectorTarget
 _GROUPS = GroupTarget(
     # A vector runs along one axis of a nest, where a GPU's threads spread over all of them.
     spreads_nests=False,
+    # So many items fill the lanes of several threads. They may still gain alone if they have an
+    # axis this long. A program of more steps takes too long to expand twice.
+    enough_items=32,
+    long_axis=24,
+    priced_steps=3000,
+    # Up to so many items with no long axis have a thread each anyway, and run as scalar code.
+    scalar_items=1,
     # An axis up to the first length is unrolled. One up to the second is, if its steps share work or
     # differ from each other, and the other axes have this many steps. The body must stay this small.
     tiny_axis=4,
@@ -33,13 +40,24 @@ _GROUPS = GroupTarget(
     # The most nodes that giving edges a body of their own may lead to: those of an outer axis, and
     # those of the innermost.
     cut_nodes=(700, 8000),
-    # Handing a loop to other threads takes under a microsecond, and this cost is about three.
-    worth_sharing=30_000,
+    # Handing a loop to other threads takes up to a microsecond, and this cost is about three. Once
+    # one nest is shared, so are those of the second cost.
+    worth_sharing=36_000,
+    least_shared=6000,
     least_tasks=16,
 )
 
 TARGET = VectorTarget(
     groups=_GROUPS,
+    # Items leave their lanes only for a price that is this share of the lanes', as both are rough.
+    sure_gain=0.8,
+    # How code slows, as its scratch leaves each cache.
+    misses=((32 << 10, 4), (512 << 10, 5), (8 << 20, 8), (1 << 62, 16)),
+    # Instructions to take one entry of an item into its lane, or back.
+    transposed_access=0.8,
+    # `fuse` compares times with XLA's on two cores.
+    instruction_nanoseconds=0.1,
+    priced_threads=2,
     long_maths=LIBRARY,
     # Inlining more maths functions than this costs more in the compiler than it gains.
     inlined_maths=24,

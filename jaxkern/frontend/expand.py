@@ -32,10 +32,17 @@ SMALL_SIZES = (64, 16, 4)
 _AMPLE_OPERATIONS, _OPERATIONS_PER_STEP = 8000, 10
 # Many nodes turn out to be dead, such as the half of a symmetric matrix that is never read.
 _MADE_PER_OPERATION = 2
-# What one item may hold in scratch.
+# What an item in a lane may hold in scratch. A larger one runs alone.
 MAX_SCRATCH_BYTES = 8 << 20
 # Python's stack bounds how many formulas a read may go through.
 _DEEPEST_FORMULA, _DEEPEST_ALONE = 40, 80
+
+
+class TooMuchScratch(Unsupported):
+    def __init__(self) -> None:
+        super().__init__(
+            f"an item in a lane would need over {MAX_SCRATCH_BYTES >> 20} MiB of scratch"
+        )
 
 
 def graph_of(call: Call, platform: str, alone: bool = False) -> Graph:
@@ -65,11 +72,7 @@ def _graph_of(
     verify(graph)
     storages = memory_of(graph).scratch()
     if not alone and sum(x.size * x.dtype.itemsize for x in storages) > MAX_SCRATCH_BYTES:
-        raise Unsupported(
-            f"one item needs more than {MAX_SCRATCH_BYTES >> 20} MiB of scratch, for arrays of up "
-            f"to {max(x.size for x in storages):,} entries",
-            "do the steps that make or reshape those outside it, or map over their axis too",
-        )
+        raise TooMuchScratch
     return graph
 
 

@@ -1,4 +1,4 @@
-"""Whether a program gains from running with an item in each lane."""
+"""Whether a program has a product that XLA is faster at."""
 
 import math
 from collections.abc import Iterator
@@ -17,25 +17,28 @@ _MOST_FEATURES, _FEWEST_POINTS = 128, 2048
 _TOO_MANY_PAIRS = 2**28
 # XLA wins from this many features into a convolution, and out of it.
 _MANY_FEATURES = 16
-# Items too few to fill a vector, with arrays so long that XLA's own vectors and threads do better.
-_FEW_ITEMS, _LONG_ARRAY = 4, 2**18
-# XLA has no vectors along the axis of these either.
-_SEQUENTIAL = frozenset(
-    {"scan", "while", "sort", "top_k", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
-)
+# So few vectors meet a matrix that each of its entries is loaded for them anyway.
+_FEW_VECTORS = 4
 _FIX = "keep that part in jax.vmap"
 
 
-def _large_matrices(eqn: JaxprEqn) -> Iterator[tuple[int, int]]:
+def _large_matrices(eqn: JaxprEqn, items: int | None) -> Iterator[tuple[int, int]]:
     shapes = [jaxprs.type_of(x).shape for x in eqn.invars]
     if eqn.primitive.name == "conv_general_dilated":
         outer, inner = (shapes[1][d] for d in eqn.params["dimension_numbers"].rhs_spec[:2])
         if min(inner, outer) >= _MANY_FEATURES:
             yield outer, inner
         return
-    for shape, summed, batch in zip(shapes, *eqn.params["dimension_numbers"], strict=True):
-        inner = math.prod(shape[d] for d in summed)
-        outer = math.prod(n for d, n in enumerate(shape) if d not in (*summed, *batch))
+    sides = [
+        (
+            math.prod(shape[d] for d in summed),
+            math.prod(n for d, n in enumerate(shape) if d not in (*summed, *batch)),
+        )
+        for shape, summed, batch in zip(shapes, *eqn.params["dimension_numbers"], strict=True)
+    ]
+    if items and items * min(outer for _, outer in sides) <= _FEW_VECTORS:
+        return
+    for inner, outer in sides:
         short, long = sorted((inner, outer))
         is_cloud = short <= _MOST_FEATURES and long >= _FEWEST_POINTS
         if short >= _LARGE_SIDE and short * long >= _LARGE_MATRIX and not is_cloud:
@@ -45,7 +48,7 @@ def _large_matrices(eqn: JaxprEqn) -> Iterator[tuple[int, int]]:
 def large_product(jaxpr: ClosedJaxpr, items: int | None) -> Unsupported | None:
     for eqn in jaxprs.equations(jaxpr.jaxpr):
         if eqn.primitive.name in ("dot_general", "conv_general_dilated"):
-            for outer, inner in _large_matrices(eqn):
+            for outer, inner in _large_matrices(eqn, items):
                 if (items or 1) * max(outer, inner) >= _TOO_MANY_PAIRS:
                     continue
                 cause = f"XLA is faster at its product with a {outer} x {inner} matrix"
@@ -55,14 +58,5 @@ def large_product(jaxpr: ClosedJaxpr, items: int | None) -> Unsupported | None:
     return None
 
 
-def is_sequential(jaxpr: ClosedJaxpr) -> bool:
-    return any(x.primitive.name in _SEQUENTIAL for x in jaxprs.equations(jaxpr.jaxpr))
-
-
-def too_few_items(jaxpr: ClosedJaxpr, items: int) -> Unsupported | None:
-    if items >= _FEW_ITEMS or is_sequential(jaxpr):
-        return None
-    made = (x for eqn in jaxprs.equations(jaxpr.jaxpr) for x in eqn.outvars)
-    longest = max((math.prod(jaxprs.type_of(x).shape) for x in made), default=0)
-    cause = f"XLA is faster on so few items, with arrays of {longest:,} entries"
-    return Unsupported(cause, _FIX) if longest >= _LONG_ARRAY else None
+def has_long_loops(jaxpr: ClosedJaxpr) -> bool:
+    return any(x.primitive.name in ("scan", "while") for x in jaxprs.equations(jaxpr.jaxpr))

@@ -161,6 +161,12 @@ def opened(program: Program) -> Block:
         return _Snapshot(program.origin.rounds_every_step, not has_row).block(program.jaxpr, ())
 
 
+@per_program
+def has_checks(program: Program) -> bool:
+    """A callback may be inside another library's primitive, which only opening it shows."""
+    return any(x.name == CALLBACK for x in opened(program).every_step())
+
+
 def var_of(aval: Any, value: Any = None) -> Var:
     dtype = getattr(aval, "dtype", aval)
     return Var(getattr(aval, "shape", ()), KEY if dtype == THREEFRY else dtype, value, aval=aval)

@@ -71,6 +71,8 @@ _TRANSPOSED_BYTE = 0.06
 # An entry of a table that the items add to. Two threads keep it as a double each, in new pages.
 _SUM, _SUM_BYTES = 4, 16
 _SMALL_PRODUCT = 1.0
+# A product or a decomposition of one item takes this many times as long as a tuned one.
+_PLAIN_TILE = 2
 _CALL = 3000
 # A kernel's figures are for this many lanes, in all threads.
 _LANES = 16
@@ -134,6 +136,22 @@ def _ours(steps: Iterable[Step]) -> float:
     )
 
 
+def _alone(steps: Iterable[Step], items: int) -> float:
+    """The best that they might do if each item has vectors along its own axes.
+
+    The scheduled kernel has the last word. This only spares the hopeless ones a compile.
+    """
+    total = 0.0
+    for x in steps:
+        size = max((y.size for y in (*x.inputs, *x.outputs)), default=1) / items
+        lanes = 1 if x.name in ("sort", "top_k") else min(max(size, 1), _LANES)
+        own = _PRICES.get(x.name, _CHEAP).ours * _elements(x) * _LANES / lanes
+        is_product = x.name == "dot_general" and min(product_sides(x)) > 8
+        total += own * (_PLAIN_TILE if is_product or x.name in linalg.FORMS else 1)
+        total += _runs(x) * sum(_alone(body.steps, items) for body in x.bodies)
+    return total
+
+
 def _bytes(size: float) -> float:
     return size * (_FAR_BYTE if size >= _FAR else _BYTE)
 
@@ -179,10 +197,11 @@ def _idle(items: int) -> float:
 
 
 def check_alone(step: Step, threads: Sequence[int]) -> None:
-    """Refuses a loop, or a decomposition, that is slower with an item in each lane."""
+    """Refuses a loop, or a decomposition, that a kernel would be slower at."""
     items = math.prod(threads)
     xla = _xla([step])
-    if not Estimate(xla, _CALL + _ours([step]) * _idle(items)).wins:
+    alone = _alone([step], items) if step.is_control else math.inf
+    if not Estimate(xla, _CALL + min(_ours([step]) * _idle(items), alone)).wins:
         raise Unsupported("XLA runs it as fast")
 
 
@@ -191,7 +210,10 @@ def estimate(cut: Cut, flow: Flow, readers: dict[Var, list[Step]]) -> Estimate:
     ports = cut.operands + cut.results
     shared = sum(x.var.nbytes * _BYTE for x in ports)
     is_row = _is_one_row(cut)
-    ours = _CALL + _ours(cut.item.steps) * cut.items * (1 if is_row else _idle(cut.items)) + shared
+    work = _ours(cut.item.steps) * (1 if is_row else _idle(cut.items))
+    if any(x.is_control for x in cut.steps) and (alone := _alone(cut.item.steps, 1)) < work:
+        work, is_row = alone, True
+    ours = _CALL + work * cut.items + shared
     for port in ports:
         is_apart = port.layout.after and math.prod(port.layout.domain) > 1 and not is_row
         ours += port.var.nbytes * (_TRANSPOSED_BYTE * _idle(cut.items) * bool(is_apart))

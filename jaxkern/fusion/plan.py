@@ -4,7 +4,7 @@ import collections
 import concurrent.futures
 import dataclasses
 import heapq
-import itertools
+import math
 import os
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -37,11 +37,13 @@ class Candidate:
     Attributes:
       eqn: the primitive as the call binds it, with any keys as words.
       refusal: why it is no kernel after all.
+      xla: how long XLA would take, in nanoseconds, unless it must not run it.
     """
 
     call: Call | None = None
     eqn: JaxprEqn | None = None
     refusal: str = ""
+    xla: float = math.inf
 
 
 class Plan:
@@ -87,11 +89,13 @@ class Plan:
     def _choose(self, flow: Flow) -> bool:
         """Sets the kernels. Returns whether they compute all that another plan computes too."""
         self.refusals, self.kernels = flow.refusals, {}
-        groups, alike = list(self._winners(flow)), dict[Hashable, Candidate]()
-        for cut in itertools.chain(*groups):
-            if (key := cut.key()) not in alike:
-                alike[key] = self._kernel(cut)
-            self.kernels[cut] = alike[key]
+        winners, alike = list(self._winners(flow)), dict[Hashable, Candidate]()
+        groups = [group for group, _ in winners]
+        for group, xla in winners:
+            for cut in group:
+                if (key := (cut.key(), repeats := len(group) > 1 or xla == math.inf)) not in alike:
+                    alike[key] = dataclasses.replace(self._kernel(cut, repeats), xla=xla)
+                self.kernels[cut] = alike[key]
         # Each thread spends most of its time waiting for a compiler.
         with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(self._compile, alike.values()))
@@ -107,8 +111,8 @@ class Plan:
             self.refusals.update(dict.fromkeys(cut.steps, cause))
             self.kernels.pop(cut, None)
 
-    def _winners(self, flow: Flow) -> Iterator[list[Cut]]:
-        """The groups of regions that are to be kernels. See `twice.py`."""
+    def _winners(self, flow: Flow) -> Iterator[tuple[list[Cut], float]]:
+        """The groups of regions that are to be kernels, with XLA's time. See `twice.py`."""
         regions, order = Regions(flow), {step: i for i, step in enumerate(self.steps)}
         readers: dict[Var, list[Step]] = collections.defaultdict(list)
         for step in (x for x in self.steps if x not in flow.threads):
@@ -120,7 +124,7 @@ class Plan:
             estimates = [costs.estimate(cut, flow, readers) for cut in group]
             estimate = costs.Estimate(*map(sum, zip(*estimates, strict=True)))
             if any(not flow.remade.isdisjoint(cut.whole) for cut in group):
-                yield group
+                yield group, math.inf
             elif self._site.platform != "cpu" and not any(_is_sure_to_win(x, flow) for x in group):
                 self._refuse(group, "on a GPU, only loops and pairwise formulas are taken")
             elif not estimate.wins:
@@ -128,12 +132,13 @@ class Plan:
             elif estimate.extra_bytes > max(_MORE_MEMORY * held, _LITTLE_MEMORY):
                 self._refuse(group, "a kernel would need copies of large arrays")
             else:
-                yield group
+                yield group, estimate.xla
 
-    def _kernel(self, cut: Cut) -> Candidate:
+    def _kernel(self, cut: Cut, repeats: bool) -> Candidate:
         avals = [x.var.aval for x in cut.operands]
         try:
             call = cut.call(self._program.origin, self._backend)
+            call = call.replace(program=call.program.replace(repeats=repeats))
             jaxpr, _ = jaxprs.trace_in_place(lambda *args: cut.run(call, args), avals)
         except FORGIVEN as error:
             return Candidate(refusal=f"it cannot be cut out: {error}")
@@ -150,10 +155,14 @@ class Plan:
         if eqn := kernel.eqn:
             call, operands = eqn.params["call"], [x.aval for x in eqn.invars]
             with call.program.settings():
-                _, error = route.choose(call, operands, self._site)
+                launch, error = route.choose(call, operands, self._site)
             if isinstance(error, OurFault) and not FORGIVEN:
                 raise RuntimeError(error.cause) from error
-            kernel.refusal = error.cause if error else ""
+            is_slower = launch.loses or not costs.Estimate(kernel.xla, launch.nanoseconds).wins
+            is_priced = (launch.loses or launch.nanoseconds) and kernel.xla < math.inf
+            kernel.refusal = (
+                error.cause if error else "XLA runs it as fast" * bool(is_priced and is_slower)
+            )
 
     def equation(self, step: Step) -> JaxprEqn:
         """What XLA is given for a step. A body that may hold regions has a plan of its own."""

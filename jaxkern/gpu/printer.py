@@ -89,6 +89,10 @@ class _Printer:
     def body(self, body: Sequence[Statement]) -> None:
         for x in body:
             match x:
+                case Value(op=Op.EXCHANGE):
+                    self._values[x] = _exchanged(self.value(x.args[0]), x.dtype, x.attr)
+                case Value(op=Op.UNIFORM):
+                    self._values[x] = self.value(x.args[0])
                 case Value():
                     self._values[x] = expression(x, self.values(x.args))
                 case loops.Load():
@@ -225,7 +229,7 @@ class _Printer:
         assert x.index
         assert x.count
         dtype = x.index.dtype
-        if x.kind is not Kind.SERIAL:
+        if x.kind in (Kind.BLOCKS, Kind.THREADS):
             number = (gpu.block_id if x.kind is Kind.BLOCKS else gpu.thread_id)(gpu.Dimension.x)
             self._values[x.index] = arith.index_castui(type_of(dtype), number)
             return self.body(x.body)

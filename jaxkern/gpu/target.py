@@ -4,10 +4,60 @@ A cost is the sum of `Spec.cost` over some operations: rough instructions.
 """
 
 from jaxkern.ir.ops import Op
-from jaxkern.schedule.target import ThreadTarget
+from jaxkern.schedule.target import GroupTarget, ThreadTarget
+
+# cpu/target.py says what these are for.
+_GROUPS = GroupTarget(
+    spreads_nests=True,
+    enough_items=1 << 18,
+    long_axis=32,
+    priced_steps=3000,
+    # A thread's code is scalar already.
+    scalar_items=0,
+    # Neighbouring threads may as well take the entries of a short axis, and then they coalesce.
+    tiny_axis=1,
+    short_axis=27,
+    long_rest=1024,
+    unrolled_nodes=3000,
+    small_nodes=200,
+    merged_nodes=2000,
+    merged_totals=24,
+    scattered_access=0.25,
+    worth_turning=4,
+    tiles=((150, 4), (400, 2)),
+    tile_side=4,
+    # Steps that a thread takes together, so that several loads are in flight.
+    sets_of_totals=((100, 4), (300, 2)),
+    # Threads go their own ways at an edge, and no loop is cut for them or shared in another way.
+    cut_nodes=(0, 0),
+    worth_sharing=0,
+    least_shared=0,
+    least_tasks=0,
+)
 
 TARGET = ThreadTarget(
-    groups=None,
+    groups=_GROUPS,
+    sure_gain=0.8,
+    # Prices are in cycles. So many lanes start an instruction in each, in all and in one core, and
+    # a warp that is alone waits this many for each result.
+    lanes=132 * 128,
+    core_lanes=128,
+    latency=4,
+    # Instructions that a barrier is worth, and an atomic addition that others contend for.
+    barrier=10,
+    atomic=40,
+    # A kernel in a chain takes about 2 microseconds, and a step of XLA's loop twice as much again.
+    launch=3500,
+    # XLA's price is a guess, so a kernel is given up only if it is this many times as high.
+    sure_loss=1.5,
+    # The threads that an item may have, and the shared memory of their block. Turing has 64 KiB.
+    group_sizes=(32, 128, 256, 512, 1024),
+    group_scratch=60 << 10,
+    # For one large item: a block, the threads that keep the machine busy, and the most that a
+    # position of 32 bits can count.
+    grid_threads=256,
+    busy_threads=1 << 17,
+    most_grid_threads=1 << 29,
     # libdevice writes each of these as a hundred instructions or more, with a branch for large
     # arguments. Past this many uses, the compiler takes seconds over them.
     long_maths=frozenset({Op.SIN, Op.COS, Op.TAN, Op.POW, Op.FMOD}),
@@ -38,6 +88,9 @@ TARGET = ThreadTarget(
     # Neighbours in memory that a block keeps together: two sectors at least, and better a line.
     least_run_bytes=64,
     good_run_bytes=128,
+    # Small items go through this much shared memory, if they cost so little for each entry.
+    staged_bytes=24 << 10,
+    staged_cost=40,
     # Each partial sum covers this many elements, so the partials are a small fraction of the input.
     least_depth=16,
     # Adding in sequence loses accuracy, so a thread's loop has no more steps than this.

@@ -85,12 +85,14 @@ class Traits:
       is_running: it has one axis, and its body reads the totals so far.
       in_order: its totals must take their terms one by one, as an item in a lane would.
       along: the axis that lanes run along, if any does.
+      in_warp: on a GPU, each warp runs it for a step of an outer nest.
     """
 
     folds: tuple[Op | None, ...]
     is_running: bool = False
     in_order: bool = False
     along: int | None = None
+    in_warp: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

@@ -7,17 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern.frontend import jaxprs, steps
+from jaxkern.frontend import jaxprs
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Program, per_program
 from jaxkern.frontend.rules.checks import stopped_p
 from jaxkern.primitive.forms import Launcher
-
-
-@per_program
-def has_checks(program: Program) -> bool:
-    """A callback may be inside another library's primitive, which only opening it shows."""
-    return any(x.name == steps.CALLBACK for x in steps.opened(program).every_step())
 
 
 @per_program

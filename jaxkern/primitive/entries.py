@@ -1,5 +1,6 @@
 """Makes a call on arrays into one on elements or rows, by giving each entry an operand."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxkern.errors import Unsupported
 from jaxkern.frontend import axes, jaxprs, steps
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Layout, Program, per_program
@@ -16,9 +18,9 @@ from jaxkern.ir.graph import Shape
 from jaxkern.primitive.forms import Launcher, through
 
 # Each entry costs an operand, and a copy by XLA.
-_MOST_ENTRIES, _MOST_FEATURES = 64, 160
-# Fewer items than this leave lanes or threads idle, which matters along an axis of this length.
-_FEW_ITEMS, _LONG_AXIS = 32, 2048
+_MOST_ENTRIES = 64
+# Fewer items than this run alone, on code that knows their length.
+_FEW_ITEMS = 2
 # From this length, vectors along an item's own row beat transposing the rows into lanes.
 LONG_ROW = 64
 
@@ -153,15 +155,18 @@ def _longest_axis(program: Program) -> Ports | None:
     return tuple(_Port(x.shape, *found) for x, found in zip(variables, rows, strict=True))
 
 
-def long_axis_as_row(launch: Launcher, call: Call, operands: Sequence[Any]) -> Launch | None:
-    """For few items with a long axis, and for items that are rows as they lie."""
-    longest = max((n for shape in call.program.input_shapes for n in shape), default=0)
-    ports = _longest_axis(call.program) if longest >= LONG_ROW else None
-    if not ports or not all(0 < port.count <= _MOST_FEATURES for port in ports):
+def as_rows(launch: Launcher, call: Call, operands: Sequence[Any]) -> Launch | None:
+    """For many items that are rows as they lie. The kernels of rows serve every length."""
+    shapes = [*call.program.input_shapes, *call.program.output_shapes]
+    if call.size < _FEW_ITEMS or max(map(len, shapes)) != 1 or max(shapes)[0] < LONG_ROW:
+        return None
+    # The flag of a run-time check is for a whole item.
+    if steps.has_checks(call.program) or not (ports := _longest_axis(call.program)):
         return None
     rows = [x for x, port in zip(_layouts(call, operands), ports, strict=True) if port.entry]
     lie_as_rows = all(port.count == 1 for port in ports) and not any(x.before for x in rows)
-    is_mapped = any(math.prod(x.domain) > 1 for x in rows)
-    if (lie_as_rows and is_mapped) or (call.size < _FEW_ITEMS and longest >= _LONG_AXIS):
-        return _by_entries(launch, call, operands, ports)
+    if not (lie_as_rows and any(math.prod(x.domain) > 1 for x in rows)):
+        return None
+    with contextlib.suppress(Unsupported):
+        return _by_entries(launch, call, operands, ports).noted("lanes along an item's row")
     return None

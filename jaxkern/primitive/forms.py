@@ -1,6 +1,7 @@
 """Other forms of a call, for a back end that cannot take it as it is."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -92,6 +93,14 @@ def row_in_each_lane(launch: Launcher, call: Call, operands: Sequence[Any]) -> L
         lambda args: [enter(x, *port) for x, port in zip(args, inputs, strict=True)],
         lambda results: [leave(y, *port) for y, port in zip(results, outputs, strict=True)],
     )
+
+
+def as_one_item(call: Call, operands: Sequence[Any]) -> Call:
+    """The batch axes are then ordinary axes, and a sum over items an ordinary reduction."""
+    avals = [jaxprs.bare(x) for x in operands]
+    rows = {"row_inputs": (False,) * len(avals), "row_outputs": (False,) * len(call.summed)}
+    program = call.program.derive(functools.partial(inline.run, call), avals, **rows)
+    return Call.of(program, (), (), call.backend)
 
 
 def summed_by_xla(launch: Launcher, call: Call, operands: Sequence[Any]) -> Launch:

@@ -19,6 +19,7 @@ from jaxkern.errors import (
     Unsupported,
     UnsupportedHere,
 )
+from jaxkern.frontend import steps
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Origin
 from jaxkern.frontend.signs import with_fixed_signs
@@ -73,7 +74,10 @@ def choose(call: Call, operands: Sequence[Any], site: Site) -> tuple[Launch, Uns
     if call.size == 0:
         return plain(call, "there are no elements"), None
     try:
-        return _native(call, operands, site), None
+        launch = _native(call, operands, site)
+        if launch.loses and call.backend == "auto":
+            raise ByDesign("XLA runs it faster", 'use backend("native")')
+        return launch, None
     except Unsupported as error:
         return plain(call, str(error)), error
     except errors.BadSetting:
@@ -143,11 +147,11 @@ def _native(call: Call, operands: Sequence[Any], site: Site) -> Launch:
         raise ByDesign("its items are split over devices", "shard only the batch axes")
     launch = _on_one_device(*sharding.shard_of(call, operands, mesh, placement), site.platform)
     run = sharding.on_each_shard(launch.run, call, mesh, placement)
-    return Launch(run, f"{launch.summary}, on each of {site.devices} shards", launch.source)
+    return dataclasses.replace(launch, run=run).noted(f"on each of {site.devices} shards")
 
 
 def _on_one_device(call: Call, operands: Sequence[Any], platform: str) -> Launch:
     launch = functools.partial(strategy.launch, platform=platform)
-    if checks.has_checks(call.program):
+    if steps.has_checks(call.program):
         return checks.checked(launch, plain(call, "a run-time check has fired"), call, operands)
     return launch(call, operands)

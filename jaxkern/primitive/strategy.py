@@ -1,9 +1,10 @@
-"""What a lane holds: an element of a row, an entry of a result, or a whole item."""
+"""The form that a call runs in: elements or rows on lanes, or items, each on a lane or alone."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxkern import cpu, gpu
@@ -11,7 +12,13 @@ from jaxkern.errors import ByDesign, NotARow, Unsupported
 from jaxkern.frontend import gain
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call
+from jaxkern.gpu import groups
+from jaxkern.gpu.target import TARGET
 from jaxkern.primitive import entries, forms
+from jaxkern.schedule import choice
+
+# A price, and what gives the launch.
+_Way = tuple[float, Callable[[], Launch]]
 
 
 def launch(call: Call, operands: Sequence[Any], platform: str) -> Launch:
@@ -19,36 +26,60 @@ def launch(call: Call, operands: Sequence[Any], platform: str) -> Launch:
     on_gpu = call.backend == "interpret" or platform in ("cuda", "gpu")
     if not on_gpu and platform != "cpu":
         raise ByDesign(f"there is no back end for {platform}", "use a CPU or a CUDA GPU")
-    back_end: forms.Launcher = cpu.launch
-    if on_gpu:
-        back_end = functools.partial(gpu.launch, interpret=call.backend == "interpret")
-        back_end = functools.partial(forms.summed_by_xla, back_end)
+    in_lanes = functools.partial(forms.summed_by_xla, gpu.launch) if on_gpu else cpu.launch
+    of_items = functools.partial(_on_gpu, in_lanes) if on_gpu else cpu.launch_items
     with contextlib.suppress(NotARow):
-        if not call.has_arrays:
-            return back_end(call, operands)
-        if (on_gpu or call.axes) and (found := entries.without_tables(back_end, call, operands)):
+        if not call.has_arrays and (
+            call.axes or not choice.may_gain_alone(call, TARGET if on_gpu else cpu.TARGET)
+        ):
+            return in_lanes(call, operands)
+        if call.axes and (found := entries.without_tables(in_lanes, call, operands)):
             return found
-    of_items = functools.partial(_of_items, back_end, "cuda" if platform == "gpu" else platform)
+        if not call.axes and (found := entries.as_rows(in_lanes, call, operands)):
+            return found
     if call.axes:
         return forms.row_in_each_lane(of_items, call, operands)
-    return of_items(call, operands, refusal=gain.too_few_items(call.program.jaxpr, call.size))
+    return of_items(call, operands)
 
 
-def _of_items(
-    back_end: forms.Launcher,
-    platform: str,
-    call: Call,
-    operands: Sequence[Any],
-    refusal: Unsupported | None = None,
-) -> Launch:
-    import os
+def _on_gpu(in_lanes: forms.Launcher, call: Call, operands: Sequence[Any]) -> Launch:
+    def in_threads() -> Launch:
+        found = call.has_arrays and entries.without_tables(in_lanes, call, operands)
+        return found or in_lanes(call, operands)
 
-    if os.environ.get("ALONE"):
-        return _noted(back_end(call, operands, alone=True), "alone")
-    if refusal:
-        raise refusal
-    return _noted(back_end(call, operands), "an item in each lane")
+    try:
+        if not choice.may_gain_alone(call, TARGET):
+            with contextlib.suppress(Unsupported):
+                return in_threads()
+        item = groups.item_of(call, operands, gpu.platform_of(call))
+    except Unsupported:
+        return in_threads()
+    ways = [
+        (choice.in_lanes(item, TARGET) * TARGET.sure_gain, in_threads),
+        *_alone(call, operands, item),
+    ]
+    # With this many items, or with the whole grid, a kernel has as many threads as XLA's would.
+    is_narrow = call.size < TARGET.few_blocks and gain.has_long_loops(call.program.jaxpr)
+    most, errors = groups.as_xla(item) * TARGET.sure_loss if is_narrow else math.inf, []
+    for price, way in sorted(ways, key=lambda way: way[0]):
+        try:
+            return dataclasses.replace(way(), loses=price > most)
+        except Unsupported as error:
+            errors.append(error)
+    raise errors[0]
 
 
-def _noted(found: Launch, lanes: str) -> Launch:
-    return dataclasses.replace(found, summary=f"{found.summary}, {lanes}")
+def _alone(call: Call, operands: Sequence[Any], item: choice.Item) -> Iterator[_Way]:
+    def in_group(offer: groups.Offer, inner: Call, operands: Sequence[Any]) -> Launch:
+        own = item if inner is call else groups.item_of(inner, operands, gpu.platform_of(call))
+        same = next(x for x in groups.in_groups(inner, own) if x.summary == offer.summary)
+        return gpu.launch_of(inner, offer.summary, same.make())
+
+    best = min(groups.in_groups(call, item), key=lambda offer: offer.price)
+    yield best.price, lambda: forms.summed_by_xla(functools.partial(in_group, best), call, operands)
+    if gain.has_long_loops(call.program.jaxpr):
+        return
+    with contextlib.suppress(Unsupported):
+        whole = forms.as_one_item(call, operands)
+        for offer in groups.on_grids(whole, groups.item_of(whole, operands, gpu.platform_of(call))):
+            yield offer.price, lambda offer=offer: gpu.launch_of(whole, offer.summary, offer.make())  # type: ignore[misc]

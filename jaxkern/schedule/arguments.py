@@ -11,6 +11,7 @@ from jaxkern.ir.loops import Buffer, Place, Store, Use, Value, is_varying
 from jaxkern.ir.offsets import Offset
 from jaxkern.ir.ops import F32, F64, is_half
 from jaxkern.schedule.stages import Array, Output
+from jaxkern.schedule.staging import Staged
 from jaxkern.schedule.target import ThreadTarget
 from jaxkern.schedule.tiling import Tiling
 
@@ -23,7 +24,9 @@ class Arguments:
 
     def __init__(self, code: Code, tiling: Tiling, target: ThreadTarget) -> None:
         task, self._code, self._target = tiling.task, code, target
-        self.buffers = {x: _buffer(x.dtype, _size(x), Use.READ) for x, _ in task.sources.values()}
+        self.buffers = {
+            x: flat_buffer(x.dtype, _size(x), Use.READ) for x, _ in task.sources.values()
+        }
         # A slot past the end may load what is already a result, on which a loop need not end.
         may_overwrite = not (task.is_cooperative and has_loops(task.nodes))
         for output in task.outputs:
@@ -33,8 +36,9 @@ class Arguments:
                 self.buffers[output.array].use = Use.UPDATE
             else:
                 self.buffers[output.array] = _written(output, tiling.partials(output))
+        self.staged = Staged(tiling, target)
         count = tiling.blocks * tiling.active
-        self.scratch = {x: _buffer(x.dtype, x.size * count, Use.WRITE) for x in tiling.spilled}
+        self.scratch = {x: flat_buffer(x.dtype, x.size * count, Use.WRITE) for x in tiling.spilled}
 
     def in_order(self) -> list[Buffer]:
         every = dict.fromkeys([*self.buffers.values(), *self.scratch.values()])
@@ -66,13 +70,19 @@ def _size(array: Array) -> int:
     return math.prod(array.layout.shape)
 
 
-def _buffer(dtype: np.dtype, entries: int, use: Use) -> Buffer:
+def flat_buffer(dtype: np.dtype, entries: int, use: Use) -> Buffer:
     return Buffer(Place.GLOBAL, dtype, entries * (1 + (dtype.kind == "c")), use)
+
+
+def summed_buffer(dtype: np.dtype, entries: int) -> Buffer:
+    """A long run of atomic additions would lose float32's digits, and show its order."""
+    return flat_buffer(np.dtype(np.complex128) if dtype.kind == "c" else F64, entries, Use.SUM)
 
 
 def _written(output: Output, partials: int) -> Buffer:
     dtype, size = output.array.dtype, _size(output.array)
     if output.is_shared:
-        # A long run of additions would lose float32's digits, and show its order.
-        return _buffer(np.dtype(np.complex128) if dtype.kind == "c" else F64, size, Use.SUM)
-    return _buffer(F32 if partials > 1 and is_half(dtype) else dtype, partials * size, Use.WRITE)
+        return summed_buffer(dtype, size)
+    return flat_buffer(
+        F32 if partials > 1 and is_half(dtype) else dtype, partials * size, Use.WRITE
+    )

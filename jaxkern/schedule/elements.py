@@ -58,7 +58,14 @@ class Element(Statements):
         return self._item(*found) if found else None
 
     def _item(self, array: Array, part: int) -> View:
-        buffer, layout = self._arguments.buffers[array], array.layout
+        buffer, layout, staged = (
+            self._arguments.buffers[array],
+            array.layout,
+            self._arguments.staged,
+        )
+        if array in staged.buffers:
+            own = Offset(((self._positions.thread, staged.pitch(array)),))
+            return View(staged.buffers[array], layout.item_strides, own)
         start = self._positions.offset(layout.domain, self._slot) * math.prod(layout.after)
         strides = tuple(n * buffer.parts for n in layout.item_strides)
         return View(buffer, strides, start * buffer.parts + part)

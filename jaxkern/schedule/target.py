@@ -18,6 +18,11 @@ class GroupTarget:
     """For an item that runs alone."""
 
     spreads_nests: bool
+    # Whether to price it.
+    enough_items: int
+    long_axis: int
+    priced_steps: int
+    scalar_items: int
     # Reshaping and merging nests.
     tiny_axis: int
     short_axis: int
@@ -35,12 +40,14 @@ class GroupTarget:
     sets_of_totals: Ladder
     cut_nodes: tuple[int, int]
     worth_sharing: int
+    least_shared: int
     least_tasks: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Target:
     groups: GroupTarget
+    sure_gain: float
     long_maths: frozenset[Op]
     inlined_maths: int
     whole_statements: int
@@ -53,6 +60,11 @@ class VectorTarget(Target):
 
     narrowest_vector: int
     widest_vector: int
+    # Prices.
+    misses: Ladder
+    transposed_access: float
+    instruction_nanoseconds: float
+    priced_threads: int
     # Sweeps along a row.
     worth_keeping: int
     worth_hoisting: int
@@ -87,6 +99,20 @@ class VectorTarget(Target):
 class ThreadTarget(Target):
     """A GPU: blocks of threads, each of which goes its own way."""
 
+    # Prices.
+    lanes: int
+    core_lanes: int
+    latency: int
+    barrier: int
+    atomic: int
+    launch: int
+    sure_loss: float
+    # Items that run alone.
+    group_sizes: Sequence[int]
+    group_scratch: int
+    grid_threads: int
+    busy_threads: int
+    most_grid_threads: int
     # Blocks.
     least_threads: int
     most_threads: int
@@ -103,6 +129,8 @@ class ThreadTarget(Target):
     # Coalescing.
     least_run_bytes: int
     good_run_bytes: int
+    staged_bytes: int
+    staged_cost: int
     # Sums.
     least_depth: int
     most_steps: int

@@ -95,7 +95,11 @@ class _Thread:
             with code.only_if(at.real([0], (0,))):
                 self._in_one_step(at, self._task.outputs)
 
+        staged, buffers = self._arguments.staged, self._arguments.buffers
+        staged.allocate(code)
+        staged.move(code, start.block, start.thread, buffers, inwards=True)
         self._each_step(step)
+        staged.move(code, start.block, start.thread, buffers, inwards=False)
         if group.size % group.vector:
             leftovers = Leftovers(code, self._tiling, start.block, start.thread)
             with code.only_if(leftovers.is_taken):

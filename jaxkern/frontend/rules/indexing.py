@@ -230,9 +230,9 @@ def _scatter(scope: Scope, step: Step, x: Array, starts: Array, updates: Array) 
     if scope.alone and updates.size and all(updates.shape[d] == 1 for d in windows.batch):
         start, fits = windows.locate(scope, starts, (0,) * len(updates.shape))
         sizes, is_sparse = list(map(windows.size, range(len(x.shape)))), terms_of(x) is not None
-        if (clips or fits is b.true) and not (is_sparse and 2 * updates.size <= x.size):
-            if result := _overlaid(scope, x, updates, start, sizes, in_window):
-                return result
+        is_whole = (clips or fits is b.true) and not (is_sparse and 2 * updates.size <= x.size)
+        if is_whole and (result := _overlaid(scope, x, updates, start, sizes, in_window)):
+            return result
     writes = Writes(updates.shape, write, updates.cost + starts.cost + 8)
     adds = step.name == "scatter-add" and x.dtype.kind != "b"
     return _updated(scope, x, writes, combine if step.bodies else None, adds)

@@ -1,1 +1,88 @@
-"""Schedules an item that runs alone, on a group of lanes or on the whole machine."""
+"""Schedules an item that runs alone, on a group of lanes or on the whole machine.
+
+Each function here is a list of passes. They start from a graph with nests, and all but the last
+give a graph again.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+from jaxkern.collector import paused_collector
+from jaxkern.ir.graph import Graph
+from jaxkern.ir.loops import Kernel, Place, Vectors
+from jaxkern.ir.ops import Op
+from jaxkern.ir.verify import verify
+from jaxkern.ir.verify_loops import verify_loops
+from jaxkern.schedule.groups.axes import Axes
+from jaxkern.schedule.groups.barriers import add_barriers
+from jaxkern.schedule.groups.layouts import lay_out
+from jaxkern.schedule.groups.merging import merge_nests
+from jaxkern.schedule.groups.on_threads import Bound, Job, item_on_each_group
+from jaxkern.schedule.groups.on_vectors import item_on_each_thread
+from jaxkern.schedule.groups.reshaping import factor_axes, unroll_short_axes
+from jaxkern.schedule.groups.threads import spread
+from jaxkern.schedule.groups.vectors import is_worth_sharing, sharers, vectorise, widest_lane
+from jaxkern.schedule.items import Domain
+from jaxkern.schedule.outlining import outline_maths
+from jaxkern.schedule.pruning import drop_unread_values
+from jaxkern.schedule.reuse import reuse_scratch
+from jaxkern.schedule.target import GroupTarget, Target, ThreadTarget, VectorTarget
+
+
+@paused_collector()
+def arranged(graph: Graph, target: GroupTarget) -> Graph:
+    """The nests that are to run, before any is given lanes."""
+    graph = factor_axes(graph)
+    # Before merging: an array of points, and one of a number for each point, then have one shape.
+    graph = unroll_short_axes(graph, target)
+    return merge_nests(graph, target)
+
+
+@paused_collector()
+def on_vectors(
+    graph: Graph, axes: Axes, domain: Domain, summed: Sequence[bool], target: VectorTarget
+) -> Kernel:
+    groups, widest = target.groups, widest_lane(graph)
+    graph = lay_out(graph, axes)
+    is_shared = math.prod(domain.shape) <= target.few_items and is_worth_sharing(
+        graph, axes.width, groups
+    )
+    graph = vectorise(graph, axes.width, groups, is_shared)
+    graph = _without_nests(graph, lambda graph: vectorise(graph, axes.width, groups, False), groups)
+    threads = sharers(graph, groups)
+    vectors = Vectors(widest, None, int(axes.cost), lanes=axes.width, sharers=threads)
+    kernel = item_on_each_thread(graph, domain, summed, vectors, target)
+    _finish(kernel, target)
+    verify_loops(kernel)
+    return kernel
+
+
+@paused_collector()
+def on_threads(job: Job, target: ThreadTarget) -> Bound:
+    """Its graph is laid out already, since a large item's is cut into several jobs after that."""
+
+    def lowered(graph: Graph) -> Graph:
+        return spread(graph, job.threads, target.groups, job.is_grid)
+
+    graph = _without_nests(lowered(job.graph), lowered, target.groups)
+    bound = item_on_each_group(dataclasses.replace(job, graph=graph), target)
+    _finish(bound.kernel, target)
+    # After scratch is reused, as buffers that share memory can then collide.
+    add_barriers(bound.kernel)
+    verify_loops(bound.kernel)
+    return bound
+
+
+def _without_nests(graph: Graph, lowered: Callable[[Graph], Graph], target: GroupTarget) -> Graph:
+    while any(x.op is Op.NEST for x in graph.every):
+        # The steps of a tile each have the nests that were inside it, and those become one.
+        graph = lowered(merge_nests(graph, target, only_totals=True))
+    verify(graph)
+    return graph
+
+
+def _finish(kernel: Kernel, target: Target) -> None:
+    drop_unread_values(kernel)
+    reuse_scratch(kernel, Place.GROUP)
+    outline_maths(kernel, target)

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from jaxkern.ir.attributes import Nest
 from jaxkern.ir.graph import Graph, Node, dependents, flattened, steps_of
@@ -49,11 +49,17 @@ class Axes:
       cost: rough instructions for a lane.
     """
 
-    def __init__(self, graph: Graph, width: int, group: int, target: GroupTarget) -> None:
-        """`width` lanes can read neighbouring entries at once. A `group` may have several such."""
-        self._width, self._group, self._target = width, group, target
+    def __init__(
+        self, graph: Graph, width: int, group: int, strided: Collection[Node], target: GroupTarget
+    ) -> None:
+        """`width` lanes can read neighbouring entries at once, and a `group` may have several such.
+
+        In the `strided` operands and results, no entries are neighbours.
+        """
+        self.width, self._target = width, target
         self._arrays = _arrays(graph)
         self._fixed = {self._arrays[x] for x in graph.roots if x in self._arrays}
+        self._strided = {self._arrays.get(x, x) for x in strided}
         self._last: dict[Node, int] | None = None
         votes: dict[Node, dict[int, float]] = collections.defaultdict(
             lambda: collections.defaultdict(float)
@@ -67,7 +73,7 @@ class Axes:
         way = self._body(graph.nodes(), 1, group)
         self.along, self.cost = dict(way.along), way.cost
         loads = ((x, axis) for x, axis, _ in way.runs if not x.args[0].is_scratch)
-        self.turned = {x: axis for x, axis in loads if axis != last_axis(x.args[0])}
+        self.turned = {x: axis for x, axis in loads if not self._lies_last(x.args[0], axis)}
 
     def last_of(self, buffer: Node) -> int | None:
         """The axis that a buffer in scratch is to have last, unless that is its own last."""
@@ -76,7 +82,7 @@ class Axes:
 
     def _body(self, nodes: Sequence[Node], count: float, lanes: int) -> _Way:
         """Nodes that all lanes share, `count` times."""
-        way = _Way(count * sum(_cost(x) for x in nodes))
+        way = _Way(count * sum(instructions(x) for x in nodes))
         for x in (x for x in nodes if x.region):
             if x.op is Op.NEST:
                 way += min(self._ways(x.attr, count, lanes), key=lambda way: way.cost)
@@ -88,7 +94,7 @@ class Axes:
         totals, free = sum(map(bool, nest.traits.folds)), free_axes(nest)
         for k in reversed(lane_axes(nest, self._target)):
             spread = free if self._target.spreads_nests and not nest.traits.is_running else [k]
-            turns = count * _turns(nest, spread, self._width if nest.traits.is_running else lanes)
+            turns = count * _turns(nest, spread, self.width if nest.traits.is_running else lanes)
             varying = dependents(nest.nodes, lambda x, k=k: nest.axes[k] in x.args) | {nest.axes[k]}  # type: ignore[misc]
             exchanges = (turns if nest.traits.is_running else count) * totals * math.log2(lanes)
             rows = count * math.prod(nest.shape) / nest.shape[k] * (len(spread) == 1)
@@ -97,9 +103,9 @@ class Axes:
                 nest.nodes, turns, varying, nest.axes[k], count * math.prod(nest.shape)
             )
         has_nests = any(x.op is Op.NEST for x in flattened(nest.nodes))
-        warps = lanes // self._width if has_nests and not nest.traits.in_order else 1
+        warps = lanes // self.width if has_nests and not nest.traits.in_order else 1
         turns = count * _turns(nest, free, warps)
-        yield _Way(_LOOP * count + turns) + self._body(nest.nodes, turns, self._width)
+        yield _Way(_LOOP * count + turns) + self._body(nest.nodes, turns, self.width)
 
     def _on_lanes(
         self, nodes: Sequence[Node], turns: float, varying: set[Node], axis: Node, steps: float
@@ -110,31 +116,34 @@ class Axes:
                 inner += self._on_lanes(
                     x.attr.nodes, turns * steps_of(x), varying, axis, steps * steps_of(x)
                 )
-            cost += _cost(x)
+            cost += instructions(x)
             if x.op.spec.form not in (Form.READ, Form.WRITE):
                 continue
             moving = [(d, i) for d, i in enumerate(index_of(x)) if i in varying]
-            if len(moving) == 1 and _counts(moving[0][1], axis, varying):
-                if self._may_be_last(x, d := moving[0][0], steps):
-                    cost += _TIE * (d != last_axis(x.args[0]))
-                    runs.append((x, d, steps))
-                    continue
-            cost += self._target.scattered_access * self._width * bool(moving or x.shape)
+            counts = len(moving) == 1 and _counts(moving[0][1], axis, varying)
+            if counts and self._may_be_last(x, d := moving[0][0], steps):
+                cost += _TIE * (d != last_axis(x.args[0]))
+                runs.append((x, d, steps))
+            elif moving or x.shape:
+                cost += self._target.scattered_access * self.width
         return inner + _Way(turns * cost, runs=tuple(runs))
+
+    def _lies_last(self, buffer: Node, d: int) -> bool:
+        return d == last_axis(buffer) and self._arrays.get(buffer, buffer) not in self._strided
 
     def _may_be_last(self, access: Node, d: int, steps: float) -> bool:
         buffer = access if access.shape else access.args[0]
         if not buffer.is_scratch:
-            return d == last_axis(buffer) or steps >= self._target.worth_turning * math.prod(
+            return self._lies_last(buffer, d) or steps >= self._target.worth_turning * math.prod(
                 buffer.shape
             )
         array = self._arrays[buffer]
         if array in self._fixed:
-            return d == last_axis(buffer)
+            return self._lies_last(buffer, d)
         return self._last is None or d == self._last.get(array, last_axis(buffer))
 
 
-def _cost(x: Node) -> int:
+def instructions(x: Node) -> int:
     """Arithmetic on positions mostly goes into the addresses, or away."""
     if x.op.spec.form in (Form.READ, Form.WRITE):
         return 1

@@ -139,7 +139,7 @@ class _Planner:
         """A nest with nests inside may want its lanes there, where one without has none."""
         nest, traits = node.attr, node.attr.traits
         inner = any(x.op is Op.NEST for x in flattened(nest.nodes))
-        return nest.shape, node.args[0], traits.in_order, traits.along, inner
+        return nest.shape, node.args[0], traits.in_order, traits.along, traits.in_warp, inner
 
     def _may_join(self, node: Node, party: _Party, before: Sequence[Node]) -> bool:
         target, nest, members = self._target, node.attr, party.members

@@ -7,8 +7,9 @@ import math
 from collections.abc import Sequence
 
 from jaxkern.ir.attributes import Nest, Sharing, Traits
-from jaxkern.ir.graph import Graph, Node, cost, flattened
+from jaxkern.ir.graph import Graph, Node, flattened, steps_of
 from jaxkern.ir.ops import I32, Op
+from jaxkern.schedule.groups.axes import instructions
 from jaxkern.schedule.groups.dependence import free_axes
 from jaxkern.schedule.groups.edges import edges
 from jaxkern.schedule.groups.lowering import SUM_BLOCK, Lowering, State, Totals, Turn
@@ -28,10 +29,24 @@ def widest_lane(graph: Graph) -> int:
     return max([I32.itemsize, *(x.dtype.itemsize for x in flattened(inner))])
 
 
+def _work(nodes: Sequence[Node], width: int) -> int:
+    """Rough instructions."""
+    total = sum(map(instructions, nodes))
+    for x in (x for x in nodes if x.region):
+        along = x.attr.traits.along if x.op is Op.NEST else None
+        total += -(-steps_of(x) // (1 if along is None else width)) * _work(x.attr.nodes, width)
+    return total
+
+
+def is_worth_sharing(graph: Graph, width: int, target: GroupTarget) -> bool:
+    """If one nest is, then so are the lesser ones: each thread's arrays stay in its own cache."""
+    return any(_work([x], width) >= target.worth_sharing for x in graph.every if x.op is Op.NEST)
+
+
 def sharers(graph: Graph, target: GroupTarget) -> int:
     """How many threads its costliest loop of tasks can keep busy."""
     shared = [x for x in graph.every if x.region and x.attr.sharing is Sharing.THREADS]
-    most = (min(max(2 * cost([x]) // target.worth_sharing, 2), x.attr.most) for x in shared)
+    most = (min(max(2 * _work([x], 1) // target.worth_sharing, 2), x.attr.most) for x in shared)
     return max(most, default=0)
 
 
@@ -71,7 +86,7 @@ class _Plan:
         self._nest, self._target, along = nest, target, nest.traits.along
         self.axes = [_Axis(k, n, width if k == along else 1) for k, n in enumerate(nest.shape)]
         self.axes.sort(key=lambda x: x.number == along)
-        self.size, self.cost = len(list(flattened(nest.nodes))), max(cost(nest.nodes), 1)
+        self.size, self.cost = len(list(flattened(nest.nodes))), max(_work(nest.nodes, width), 1)
         self.free, self.sets = free_axes(nest), 1
         self.has_loops = any(x.region for x in nest.nodes)
         if not nest.traits.in_order:
@@ -87,7 +102,7 @@ class _Plan:
         own = sum(map(bool, nest.traits.folds))
         if inner and len(self.free) == len(self.axes):
             totals = sum(len(x.carries) for x in inner)
-            most = climb(target.tiles, sum(cost(x.nodes) for x in inner), 1)
+            most = climb(target.tiles, sum(_work(x.nodes, 1) for x in inner), 1)
             room = max(min(most, target.merged_totals // totals), 1)
             for axis in self.axes[:-3:-1]:
                 widest = target.tile_side * (1 + (len(self.axes) == 1 and last.lanes > 1))
@@ -115,7 +130,7 @@ class _Plan:
 
     def _share(self) -> None:
         target = self._target
-        if self.cost * math.prod(x.units for x in self.axes) < target.worth_sharing:
+        if self.cost * math.prod(x.units for x in self.axes) < target.least_shared:
             return
         free = [x for x in self.axes if x.number in self.free]
         if axis := next(
@@ -178,7 +193,7 @@ class _Vectors(Lowering):
             ):
                 for i in range(count):
                     state = whole(b.const(i, I32), state)
-            elif axis.is_shared and 2 * count * units * plan.cost >= target.worth_sharing:
+            elif axis.is_shared and 2 * count * units * plan.cost >= target.least_shared:
                 state = self._tasks(x.attr, totals, count, state, whole, units)
             else:
                 state = totals.loop(count, state, whole, units // plan.sets or 1)

@@ -1,0 +1,137 @@
+"""Chooses who runs an item: a lane, a group, or the machine. Prices are in rough instructions."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+from jaxkern.frontend import steps
+from jaxkern.frontend.program import Call, Layout
+from jaxkern.frontend.scope import VECTOR_AXIS
+from jaxkern.ir.graph import Graph, Node, dependents, steps_of
+from jaxkern.ir.loops import WARP
+from jaxkern.ir.memory import memory_of
+from jaxkern.ir.ops import Form, Op
+from jaxkern.schedule.groups.axes import Axes, instructions
+from jaxkern.schedule.target import Target, ThreadTarget, VectorTarget, climb
+
+
+def may_gain_alone(call: Call, target: Target) -> bool:
+    """A quick test, which spares most programs of small items a second expansion."""
+    every = list(steps.opened(call.program).every_step())
+    variables = (x for step in every for x in (*step.inputs, *step.outputs))
+    longest = max((n for x in variables for n in x.shape), default=0)
+    if call.size >= target.groups.enough_items:
+        return longest >= target.groups.long_axis and len(every) <= target.groups.priced_steps
+    is_scalar_loop = call.size <= target.groups.scalar_items and any(x.is_control for x in every)
+    return longest >= VECTOR_AXIS or (is_scalar_loop and len(every) <= target.groups.priced_steps)
+
+
+def _runs(nodes: Sequence[Node], count: float = 1) -> Iterator[tuple[Node, float]]:
+    for x in nodes:
+        yield x, count
+        if x.region:
+            yield from _runs(x.attr.nodes, count * steps_of(x))
+
+
+@dataclasses.dataclass
+class Item:
+    """An item's graph alone, with the layouts of its operands and then of its results."""
+
+    graph: Graph
+    layouts: Sequence[Layout]
+    items: int
+
+    def _ports(self) -> Iterator[tuple[Node, Layout, bool]]:
+        """Each buffer that is an argument, and whether it is complex."""
+        graph, count = self.graph, len(self.graph.inputs)
+        for x in dict.fromkeys(
+            y for node in graph.every for y in node.args if y.op is Op.INPUT and y.shape
+        ):
+            yield x, self.layouts[x.attr.port], graph.inputs[x.attr.port].dtype.kind == "c"
+        for layout, parts in zip(self.layouts[count:], graph.results, strict=True):
+            yield from ((x, layout, len(parts) > 1) for x in parts if x.shape)
+
+    @functools.cached_property
+    def strided(self) -> Collection[Node]:
+        """The arguments in which no two of an item's entries are neighbours."""
+        return {
+            x
+            for x, y, is_complex in self._ports()
+            if is_complex or (math.prod(y.after) == 1 < math.prod(y.domain))
+        }
+
+    @functools.cached_property
+    def work(self) -> collections.Counter[str]:
+        """What it takes in one lane: instructions, and accesses to arguments of certain kinds."""
+        memory, found = memory_of(self.graph), collections.Counter[str]()
+        layouts = {memory.home.get(x, x): y for x, y, _ in self._ports()}
+        for x, count in _runs(self.graph.nodes()):
+            found["instructions"] += instructions(x) * count  # type: ignore[assignment]
+            if x.op.spec.form in (Form.READ, Form.WRITE) and (
+                y := layouts.get(memory.home.get(x, x.args[0]))
+            ):
+                is_own = math.prod(y.domain) > 1
+                found["apart"] += count * (is_own and math.prod(y.after) > 1)  # type: ignore[assignment]
+                found["sums"] += count * (x.op is Op.ACCUMULATE and not is_own)  # type: ignore[assignment]
+        return found
+
+    @functools.cached_property
+    def scratch_bytes(self) -> int:
+        return sum(x.size * x.dtype.itemsize for x in memory_of(self.graph).scratch())
+
+    @functools.cached_property
+    def diverges(self) -> bool:
+        """Whether items may go different ways through a loop, or around a nest."""
+        nodes = self.graph.nodes()
+        own = dependents(nodes, lambda x: x.op in (Op.INPUT, Op.LOAD))
+        return any(
+            x.region and not own.isdisjoint((x.args[0], x.attr.head)) for x in self.graph.every
+        )
+
+
+def alone_on_vectors(item: Item, axes: Axes, lanes: int, target: VectorTarget) -> bool:
+    """Few items fill only some lanes, as they are first shared among threads."""
+    filled = min(max(item.items / target.least_groups, 1), lanes)
+    slowing = [
+        climb(target.misses, int(item.scratch_bytes * n), target.misses[-1][1]) for n in (lanes, 1)
+    ]
+    apart = item.work["apart"] * target.transposed_access * (filled > 1)
+    in_lanes = item.work["instructions"] * slowing[0] / slowing[1] / filled + apart
+    return axes.cost <= in_lanes * (1 if filled == 1 else target.sure_gain)
+
+
+def cycles(warps: float, instructions: float, target: ThreadTarget, block: int = 0) -> float:
+    """A warp waits for its last instruction, for its core's other warps, or for the machine's."""
+    return instructions * max(
+        target.latency, block / target.core_lanes, warps * WARP / target.lanes
+    )
+
+
+def in_lanes(item: Item, target: ThreadTarget) -> float:
+    work = item.work
+    extra = work["apart"] * target.groups.scattered_access * WARP + work["sums"] * target.atomic
+    return cycles(item.items / WARP, work["instructions"] + extra, target)
+
+
+def in_groups(item: Item, axes: Axes, threads: int, target: ThreadTarget) -> float:
+    nests = sum(count for x, count in _outermost(item.graph.nodes()))
+    extra = nests * target.barrier + item.work["sums"] * target.atomic * WARP / threads
+    return cycles(item.items * threads / WARP, axes.cost + extra, target, threads)
+
+
+def on_grids(item: Item, axes: Axes, target: ThreadTarget, rounds: float = 1) -> float:
+    """Each nest is a kernel. So this is also XLA's price, for a graph with nests in its loops."""
+    launches = sum(count for _, count in _outermost(item.graph.nodes(), with_loops=True))
+    return launches * target.launch + cycles(target.busy_threads / WARP, rounds * axes.cost, target)
+
+
+def _outermost(
+    nodes: Sequence[Node], count: float = 1, with_loops: bool = False
+) -> Iterator[tuple[Node, float]]:
+    for x in (x for x in nodes if x.region):
+        if x.op is Op.NEST or with_loops:
+            yield x, count * (1 if x.op is Op.NEST else 2 * steps_of(x))
+        if x.op is not Op.NEST:
+            yield from _outermost(x.attr.nodes, count * steps_of(x), with_loops)

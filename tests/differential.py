@@ -24,6 +24,7 @@ import numpy as np
 from rule_cases import CASES, PRIMITIVES
 
 import jaxkern as jk
+from jaxkern.cpu import TARGET
 from jaxkern.frontend import (
     accumulators,
     arrays,
@@ -35,9 +36,9 @@ from jaxkern.frontend import (
     rows,
     scope,
 )
-from jaxkern.frontend.rules import linalg, sorting
+from jaxkern.frontend.rules import linalg, sorting, totals
 from jaxkern.fusion import flow
-from jaxkern.primitive import entries, sampling, tape
+from jaxkern.primitive import entries, tape
 
 # The lengths of an axis, and the counts of entries, at which something is done in another way.
 THRESHOLDS = {
@@ -47,22 +48,22 @@ THRESHOLDS = {
     *(folding.SUM_BLOCK, 2 * folding.SUM_BLOCK, folding.SUM_BLOCK**2),
     *(accumulators._LONG, carries._WRITTEN_ENTRIES, tape._SHORTEST_SPLIT, tape._LONGEST_BLOCK),
     *(sorting._UNROLLED, sorting.MAX_KEPT, sorting.MAX_SORTED, linalg.MAX_ORDER),
-    *(entries._MOST_ENTRIES, entries._MOST_FEATURES, entries._FEW_ITEMS),
-    *(entries._LONG_AXIS, entries.LONG_ROW, sampling._LONG_AXIS),
+    *(entries._MOST_ENTRIES, entries.LONG_ROW, scope.VECTOR_AXIS, folding._FEW_TERMS),
+    *(totals._VECTOR_BLOCK, TARGET.groups.short_axis, TARGET.groups.long_axis),
     *(flow.SHORT, flow.TINY, flow.LEAST_FORMULA),
 }
 _LENGTHS = sorted({n + k for n in THRESHOLDS for k in (-1, 0, 1)})
 _SIDES = {math.isqrt(n) + k for n in THRESHOLDS for k in (0, 1)} | set(_LENGTHS)
 SHAPES = [
     *((n,) for n in _LENGTHS),
-    *((n, n) for n in sorted(_SIDES) if 3 <= n <= max(entries._MOST_FEATURES, flow.SHORT) + 1),
+    *((n, n) for n in sorted(_SIDES) if 3 <= n <= 2 * folding.SUM_BLOCK + 1),
 ]
 DERIVATIVES = ("value", "jvp", "grad")
 # About 1e-9 of an array's size. Sums change their order, and XLA's special functions are no closer.
 ROUNDINGS = 2**22
 # The documented causes for which backend("native") may refuse a trial.
 LIMITS = re.compile(
-    "[0-9] operations|MiB of scratch|is the most|larger than|XLA is faster|has a custom_vmap rule"
+    "[0-9] operations|of scratch|is the most|larger than|XLA is faster|has a custom_vmap rule"
 )
 # Optimising XLA's part would take longer than running it.
 _QUICKLY = {"xla_backend_optimization_level": 0}
@@ -207,8 +208,6 @@ def trials(name, is_complex, function, seed):
             # One use can hide another's fault by changing what the strategy chooses, or by having
             # the result stored. Where the form is forced, only the second can happen.
             is_alone = not lanes or rng.random() < 0.25
-            # Each entry of a matrix's other axis is an operand, and many take minutes to compile.
-            is_alone |= lanes == forcing.LONGEST_AXIS and math.prod(shape[1:]) > flow.TINY
             parts = tuple(rng.sample(PARTS, 1)) if is_alone else PARTS
             yield Trial(name, is_complex, function, shape, form, derivative, shares, parts)
 

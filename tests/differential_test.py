@@ -53,7 +53,7 @@ class ForcingTest(harness.TestCase):
             trial.program(parts, is_ours=True).lower(*trial.arguments(parts))
         self.assertTrue(record.ran())
 
-    @parameterized.parameters("longest_axis", "passes")
+    @parameterized.parameters("rows", "passes")
     def test_a_refusal_is_not_taken_for_a_run(self, form):
         self.assertEqual(differential.run(self, Trial("sort", False, 0, (5,), form, "value")), 0)
 
@@ -76,7 +76,7 @@ class AgreementTest(harness.TestCase):
 
     @parameterized.product(
         [{"name": "scatter-add", "function": 1}, {"name": "scatter", "function": 0}],
-        form=["longest_axis", "passes"],
+        form=["rows", "passes"],
     )
     def test_a_scatter_whose_result_is_used(self, name, function, form):
         """The form may refuse it. An item in each lane may not."""

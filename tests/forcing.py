@@ -11,15 +11,18 @@ from unittest import mock
 import jax.numpy as jnp
 
 from jaxkern import cpu, gpu
-from jaxkern.frontend import expand
-from jaxkern.frontend.launch import Launch
+from jaxkern.cpu import launcher
+from jaxkern.frontend import expand, scope
+from jaxkern.frontend.launch import ITEM_IN_EACH_LANE, Launch
 from jaxkern.fusion import costs
-from jaxkern.primitive import entries, forms, route, sampling, strategy
+from jaxkern.gpu import groups
+from jaxkern.primitive import entries, forms, route, strategy
+from jaxkern.schedule import choice
 
-# How a launch's summary ends. That of passes over elements or rows has none of these.
-ITEM = "an item in each lane"
-LONGEST_AXIS = "lanes along an item's longest axis"
-ENTRY = "an entry of a result in each lane"
+# What a launch's summary says. That of passes over elements or rows says none of these.
+ITEM = ITEM_IN_EACH_LANE
+ROWS = "lanes along an item's row"
+ALONE = "for each "
 PASSES = "passes"
 
 
@@ -31,52 +34,71 @@ class Form:
       entry: "vmap", "rowwise", "fuse", or "fuse_vmap" for `fuse` around `jax.vmap`.
       lanes: what a lane must hold. None leaves that to the strategy.
       small: the one size of `expand.SMALL_SIZES` that it may unroll to.
+      group: for an item alone, one of `GROUPS`.
     """
 
     entry: str
     lanes: str | None = None
     small: int | None = None
+    group: str | None = None
 
     @property
     def may_refuse(self):
         """Whether some programs that have a native form do not have this one."""
-        return self.lanes not in (None, ITEM) or self.entry.startswith("fuse")
+        return self.lanes not in (None, ITEM, ALONE) or self.entry.startswith("fuse")
 
 
+# For each way to run an item alone: what changes in a CPU's target, and the threads on a GPU.
+GROUPS = {
+    "group": ({}, 128),
+    # Its edges stay in the one body, and no nest is unrolled or merged.
+    "plain": ({"cut_nodes": (0, 0), "unrolled_nodes": 0, "merged_nodes": 0, "small_nodes": 0}, 32),
+    "machine": ({"worth_sharing": 1, "least_shared": 0, "least_tasks": 2}, None),
+    # Every axis of 2 or more is in a nest.
+    "short": ({"long_rest": 1, "worth_turning": 0}, 256),
+}
 FORMS = {
     "chosen": Form("vmap"),
     **{f"item_{n}": Form("vmap", ITEM, n) for n in expand.SMALL_SIZES},
-    "longest_axis": Form("vmap", LONGEST_AXIS),
-    "entry": Form("vmap", ENTRY),
+    "rows": Form("vmap", ROWS),
+    **{name: Form("vmap", ALONE, group=name) for name in GROUPS},
     "passes": Form("rowwise", PASSES),
     **{f"row_in_lane_{n}": Form("rowwise", ITEM, n) for n in expand.SMALL_SIZES},
+    "row_alone": Form("rowwise", ALONE, group="group"),
     "fuse": Form("fuse"),
     "fuse_vmap": Form("fuse_vmap"),
-    "fuse_longest_axis": Form("fuse_vmap", LONGEST_AXIS),
+    "fuse_rows": Form("fuse_vmap", ROWS),
+    "fuse_alone": Form("fuse", ALONE, group="machine"),
 }
 
 
-def _none(*args):
-    return None
+def _always(value):
+    return lambda *args: value
 
 
+_IN_LANES = [(choice, "may_gain_alone", _always(False))]
+_NO_ROWS = [(entries, "as_rows", _always(None))]
 _WITHOUT_OTHERS = {
-    ITEM: [(entries, "long_axis_as_row", _none), (sampling, "entry_in_each_lane", _none)],
-    LONGEST_AXIS: [
-        (entries, "LONG_ROW", 2),
-        (entries, "_LONG_AXIS", 2),
-        (entries, "_FEW_ITEMS", math.inf),
-        (sampling, "entry_in_each_lane", _none),
-    ],
-    ENTRY: [
-        (entries, "long_axis_as_row", _none),
-        (sampling, "_LONG_AXIS", 1),
-        (sampling, "_COST_PER_EQUATION", math.inf),
-        (sampling, "_MOST_COST", math.inf),
-        (sampling, "_adds_few_terms", _none),
-    ],
+    ITEM: _IN_LANES + _NO_ROWS,
+    PASSES: _IN_LANES + _NO_ROWS,
+    ROWS: [*_IN_LANES, (entries, "LONG_ROW", 2)],
 }
-_WITHOUT_OTHERS[PASSES] = _WITHOUT_OTHERS[ITEM]
+
+
+def _alone(name):
+    changes, threads = GROUPS[name]
+    on_cpu = dataclasses.replace(cpu.TARGET.groups, **changes)
+    return [
+        *_NO_ROWS,
+        (choice, "may_gain_alone", _always(True)),
+        (choice, "alone_on_vectors", _always(True)),
+        (launcher, "TARGET", dataclasses.replace(cpu.TARGET, groups=on_cpu, few_items=math.inf)),
+        (choice, "in_lanes", _always(math.inf)),
+        (choice, "in_groups", lambda item, axes, count, target: 1 + (count != threads)),
+        (choice, "on_grids", _always(3 if threads else 0)),
+        (groups, "as_xla", _always(math.inf)),
+        *[(scope, "VECTOR_AXIS", 2)] * (name == "short"),
+    ]
 
 
 @dataclasses.dataclass
@@ -94,14 +116,15 @@ class Record:
         if form.lanes is None:
             return bool(self.lanes)
         # A call with no array is one of elements, whatever is forced.
-        others = set(self.lanes) - {form.lanes, ITEM, PASSES}
+        others = set(self.lanes) - {form.lanes, *(ITEM, PASSES) * (form.lanes != ALONE)}
         assert not others, f"{form} was forced, and a kernel has {others}"
         return form.lanes in self.lanes
 
 
-def _graph_only(call, operands, interpret=False):
+def _graph_only(call, operands):
     expand.graph_of(call, "cpu")
-    return Launch(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in call.results()], "", str)
+    zeros = [(x.shape, x.dtype) for x in call.results()]
+    return Launch(lambda *_: [jnp.zeros(*x) for x in zeros], ITEM * call.has_arrays, str)
 
 
 def _raise(error):
@@ -114,12 +137,12 @@ def forced(form, compiles=True):
     record, choose = Record(form), strategy.launch
 
     def launch(call, operands, platform):
-        if call.axes and form.lanes == ITEM:
+        if call.axes and form.lanes in (ITEM, ALONE):
             found = forms.row_in_each_lane(lambda *args: choose(*args, platform), call, operands)
         else:
             found = choose(call, operands, platform)
         record.calls.append(call)
-        named = (x for x in (ITEM, LONGEST_AXIS, ENTRY) if found.summary.endswith(x))
+        named = (x for x in (ROWS, ITEM, ALONE) if x in found.summary)
         record.lanes.append(next(named, PASSES))
         return found
 
@@ -128,12 +151,13 @@ def forced(form, compiles=True):
         # Otherwise a crash would pass for a refusal.
         (route, "our_fault", _raise),
         (costs.Estimate, "wins", True),
-        *_WITHOUT_OTHERS.get(form.lanes, ()),
+        *(_alone(form.group) if form.group else _WITHOUT_OTHERS.get(form.lanes, ())),
     ]
     if form.small:
         patches.append((expand, "SMALL_SIZES", (form.small,)))
-    if not compiles:
-        patches += [(cpu, "launch", _graph_only), (gpu, "launch", _graph_only)]
+    if not compiles and not form.group:
+        patches += [(cpu, "launch", _graph_only), (cpu, "launch_items", _graph_only)]
+        patches += [(gpu, "launch", _graph_only)]
     with contextlib.ExitStack() as stack:
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))

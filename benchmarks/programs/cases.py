@@ -16,7 +16,13 @@ _LIBRARIES = {
     "blackjax": ("nuts", "blackjax_logistic"),
     "optimistix": ("levenberg_marquardt",),
     "gymnax": ("rollout",),
-    "numpyro": ("count_density", "count_nuts", "numpyro_logistic", "numpyro_hierarchy", "numpyro_volatility"),
+    "numpyro": (
+        "count_density",
+        "count_nuts",
+        "numpyro_logistic",
+        "numpyro_hierarchy",
+        "numpyro_volatility",
+    ),
     "flax": ("encoder", "encoder_with_dropout", "perceptron", "convolutional"),
     "mujoco": ("robot_rollout", "robot_step", "robot_gradient"),
     "huggingface_hub": ("gpt2",),
@@ -93,10 +99,14 @@ def _robots(title: str, program: str, steps: int, target: float) -> list[Case]:
     ]
 
 
-def _simulated(title: str, program: str, size: int, steps: int, target: float, copies: int = 1, **more: Any) -> Case:
+def _simulated(
+    title: str, program: str, size: int, steps: int, target: float, copies: int = 1, **more: Any
+) -> Case:
     """One is fused, and several are mapped."""
     twin, title = ("fuse", f"one: {title}") if copies == 1 else ("vmap", f"{copies}: {title}")
-    return Case(title, program, size, steps, target=target, twin=twin, copies=copies, compared=1, **more)
+    return Case(
+        title, program, size, steps, target=target, twin=twin, copies=copies, compared=1, **more
+    )
 
 
 def _lorenz(items: int, steps: int, target: float = 5) -> Case:

@@ -12,7 +12,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.programs import Run, chains, simulations, unchanged, with_jax, with_libraries, with_long_axes
+from benchmarks.programs import (
+    Run,
+    chains,
+    simulations,
+    unchanged,
+    with_jax,
+    with_libraries,
+    with_long_axes,
+)
 from benchmarks.programs.cases import Case
 
 

@@ -24,7 +24,11 @@ def with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def run_by(
-    twin: Callable[..., Any], function: Callable[..., Any], args: tuple[Any, ...], copies: int, gradient: bool
+    twin: Callable[..., Any],
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    copies: int,
+    gradient: bool,
 ) -> Program:
     """Several copies start a little apart, and `twin` maps over them."""
     if copies == 1:

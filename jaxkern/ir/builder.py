@@ -253,7 +253,12 @@ class Builder:
         level = next(self._levels)
         axes = tuple(self._variable(self.const(0, I32), 0, level) for _ in shape)
         self.ranges.update((x, (0, n - 1)) for x, n in zip(axes, shape, strict=True))
-        fields: dict[str, Any] = {"most": math.prod(shape), "axes": axes, "shape": shape, "traits": traits}
+        fields: dict[str, Any] = {
+            "most": math.prod(shape),
+            "axes": axes,
+            "shape": shape,
+            "traits": traits,
+        }
         step_of_carries, kind = (
             functools.partial(step, axes),
             functools.partial(Nest, None, **fields),

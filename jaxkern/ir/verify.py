@@ -1,11 +1,13 @@
 """Holds a graph to the table of operations, so that our faults never become wrong numbers."""
 
+import collections
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from jaxkern.ir.graph import Graph, Node
 from jaxkern.ir.loops import Value
+from jaxkern.ir.memory import memory_of
 from jaxkern.ir.ops import ARITHMETIC, BOOL, F32, I32, REDUCERS, U16, Form, Op
 
 _LANE_TYPES = frozenset(
@@ -23,6 +25,20 @@ def verify(graph: Graph) -> None:
             _require(len(parts) == 1 + (port.dtype.kind == "c"), node, "is the wrong part")
             _require(node.shape == port.shape, node, f"is not a result of shape {port.shape}")
     _check_body(graph, graph.nodes(), (), graph.roots, inside=False)
+
+
+def verify_results(graph: Graph) -> None:
+    """A result lies in its output from the start, so it must never be copied or shared."""
+    memory = memory_of(graph)
+    copies = (x for each in (*memory.opening.values(), *memory.closing.values()) for x in each)
+    copied = {y for x in copies if not isinstance(x.source, Op) for y in (x.to, x.source)}
+    buffers = [x for x in graph.roots if x.shape]
+    homes = collections.Counter(memory.home.get(x) for x in buffers)
+    for x in buffers:
+        home = memory.home.get(x)
+        _require(
+            bool(home) and home not in copied and homes[home] == 1, x, "is no array of its own"
+        )
 
 
 def _require(condition: bool, node: Node, problem: str) -> None:

@@ -12,7 +12,7 @@ from jaxkern.collector import paused_collector
 from jaxkern.ir.graph import Graph
 from jaxkern.ir.loops import Kernel, Place, Vectors
 from jaxkern.ir.ops import Op
-from jaxkern.ir.verify import verify
+from jaxkern.ir.verify import verify, verify_results
 from jaxkern.ir.verify_loops import verify_loops
 from jaxkern.schedule.groups.axes import Axes
 from jaxkern.schedule.groups.barriers import add_barriers
@@ -79,6 +79,7 @@ def _without_nests(graph: Graph, lowered: Callable[[Graph], Graph], target: Grou
         # The steps of a tile each have the nests that were inside it, and those become one.
         graph = lowered(merge_nests(graph, target, only_totals=True))
     verify(graph)
+    verify_results(graph)
     return graph
 
 

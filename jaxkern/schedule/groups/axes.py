@@ -75,6 +75,9 @@ class Axes:
         loads = ((x, axis) for x, axis, _ in way.runs if not x.args[0].is_scratch)
         self.turned = {x: axis for x, axis in loads if not self._lies_last(x.args[0], axis)}
 
+    def is_result(self, buffer: Node) -> bool:
+        return self._arrays.get(buffer) in self._fixed
+
     def last_of(self, buffer: Node) -> int | None:
         """The axis that a buffer in scratch is to have last, unless that is its own last."""
         axis = (self._last or {}).get(self._arrays.get(buffer, buffer))

@@ -28,8 +28,12 @@ class _Layouts(Rewriter):
 
     def _like(self, x: Node, new: Node, model: Node) -> Node:
         """An empty buffer is one node for all arrays of its shape, so each user lays it out."""
-        if not x.is_ambient or not x.shape or (axis := self._axes.last_of(model)) is None:
+        if not x.is_ambient or not x.shape:
             return new
+        if self._axes.is_result(model):
+            # Two results whose nests turn out alike must still be two.
+            return self.b.fresh(x.op, x.dtype, x.shape)
+        axis = self._axes.last_of(model)
         return self.b.node(x.op, x.dtype, shape=_with_last(x.shape, axis))
 
     def starts(self, node: Node) -> list[Node]:

@@ -40,17 +40,6 @@ JK_INLINE T scalar_fma(T a, T b, T c) {
   return is_same<T, f32> ? __builtin_fmaf(a, b, c) : __builtin_fma(a, b, c);
 }
 
-// The compiler would choose between floats by a branch, which data mispredicts.
-template <class T>
-JK_INLINE T scalar_select(bool flag, T yes, T no) {
-  if constexpr (is_float<T>) {
-    using Word = Integer<sizeof(T), false>;
-    const Word mask = -Word(flag);
-    return bit_cast<T>(Word((bit_cast<Word>(yes) & mask) | (bit_cast<Word>(no) & ~mask)));
-  }
-  return flag ? yes : no;
-}
-
 // Calls `step` for each number below `count`, on any threads. It runs on a copy of what `step`
 // holds, which the compiler can tell that no store changes.
 template <class Step>

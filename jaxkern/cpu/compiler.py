@@ -32,6 +32,8 @@ _FLAGS = (
     *("-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
     # GCC would undo the interleaving of vectors, and put off each addition of a long sum until its
     # end, spilling all the terms. Clang ignores the option.
+    # Scalar code gains nothing from the compiler's own vectors but shuffles.
+    "-fno-tree-slp-vectorize",
     *("-fno-tree-ter", "-Wno-ignored-optimization-argument"),
 )
 _FOR_ZIG = {"-march=x86-64": "-march=x86_64", _TWO_MAPPINGS: "-Wl,-z,norelro"}

@@ -22,7 +22,7 @@ _SCALARS = {
     Op.MAX: "scalar_max({0}, {1})",
     Op.MIN: "scalar_min({0}, {1})",
     Op.FMA: "scalar_fma({0}, {1}, {2})",
-    Op.SELECT: "scalar_select({0}, {1}, {2})",
+    Op.SELECT: "{0} ? {1} : {2}",
     Op.CAST: "{0}",
     Op.BITCAST: "bit_cast<{lane}>({0})",
     Op.UNIFORM: "{0}[0]",

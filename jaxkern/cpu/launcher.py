@@ -89,7 +89,7 @@ def _launch(call: Call, operands: Sequence[Any], make: Callable[..., tuple[Plan,
             plans.keep(name, plan)
     summary = ", ".join(filter(None, [f"C++ on CPU ({compiler.target()})", plan.schedule]))
     run = functools.partial(_run, call, plan)
-    return Launch(run, summary, lambda: made()[1], nanoseconds=plan.nanoseconds)
+    return Launch(run, summary, lambda: made()[1], loses=plan.loses)
 
 
 def _cheaper(call: Call, operands: Sequence[Any]) -> tuple[Plan, str]:
@@ -137,12 +137,10 @@ def _alone(call: Call, operands: Sequence[Any], at_any_price: bool) -> tuple[Pla
     domain = choose_lanes(call.shape, *layouts, passed_tables(graph, 0), TARGET)
     kernel = groups.on_vectors(graph, axes, domain, call.really_summed, TARGET)
     assert kernel.vectors
-    threads = min(max(call.size, kernel.vectors.sharers), TARGET.priced_threads)
     who = "all threads for each item" if kernel.vectors.sharers else "a thread for each item"
     how = "vectors along its own axes" if axes.along else "scalar code"
     plan, source = _of_items(kernel, domain, dispatch.is_long(call, graph), f"{who}, with {how}")
-    nanoseconds = call.size * axes.cost * TARGET.instruction_nanoseconds / threads
-    return dataclasses.replace(plan, nanoseconds=nanoseconds), source
+    return dataclasses.replace(plan, loses=choice.loses_on_vectors(item, axes, TARGET)), source
 
 
 def _of_items(kernel: Kernel, domain: Domain, is_long: bool, words: str) -> tuple[Plan, str]:

@@ -22,7 +22,7 @@ class Plan:
       tables: the constants that are passed after the operands.
       is_long: as in `dispatch.py`.
       schedule: who runs an item, in words.
-      nanoseconds: as in `Launch`.
+      loses: as in `Launch`.
     """
 
     key: str
@@ -31,7 +31,7 @@ class Plan:
     tables: Sequence[np.ndarray]
     is_long: bool
     schedule: str = ""
-    nanoseconds: float = 0
+    loses: bool = False
 
 
 def name_of(call: Call, operands: Sequence[Any], form: str) -> str | None:

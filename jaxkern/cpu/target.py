@@ -37,6 +37,8 @@ _GROUPS = GroupTarget(
     tile_side=4,
     # Up to each cost for a term, a total is kept in so many parts, which do not wait for each other.
     sets_of_totals=((16, 4), (48, 2)),
+    # The same for how many vectors go side by side through long maths, which is one chain in each.
+    abreast=((120, 4), (400, 2)),
     # The most nodes that giving edges a body of their own may lead to: those of an outer axis, and
     # those of the innermost.
     cut_nodes=(700, 8000),
@@ -51,13 +53,14 @@ TARGET = VectorTarget(
     groups=_GROUPS,
     # Items leave their lanes only for a price that is this share of the lanes', as both are rough.
     sure_gain=0.8,
+    # XLA's price is that of perfect vectors, which it seldom reaches. So it must win by this much.
+    sure_loss=2,
     # How code slows, as its scratch leaves each cache.
     misses=((32 << 10, 4), (512 << 10, 5), (8 << 20, 8), (1 << 62, 16)),
     # Instructions to take one entry of an item into its lane, or back.
     transposed_access=0.8,
-    # `fuse` compares times with XLA's on two cores.
-    instruction_nanoseconds=0.1,
-    priced_threads=2,
+    # Instructions that XLA takes to start each of its loops.
+    xla_start=100,
     long_maths=LIBRARY,
     # Inlining more maths functions than this costs more in the compiler than it gains.
     inlined_maths=24,

@@ -13,7 +13,6 @@ class Launch:
     """A JAX function from a call's operands to its results, and what `explain` says of it.
 
     Attributes:
-      nanoseconds: roughly how long it takes, if its items run alone on a CPU.
       loses: XLA is expected to be faster.
     """
 
@@ -21,7 +20,6 @@ class Launch:
     summary: str
     source: Callable[[], str]
     plain: bool = False
-    nanoseconds: float = 0
     loses: bool = False
 
     def noted(self, note: str) -> "Launch":

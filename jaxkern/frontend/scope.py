@@ -37,11 +37,13 @@ MAX_ENTRIES = 2**26
 # scratch is further from the core, and the longest would take megabytes for each lane.
 _WORTH_STORING = ((2**13, 12), (2**16, 200), (math.inf, 4000))
 # The same for an item that is alone. Its nests are merged afterwards, which undoes a needless store.
-_WORTH_STORING_ALONE = ((2**16, 2), (2**20, 6), (math.inf, 16))
+_WORTH_STORING_ALONE = ((2**16, 2), (2**18, 6), (math.inf, 12))
 # An array of this many entries, and this many times those that it is made from, is never stored.
 _VAST, _EXPANSION = 2**18, 16
+# Unless a loop reads it in each step, and it has at most this many, which the last cache holds.
+_MOST_INVARIANT = 2**22
 # An item that is alone has vectors along an axis this long.
-VECTOR_AXIS = 8
+VECTOR_AXIS = 5
 # A loop over an array takes its last axes whole, up to this many entries or operations in a step.
 _STEP_ENTRIES, _STEP_COST = 16, 200
 
@@ -280,6 +282,11 @@ class Scope:
         worth = next(cost for size, cost in ladder if x.size <= size)
         is_endless = self.alone and self.is_vast(x) and x.size > MAX_ENTRIES
         return self.settled(x) if x.cost > worth and not (self.pulls or is_endless) else x
+
+    def invariant(self, x: Array) -> Array:
+        """The array, for a loop that reads it in each step."""
+        is_worth = self.alone and x.cost > _WORTH_STORING_ALONE[0][1] and x.size <= _MOST_INVARIANT
+        return self.settled(x) if is_worth else self.reusable(x)
 
 
 def _in_turn(shape: Shape, carry: Sequence[Node], body: Body) -> list[Node]:

@@ -199,7 +199,7 @@ class Flattener:
                 raise TooLarge
         inputs, steps = list(map(var_of, jaxpr.in_avals)), list[Step]()
         outputs = self._add(steps, jaxpr, inputs, callers, consts)
-        return Block(inputs, _live(steps, outputs), outputs)
+        return Block(inputs, live(steps, outputs), outputs)
 
     def _add(
         self,
@@ -293,7 +293,7 @@ def _implementation(eqn: JaxprEqn, rule: registry.Rule | None) -> ClosedJaxpr | 
     return None if is_itself or types[0] != types[1] else jaxpr
 
 
-def _live(steps: Sequence[Step], outputs: Sequence[Var]) -> list[Step]:
+def live(steps: Sequence[Step], outputs: Sequence[Var]) -> list[Step]:
     """JAX's own pass leaves dead equations inside loops and custom derivatives."""
     needed, live = set(outputs), []
     for step in reversed(steps):

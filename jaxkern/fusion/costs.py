@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxkern.errors import Unsupported
-from jaxkern.frontend.steps import Step, Var
+from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.maths import linalg
 
 if TYPE_CHECKING:
@@ -73,6 +73,7 @@ _SUM, _SUM_BYTES = 4, 16
 _SMALL_PRODUCT = 1.0
 # A product or a decomposition of one item takes this many times as long as a tuned one.
 _PLAIN_TILE = 2
+_MANY_PAIRS, _PAIRS_EACH = 2**20, 64
 _CALL = 3000
 # A kernel's figures are for this many lanes, in all threads.
 _LANES = 16
@@ -108,6 +109,8 @@ def is_costly(step: Step) -> bool:
 def _elements(step: Step) -> float:
     """How often a step's price is paid."""
     name, first = step.name, step.inputs[0] if step.inputs else step.output
+    if name == "convert_element_type" and first.dtype == step.output.dtype:
+        return 0
     if name == "dot_general":
         return step.output.size * product_sides(step)[2]
     if name in linalg.FORMS:
@@ -136,19 +139,19 @@ def _ours(steps: Iterable[Step]) -> float:
     )
 
 
-def _alone(steps: Iterable[Step], items: int) -> float:
+def _alone(steps: Iterable[Step]) -> float:
     """The best that they might do if each item has vectors along its own axes.
 
     The scheduled kernel has the last word. This only spares the hopeless ones a compile.
     """
     total = 0.0
     for x in steps:
-        size = max((y.size for y in (*x.inputs, *x.outputs)), default=1) / items
-        lanes = 1 if x.name in ("sort", "top_k") else min(max(size, 1), _LANES)
-        own = _PRICES.get(x.name, _CHEAP).ours * _elements(x) * _LANES / lanes
+        price = _PRICES.get(x.name, _CHEAP)
         is_product = x.name == "dot_general" and min(product_sides(x)) > 8
-        total += own * (_PLAIN_TILE if is_product or x.name in linalg.FORMS else 1)
-        total += _runs(x) * sum(_alone(body.steps, items) for body in x.bodies)
+        own = price.ours * _PLAIN_TILE if is_product else min(price.ours, price.xla)
+        is_scalar = x.name in ("sort", "top_k", *linalg.FORMS)
+        total += _elements(x) * (price.ours * _LANES / 2 if is_scalar else own)
+        total += _runs(x) * sum(_alone(body.steps) for body in x.bodies)
     return total
 
 
@@ -183,36 +186,53 @@ def _xla(steps: Iterable[Step]) -> float:
         total += price.start + price.xla * _elements(step)
         total += _runs(step) * sum(_xla(body.steps) for body in step.bodies)
         if name in ("scan", "while") and step.output.size:
-            total += _runs(step) * sum(
-                2 * _bytes(x.nbytes) for x in step.bodies[-1].outputs if x.shape
-            )
+            total += _runs(step) * sum(2 * _bytes(x.nbytes) for x in _remade(step.bodies[-1]))
         elif price.start >= _PRICES["reduce_sum"].start:
             total += sum(2 * _bytes(x.nbytes) for x in step.inputs if x in made)
         made.update(step.outputs)
     return total
 
 
+def _remade(body: Block) -> list[Var]:
+    """The arrays that a loop's step gives, less those that it updates in place or passes on."""
+    makers = ((x, body.makers.get(x)) for x in body.outputs if x.shape)
+    return [x for x, step in makers if step and not (step.is_control or _is_thin_update(step))]
+
+
+def _is_thin_update(step: Step) -> bool:
+    is_update = step.name.startswith("scatter") or step.name == "dynamic_update_slice"
+    return is_update and 2 * _elements(step) < step.output.size
+
+
 def _idle(items: int) -> float:
     return max(_LANES / items, 1)
+
+
+def _has_pairs(loop: Step) -> bool:
+    """Its steps are then long, and as regions of their own they keep a row of pairs in the cache."""
+    made = (x.size for body in loop.bodies for step in body.every_step() for x in step.outputs)
+    return max(made, default=0) >= max([_MANY_PAIRS, *(_PAIRS_EACH * x.size for x in loop.inputs)])
 
 
 def check_alone(step: Step, threads: Sequence[int]) -> None:
     """Refuses a loop, or a decomposition, that a kernel would be slower at."""
     items = math.prod(threads)
     xla = _xla([step])
-    alone = _alone([step], items) if step.is_control else math.inf
+    alone = _alone([step]) if step.is_control and not _has_pairs(step) else math.inf
     if not Estimate(xla, _CALL + min(_ours([step]) * _idle(items), alone)).wins:
         raise Unsupported("XLA runs it as fast")
 
 
 def estimate(cut: Cut, flow: Flow, readers: dict[Var, list[Step]]) -> Estimate:
     """`readers` has the steps that read each value."""
-    ports = cut.operands + cut.results
+    ports, is_loop = cut.operands + cut.results, any(x.is_control for x in cut.steps)
+    is_alone = is_loop and cut.items < _LANES
     shared = sum(x.var.nbytes * _BYTE for x in ports)
     is_row = _is_one_row(cut)
     work = _ours(cut.item.steps) * (1 if is_row else _idle(cut.items))
-    if any(x.is_control for x in cut.steps) and (alone := _alone(cut.item.steps, 1)) < work:
-        work, is_row = alone, True
+    if is_alone and (alone := _alone(cut.item.steps)) < work:
+        # Its carries are copied in and out.
+        work, is_row = alone + 3 * sum(x.var.nbytes * _BYTE for x in cut.results) / cut.items, True
     ours = _CALL + work * cut.items + shared
     for port in ports:
         is_apart = port.layout.after and math.prod(port.layout.domain) > 1 and not is_row
@@ -224,11 +244,14 @@ def estimate(cut: Cut, flow: Flow, readers: dict[Var, list[Step]]) -> Estimate:
     copies = [x.var.nbytes for x in (*moved, *(x for x in ports if x.is_transposed))]
     copies += [_repeats(x, cut.items) for x in cut.results]
     wanted = (
-        max(_share_read(x.var, readers.get(x.var, ())) for x in cut.results) if cut.results else 0
+        max(_share_read(x.var, readers.get(x.var, ()), is_loop) for x in cut.results)
+        if cut.results
+        else 0
     )
     ours += sum(2 * _bytes(size) for size in copies)
     sums = sum(x.var.size for x in cut.results if x.is_summed and x.own and not is_row)
-    xla = wanted * (_xla(cut.whole) + shared)
+    # A loop of XLA's works on its arrays where they lie.
+    xla = wanted * (_xla(cut.whole) + shared * (not is_alone))
     return Estimate(xla, ours + _SUM * sums, sum(copies) + _SUM_BYTES * sums)
 
 
@@ -238,9 +261,9 @@ def _repeats(result: Port, items: int) -> int:
     return result.var.nbytes * (copies - 1)
 
 
-def _share_read(var: Var, readers: Sequence[Step]) -> float:
-    """XLA computes only the entries that a slice takes."""
-    if not readers or any(x.name not in ("slice", "dynamic_slice") for x in readers):
+def _share_read(var: Var, readers: Sequence[Step], is_loop: bool) -> float:
+    """XLA computes only the entries that a slice takes, unless a loop makes them."""
+    if is_loop or not readers or any(x.name not in ("slice", "dynamic_slice") for x in readers):
         return 1
     return min(sum(x.output.size for x in readers) / var.size, 1)
 

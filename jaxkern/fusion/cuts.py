@@ -162,7 +162,7 @@ class Cut:
     def call(self, origin: Origin, backend: str) -> Call:
         def function(*args: Any) -> list[Any]:
             pairs = zip(args, self.item.inputs, strict=True)
-            results = _run(self.item, [lax.reshape(x, var.shape) for x, var in pairs])
+            results = run_steps(self.item, [lax.reshape(x, var.shape) for x, var in pairs])
             return [
                 lax.reshape(y, _own(port)) for y, port in zip(results, self.results, strict=True)
             ]
@@ -218,7 +218,7 @@ def _shrunk_body(block: Block, axes: Collection[Axis]) -> Block:
     return Block(shrunk(block.inputs), steps, shrunk(block.outputs))
 
 
-def _run(block: Block, args: Sequence[Any]) -> list[Any]:
+def run_steps(block: Block, args: Sequence[Any]) -> list[Any]:
     values = dict(zip(block.inputs, args, strict=True))
     for step in block.steps:
         results = jaxprs.bind(
@@ -242,7 +242,7 @@ def _params(step: Step) -> dict[str, Any]:
     elif step.is_control:
         bodies = [
             jaxprs.trace(
-                lambda *args, body=body: _run(body, args),
+                lambda *args, body=body: run_steps(body, args),
                 [jaxprs.bare(x.aval, x.shape) for x in body.inputs],
             )
             for body in step.bodies

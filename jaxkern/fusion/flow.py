@@ -27,12 +27,16 @@ EXPANSION, LEAST_FORMULA = 16, 4096
 _MOST_FORMULA_STEPS = 200
 _FREE = ("broadcast_in_dim", "squeeze", "transpose", "stop_gradient", "copy", "name")
 # These say where or when XLA does something.
-_XLAS_OWN = ("device_put", "reshard", "optimization_barrier", "platform_index", steps.CALLBACK)
+XLAS_OWN = ("device_put", "reshard", "optimization_barrier", "platform_index", steps.CALLBACK)
 # Steps that may work along a long axis. XLA fuses any other into its neighbours, or does it well.
 _ALONG_AXES = (*costs.REDUCTIONS, *costs.SEQUENTIAL, "dot_general", "gather", "scatter-add")
 
 # A value that a step reads, and for each axis of the operand that it is read through, its own axis.
 Source = tuple[Var, tuple[int | None, ...]]
+
+
+class Stencil(Step):
+    """A call whose one body is to be a kernel of one item. See `stencils.py`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +70,8 @@ class Flow:
     def __init__(self, block: Block, keeps_remade_apart: bool = False) -> None:
         self.block = block
         self.remade = twice.marked(block)
-        self.apart = self.remade if keeps_remade_apart else set()
+        self.apart = {x for x in block.steps if isinstance(x, Stencil)}
+        self.apart |= self.remade if keeps_remade_apart else set()
         self.returned = {x: i for i, x in enumerate(block.outputs)}
         self.producer = {x: step for step in block.steps for x in step.outputs}
         self.threads: dict[Step, list[Thread]] = {}
@@ -99,8 +104,10 @@ class Flow:
         return value is not None and not np.any(value)
 
     def _threads(self, step: Step) -> list[Thread]:
+        if isinstance(step, Stencil):
+            return []
         sizes = [x.size for x in (*step.inputs, *step.outputs)]
-        if step.name in _XLAS_OWN or step.name in compat.CALLS:
+        if step.name in XLAS_OWN or step.name in compat.CALLS:
             raise Unsupported("it tells XLA where or when to compute")
         if step.eqn.primitive is kernel_p and not _is_elementwise_kernel(step):
             raise Unsupported("it is a kernel already")

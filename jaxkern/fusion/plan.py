@@ -4,7 +4,6 @@ import collections
 import concurrent.futures
 import dataclasses
 import heapq
-import math
 import os
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -19,8 +18,9 @@ from jaxkern.frontend.steps import Step, Var
 from jaxkern.fusion import costs, donation, opening, remaking, twice
 from jaxkern.fusion.core import Wrapper, evaluate
 from jaxkern.fusion.cuts import Cut
-from jaxkern.fusion.flow import LEAST_FORMULA, Flow
+from jaxkern.fusion.flow import LEAST_FORMULA, Flow, Stencil
 from jaxkern.fusion.regions import Regions
+from jaxkern.fusion.stencils import Stencils
 from jaxkern.primitive import route
 from jaxkern.primitive.core import kernel_p
 
@@ -37,13 +37,13 @@ class Candidate:
     Attributes:
       eqn: the primitive as the call binds it, with any keys as words.
       refusal: why it is no kernel after all.
-      xla: how long XLA would take, in nanoseconds, unless it must not run it.
+      is_forced: XLA must not run it, even if that is faster.
     """
 
     call: Call | None = None
     eqn: JaxprEqn | None = None
     refusal: str = ""
-    xla: float = math.inf
+    is_forced: bool = False
 
 
 class Plan:
@@ -79,22 +79,31 @@ class Plan:
             raise Unsupported("it is being exported")
         if self._site.platform not in ("cpu", "cuda", "gpu"):
             raise Unsupported(f"there is no back end for {self._site.platform}")
-        self._block = opening.block_of(
-            remaking.inside_loops(self._program.jaxpr), self._site.platform
+        jaxpr = remaking.inside_loops(self._program.jaxpr)
+        stencils = Stencils(
+            opening.block_of(jaxpr, self._site.platform), self._site.platform == "cpu"
         )
-        self.steps = self._block.steps
-        if not self._choose(Flow(self._block)):
-            self._choose(Flow(self._block, keeps_remade_apart=True))
+        while True:
+            self._block = stencils.gathered()
+            self.steps = self._block.steps
+            if not self._choose(Flow(self._block)):
+                self._choose(Flow(self._block, keeps_remade_apart=True))
+            # The steps of one that is refused may yet be in other regions.
+            if not (refused := stencils.found.keys() & self.refusals.keys()):
+                return
+            for stencil in refused:
+                del stencils.found[stencil]
 
     def _choose(self, flow: Flow) -> bool:
         """Sets the kernels. Returns whether they compute all that another plan computes too."""
         self.refusals, self.kernels = flow.refusals, {}
-        winners, alike = list(self._winners(flow)), dict[Hashable, Candidate]()
-        groups = [group for group, _ in winners]
-        for group, xla in winners:
+        groups, alike = list(self._winners(flow)), dict[Hashable, Candidate]()
+        for group in groups:
+            is_forced = any(not flow.remade.isdisjoint(cut.whole) for cut in group)
             for cut in group:
-                if (key := (cut.key(), repeats := len(group) > 1 or xla == math.inf)) not in alike:
-                    alike[key] = dataclasses.replace(self._kernel(cut, repeats), xla=xla)
+                if (key := (cut.key(), is_forced, len(group) > 1)) not in alike:
+                    alike[key] = self._kernel(cut, repeats=is_forced or len(group) > 1)
+                    alike[key].is_forced = is_forced
                 self.kernels[cut] = alike[key]
         # Each thread spends most of its time waiting for a compiler.
         with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -111,8 +120,8 @@ class Plan:
             self.refusals.update(dict.fromkeys(cut.steps, cause))
             self.kernels.pop(cut, None)
 
-    def _winners(self, flow: Flow) -> Iterator[tuple[list[Cut], float]]:
-        """The groups of regions that are to be kernels, with XLA's time. See `twice.py`."""
+    def _winners(self, flow: Flow) -> Iterator[list[Cut]]:
+        """The groups of regions that are to be kernels. See `twice.py`."""
         regions, order = Regions(flow), {step: i for i, step in enumerate(self.steps)}
         readers: dict[Var, list[Step]] = collections.defaultdict(list)
         for step in (x for x in self.steps if x not in flow.threads):
@@ -123,8 +132,8 @@ class Plan:
         for group in twice.groups({cut: cut.whole for cut in cuts}):
             estimates = [costs.estimate(cut, flow, readers) for cut in group]
             estimate = costs.Estimate(*map(sum, zip(*estimates, strict=True)))
-            if any(not flow.remade.isdisjoint(cut.whole) for cut in group):
-                yield group, math.inf
+            if any(x in flow.remade or isinstance(x, Stencil) for cut in group for x in cut.whole):
+                yield group
             elif self._site.platform != "cpu" and not any(_is_sure_to_win(x, flow) for x in group):
                 self._refuse(group, "on a GPU, only loops and pairwise formulas are taken")
             elif not estimate.wins:
@@ -132,7 +141,7 @@ class Plan:
             elif estimate.extra_bytes > max(_MORE_MEMORY * held, _LITTLE_MEMORY):
                 self._refuse(group, "a kernel would need copies of large arrays")
             else:
-                yield group, estimate.xla
+                yield group
 
     def _kernel(self, cut: Cut, repeats: bool) -> Candidate:
         avals = [x.var.aval for x in cut.operands]
@@ -155,14 +164,13 @@ class Plan:
         if eqn := kernel.eqn:
             call, operands = eqn.params["call"], [x.aval for x in eqn.invars]
             with call.program.settings():
-                launch, error = route.choose(call, operands, self._site)
+                # Whether XLA is better is settled here, for a whole group of regions.
+                forced = call.replace(backend="native") if call.backend == "auto" else call
+                launch, error = route.choose(forced, operands, self._site)
             if isinstance(error, OurFault) and not FORGIVEN:
                 raise RuntimeError(error.cause) from error
-            is_slower = launch.loses or not costs.Estimate(kernel.xla, launch.nanoseconds).wins
-            is_priced = (launch.loses or launch.nanoseconds) and kernel.xla < math.inf
-            kernel.refusal = (
-                error.cause if error else "XLA runs it as fast" * bool(is_priced and is_slower)
-            )
+            is_slower = launch.loses and not kernel.is_forced
+            kernel.refusal = error.cause if error else "XLA runs it as fast" * is_slower
 
     def equation(self, step: Step) -> JaxprEqn:
         """What XLA is given for a step. A body that may hold regions has a plan of its own."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from jaxkern.frontend.steps import Step
 from jaxkern.fusion import costs
 from jaxkern.fusion.cuts import Cut
+from jaxkern.fusion.flow import Stencil
 from jaxkern.fusion.plan import Plan
 
 _SHOWN = 3
@@ -47,6 +48,8 @@ def _row(cuts: Sequence[Cut]) -> tuple[str, ...]:
 
 def _kind(cut: Cut, largest: int) -> str:
     names, ports = {x.name for x in cut.steps}, cut.operands + cut.results
+    if any(isinstance(x, Stencil) for x in cut.steps):
+        return "stencil"
     if names & {"scan", "while"}:
         return "loop"
     if not any(x.own for x in ports):

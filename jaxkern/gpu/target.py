@@ -29,6 +29,7 @@ _GROUPS = GroupTarget(
     # Steps that a thread takes together, so that several loads are in flight.
     sets_of_totals=((100, 4), (300, 2)),
     # Threads go their own ways at an edge, and no loop is cut for them or shared in another way.
+    abreast=(),
     cut_nodes=(0, 0),
     worth_sharing=0,
     least_shared=0,

@@ -75,7 +75,7 @@ def choose(call: Call, operands: Sequence[Any], site: Site) -> tuple[Launch, Uns
         return plain(call, "there are no elements"), None
     try:
         launch = _native(call, operands, site)
-        if launch.loses and call.backend == "auto":
+        if launch.loses and call.backend == "auto" and not call.program.repeats:
             raise ByDesign("XLA runs it faster", 'use backend("native")')
         return launch, None
     except Unsupported as error:

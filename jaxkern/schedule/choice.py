@@ -7,13 +7,15 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 
 from jaxkern.frontend import steps
+from jaxkern.frontend.expand import SMALL_SIZES
 from jaxkern.frontend.program import Call, Layout
 from jaxkern.frontend.scope import VECTOR_AXIS
-from jaxkern.ir.graph import Graph, Node, dependents, steps_of
+from jaxkern.ir.graph import Graph, Node, dependents, ordered, steps_of
 from jaxkern.ir.loops import WARP
 from jaxkern.ir.memory import memory_of
 from jaxkern.ir.ops import Form, Op
 from jaxkern.schedule.groups.axes import Axes, instructions
+from jaxkern.schedule.groups.dependence import index_of
 from jaxkern.schedule.target import Target, ThreadTarget, VectorTarget, climb
 
 
@@ -28,11 +30,14 @@ def may_gain_alone(call: Call, target: Target) -> bool:
     return longest >= VECTOR_AXIS or (is_scalar_loop and len(every) <= target.groups.priced_steps)
 
 
-def _runs(nodes: Sequence[Node], count: float = 1) -> Iterator[tuple[Node, float]]:
+def _runs(
+    nodes: Sequence[Node], count: float = 1, inside_nests: bool = True
+) -> Iterator[tuple[Node, float]]:
+    """Each node, and how often it runs."""
     for x in nodes:
         yield x, count
-        if x.region:
-            yield from _runs(x.attr.nodes, count * steps_of(x))
+        if x.region and (inside_nests or x.op is not Op.NEST):
+            yield from _runs(x.attr.nodes, count * steps_of(x), inside_nests)
 
 
 @dataclasses.dataclass
@@ -72,10 +77,17 @@ class Item:
             if x.op.spec.form in (Form.READ, Form.WRITE) and (
                 y := layouts.get(memory.home.get(x, x.args[0]))
             ):
-                is_own = math.prod(y.domain) > 1
+                # A lane loads a small array once, and keeps it in registers.
+                is_own, size = math.prod(y.domain) > 1, math.prod(y.before + y.after)
+                count = min(count, size) if size <= SMALL_SIZES[0] else count
                 found["apart"] += count * (is_own and math.prod(y.after) > 1)  # type: ignore[assignment]
                 found["sums"] += count * (x.op is Op.ACCUMULATE and not is_own)  # type: ignore[assignment]
         return found
+
+    @functools.cached_property
+    def nests(self) -> float:
+        """How often an outermost nest starts."""
+        return sum(n for x, n in _runs(self.graph.nodes(), inside_nests=False) if x.op is Op.NEST)
 
     @functools.cached_property
     def scratch_bytes(self) -> int:
@@ -102,6 +114,28 @@ def alone_on_vectors(item: Item, axes: Axes, lanes: int, target: VectorTarget) -
     return axes.cost <= in_lanes * (1 if filled == 1 else target.sure_gain)
 
 
+def loses_on_vectors(item: Item, axes: Axes, target: VectorTarget) -> bool:
+    """Whether its nests are far from perfect vectors, or its steps copy whole arrays."""
+    memory, best, copied = memory_of(item.graph), 0.0, 0.0
+    for x, count in _runs(item.graph.nodes(), inside_nests=False):
+        copies = (y for y in memory.opening.get(x, ()) if not isinstance(y.source, Op))
+        copied += count * sum(2 * y.to.size / axes.width for y in copies)
+        best += count * (instructions(x) + target.xla_start * (x.op is Op.NEST))
+        for y, turns in _runs([x]) if x.op is Op.NEST else ():
+            is_traced = y.op.spec.form in (Form.READ, Form.WRITE) and _is_traced(y)
+            best += (
+                count
+                * steps
+                * (instructions(y) / axes.width + is_traced * target.groups.scattered_access)
+            )
+    return axes.cost + copied > best * target.sure_loss
+
+
+def _is_traced(access: Node) -> bool:
+    """Whether its place comes from data, so that XLA too must go entry by entry."""
+    return any(x.op is Op.LOAD for x in ordered(index_of(access), lambda x: x.level < access.level))
+
+
 def cycles(warps: float, instructions: float, target: ThreadTarget, block: int = 0) -> float:
     """A warp waits for its last instruction, for its core's other warps, or for the machine's."""
     return instructions * max(
@@ -116,22 +150,14 @@ def in_lanes(item: Item, target: ThreadTarget) -> float:
 
 
 def in_groups(item: Item, axes: Axes, threads: int, target: ThreadTarget) -> float:
-    nests = sum(count for x, count in _outermost(item.graph.nodes()))
-    extra = nests * target.barrier + item.work["sums"] * target.atomic * WARP / threads
+    extra = item.nests * target.barrier + item.work["sums"] * target.atomic * WARP / threads
     return cycles(item.items * threads / WARP, axes.cost + extra, target, threads)
 
 
 def on_grids(item: Item, axes: Axes, target: ThreadTarget, rounds: float = 1) -> float:
     """Each nest is a kernel. So this is also XLA's price, for a graph with nests in its loops."""
-    launches = sum(count for _, count in _outermost(item.graph.nodes(), with_loops=True))
+    loops = (
+        x for x in _runs(item.graph.nodes(), inside_nests=False) if x[0].op in (Op.FOR, Op.WHILE)
+    )
+    launches = item.nests + sum(2 * count * steps_of(x) for x, count in loops)
     return launches * target.launch + cycles(target.busy_threads / WARP, rounds * axes.cost, target)
-
-
-def _outermost(
-    nodes: Sequence[Node], count: float = 1, with_loops: bool = False
-) -> Iterator[tuple[Node, float]]:
-    for x in (x for x in nodes if x.region):
-        if x.op is Op.NEST or with_loops:
-            yield x, count * (1 if x.op is Op.NEST else 2 * steps_of(x))
-        if x.op is not Op.NEST:
-            yield from _outermost(x.attr.nodes, count * steps_of(x), with_loops)

@@ -158,6 +158,10 @@ class Statements(abc.ABC):
         for copy in self.memory.closing.get(loop, ()):
             self.copy(copy)
 
+    def in_order(self, nodes: list[Node]) -> list[Node]:
+        """A body's nodes come depth first, which keeps the fewest values alive."""
+        return nodes
+
     def kind(self, loop: Node) -> Kind:
         return Kind.SERIAL
 
@@ -166,7 +170,9 @@ class Statements(abc.ABC):
         region, inside = node.attr, set(node.attr.nodes)
         with self.scope():
             self.known.update(given.items())
-            self.compute(ordered(region.roots, lambda x: x not in inside, self.memory.after))
+            self.compute(
+                self.in_order(ordered(region.roots, lambda x: x not in inside, self.memory.after))
+            )
             self.close(node)
             return [self.value(x) for x in region.roots if not x.shape]
 

@@ -38,6 +38,7 @@ class GroupTarget:
     tiles: Ladder
     tile_side: int
     sets_of_totals: Ladder
+    abreast: Ladder
     cut_nodes: tuple[int, int]
     worth_sharing: int
     least_shared: int
@@ -48,6 +49,7 @@ class GroupTarget:
 class Target:
     groups: GroupTarget
     sure_gain: float
+    sure_loss: float
     long_maths: frozenset[Op]
     inlined_maths: int
     whole_statements: int
@@ -63,8 +65,7 @@ class VectorTarget(Target):
     # Prices.
     misses: Ladder
     transposed_access: float
-    instruction_nanoseconds: float
-    priced_threads: int
+    xla_start: int
     # Sweeps along a row.
     worth_keeping: int
     worth_hoisting: int
@@ -106,7 +107,6 @@ class ThreadTarget(Target):
     barrier: int
     atomic: int
     launch: int
-    sure_loss: float
     # Items that run alone.
     group_sizes: Sequence[int]
     group_scratch: int

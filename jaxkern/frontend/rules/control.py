@@ -37,7 +37,7 @@ Flows = Iterator[tuple[Var, Sequence[Var]]]
 def _while(scope: Scope, step: Step, *args: Array) -> list[Array]:
     b, (test, body) = scope.b, step.bodies
     split, carried = _while_counts(step)
-    constants = list(map(scope.reusable, args[:carried]))
+    constants = list(map(scope.invariant, args[:carried]))
     start = held(scope, args[carried:], body, body.inputs[carried - split :])
     known = counters.counters_of(b, body, carried - split, start)
     if count := counters.steps_of_while(b, test, constants[:split], known):
@@ -152,7 +152,7 @@ def _while_links(step: Step) -> Iterator[list[Axis]]:
 
 def _scan(scope: Scope, step: Step, *args: Array) -> list[Array]:
     length, (constants, _) = step.params["length"], compat.scan_counts(step.params)
-    args = (*map(scope.reusable, args[:constants]), *args[constants:])
+    args = (*map(scope.invariant, args[:constants]), *args[constants:])
     if unrolling.unrolls_scan(step, scope.small):
         return _unrolled_scan(scope, step, args)
     if scope.row_length is None or length >= MAX_PASSES // 4:

@@ -61,6 +61,18 @@ class _Group(GroupStatements):
     def result(self, storage: Storage) -> View | None:
         return self.arguments.results.get(storage)
 
+    def in_order(self, nodes: list[Node]) -> list[Node]:
+        """Slow operations that do not wait for each other come together, so a core overlaps them."""
+        stage: dict[Node, int] = {}
+        for x in nodes:
+            if x.region:
+                return nodes
+            before = (y for y in (*x.args, *self.memory.after.get(x, ())) if y in stage)
+            stage[x] = max(
+                (stage[y] + (y.op in self._target.long_maths) for y in before), default=0
+            )
+        return sorted(nodes, key=stage.__getitem__)
+
     def pitch(self, storage: Storage) -> int:
         """Whole vectors, and not so round that a column would crowd a few sets of the cache."""
         length, lanes = storage.shape[-1], self._lanes

@@ -100,6 +100,9 @@ class _Plan:
         nest, last, target = self._nest, self.axes[-1], self._target
         inner = [x.attr for x in nest.nodes if x.op is Op.NEST and all(x.attr.traits.folds)]
         own = sum(map(bool, nest.traits.folds))
+        has_maths = any(
+            x.op.spec.is_maths and x.op.spec.cost > Op.DIV.spec.cost for x in nest.nodes
+        )
         if inner and len(self.free) == len(self.axes):
             totals = sum(len(x.carries) for x in inner)
             most = climb(target.tiles, sum(_work(x.nodes, 1) for x in inner), 1)
@@ -113,6 +116,10 @@ class _Plan:
                 climb(target.sets_of_totals, self.cost // own, 1), target.merged_totals // own
             )
             self.sets = last.copies = max(min(most, last.units // 2), 1)
+        if has_maths and not inner and not nest.traits.is_running and last.lanes > 1:
+            last.copies = max(
+                last.copies, min(climb(target.abreast, self.cost, 1), last.units // 2)
+            )
 
     def _cut(self) -> None:
         """A test of an outer axis is made once for a whole row, so it is the first to be left in."""

@@ -166,7 +166,11 @@ class _Expansion:
     def _only_written(
         self, scope: Scope, graph: Graph, values: Sequence[Array]
     ) -> list[tuple[Node, ...]]:
-        written, results = memory_of(graph).only_written(graph), list(graph.results)
+        # An item alone can read an array where it lies, unless a loop would lay it out otherwise.
+        ports = zip(graph.outputs, graph.results, self._summed, strict=True)
+        plain = (x for port, (x, *_), is_summed in ports if port.dtype == x.dtype and not is_summed)
+        readable = [x for x in plain if self._alone and _is_made_at_once(x)]
+        written, results = memory_of(graph).only_written(graph, readable), list(graph.results)
         for i, buffers in enumerate(results):
             op = Op.ACCUMULATE if self._summed[i] else Op.STORE
             if buffers[0].shape and not all(written.get(x) is op for x in buffers):
@@ -218,6 +222,12 @@ class _Expansion:
     def _varies(self, node: Node) -> bool:
         is_input = node.op is Op.INPUT and not self._inputs[node.attr.port].per_row
         return is_input or node.op is Op.INDEX
+
+
+def _is_made_at_once(x: Node) -> bool:
+    while x.op is Op.GET and x.args[0].op is Op.NEST:
+        x = x.args[0].args[1 + x.attr]
+    return x.op is Op.EMPTY
 
 
 def _by_rule(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:

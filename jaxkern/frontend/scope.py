@@ -37,7 +37,7 @@ MAX_ENTRIES = 2**26
 # scratch is further from the core, and the longest would take megabytes for each lane.
 _WORTH_STORING = ((2**13, 12), (2**16, 200), (math.inf, 4000))
 # The same for an item that is alone. Its nests are merged afterwards, which undoes a needless store.
-_WORTH_STORING_ALONE = ((2**16, 2), (2**18, 6), (math.inf, 12))
+_WORTH_STORING_ALONE = ((2**16, 2), (2**18, 6), (math.inf, 24))
 # An array of this many entries, and this many times those that it is made from, is never stored.
 _VAST, _EXPANSION = 2**18, 16
 # Unless a loop reads it in each step, and it has at most this many, which the last cache holds.

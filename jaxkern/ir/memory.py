@@ -10,7 +10,7 @@ import dataclasses
 import heapq
 import math
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -78,15 +78,19 @@ class Memory:
         results = self.results()
         return [x for x in dict.fromkeys(c.to for c in self._copies()) if x not in results]
 
-    def only_written(self, graph: Graph) -> dict[Node, Op]:
-        """The results that one kind of write alone makes, once. They need no scratch."""
+    def only_written(self, graph: Graph, readable: Collection[Node] = ()) -> dict[Node, Op]:
+        """The results that one kind of write alone makes, once. They need no scratch.
+
+        Those that are `readable` may be loaded from as well.
+        """
         uses: dict[Storage | Op | None, list[Op | None]] = collections.defaultdict(list)
         for copy in self._copies():
             uses[copy.to].append(_WRITES_INTO.get(copy.source))
             uses[copy.source].append(None)
         starts = {storage: ops[0] for storage, ops in uses.items() if len(ops) == 1}
+        loadable = {self.home[x] for x in readable if x in self.home}
         for x in graph.every:
-            if x.op.spec.form in (Form.READ, Form.WRITE):
+            if _writes(x) or (x.op is Op.LOAD and self.home.get(x.args[0]) not in loadable):
                 for storage in (self.home.get(x.args[0]), self.home.get(x)):
                     if starts.get(storage) is not x.op:
                         starts.pop(storage, None)
@@ -99,8 +103,13 @@ class Memory:
             yield from copies
 
     def _place(
-        self, nodes: Sequence[Node], roots: Sequence[Node], varying: Collection[Node] | None = None
+        self,
+        nodes: Sequence[Node],
+        roots: Sequence[Node],
+        varying: Collection[Node] | None = None,
+        heirs: Mapping[Node, Node] | None = None,
     ) -> None:
+        """`heirs` has the first version of each new array that a carry is to become."""
         users: dict[Node, list[Node]] = collections.defaultdict(list)
         for node in nodes:
             for arg in node.args:
@@ -109,7 +118,13 @@ class Memory:
         done: set[Node] = set()
         kept = set(roots)
 
-        def claim(buffer: Node, writer: Node) -> Storage:
+        def claim(buffer: Node, writer: Node, version: Node) -> Storage:
+            if (carry := (heirs or {}).get(version)) and carry not in kept:
+                readers = users[carry]
+                # The old array is done with, so the new one can be made in its place.
+                if done.issuperset(readers) and not any(carry in overwritten(x) for x in readers):
+                    self.after.setdefault(writer, []).extend(readers)
+                    return self.home[carry]
             readers = list(users[buffer])
             if not buffer.is_ambient:
                 readers.remove(writer)
@@ -127,14 +142,14 @@ class Memory:
 
         for node in readers_first(nodes, users):
             if _writes(node):
-                self.home[node] = claim(node.args[0], node)
+                self.home[node] = claim(node.args[0], node, node)
             elif node.op is Op.GET and node.shape:
                 self.home[node] = self.home[node.args[0].attr.carries[node.attr]]
             elif region := node.region:
                 for carry, start in zip(region.carries, node.args[1:], strict=False):
                     if carry.shape:
-                        self.home[carry] = claim(start, node)
-                self._place(region.nodes, region.roots)
+                        self.home[carry] = claim(start, node, carry)
+                self._place(region.nodes, region.roots, heirs=_heirs(node))
                 self._close(node)
             done.add(node)
 
@@ -168,6 +183,19 @@ def memory_of(graph: Graph) -> Memory:
 
 def _writes(node: Node) -> bool:
     return node.op.spec.form is Form.WRITE
+
+
+def _heirs(loop: Node) -> dict[Node, Node]:
+    found: dict[Node, Node] = {}
+    for carry, x in zip(loop.attr.carries, loop.attr.results, strict=False):
+        while x.shape and x.level == carry.level and x.op is not Op.PARAM:
+            owner = x.args[0]
+            version, x = (
+                (x, owner) if _writes(x) else (owner.attr.carries[x.attr], owner.args[1 + x.attr])
+            )
+            if x.op is Op.EMPTY:
+                found.setdefault(version, carry)
+    return found
 
 
 def overwritten(node: Node) -> Sequence[Node]:

@@ -125,7 +125,7 @@ def loses_on_vectors(item: Item, axes: Axes, target: VectorTarget) -> bool:
             is_traced = y.op.spec.form in (Form.READ, Form.WRITE) and _is_traced(y)
             best += (
                 count
-                * steps
+                * turns
                 * (instructions(y) / axes.width + is_traced * target.groups.scattered_access)
             )
     return axes.cost + copied > best * target.sure_loss

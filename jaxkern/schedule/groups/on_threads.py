@@ -109,7 +109,7 @@ class _Group(GroupStatements):
         self._home = (
             block if job.is_grid else code(Op.ADD, code(Op.MUL, block, self._sharing), self._slot)
         )
-        # A group past the end repeats the last item, and writes no result.
+        # A group past the end repeats the last item, and adds nothing to a sum.
         self._is_real = code(Op.LT, self._home, items) if items % self._sharing else None
         self._item = code(Op.MIN, self._home, items - 1) if self._is_real else self._home
         self.compute(ordered(job.graph.roots, after=self.memory.after))
@@ -226,5 +226,5 @@ class _Group(GroupStatements):
     def put(self, node: Node, buffer: Buffer, offset: Offset, x: Value, mask: Value | None) -> None:
         """What all of a group's threads have computed, its first writes."""
         leads = None if self._depth else self.code(Op.EQ, self._local, 0)
-        is_real = self._is_real if buffer in self._outputs else None
+        is_real = self._is_real if buffer.use is Use.SUM else None
         super().put(node, buffer, offset, x, self.code.all_of(mask, leads, is_real))

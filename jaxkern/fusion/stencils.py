@@ -17,8 +17,9 @@ from jaxkern.fusion.flow import XLAS_OWN, Stencil
 
 # A smaller array takes XLA less time than a call does.
 _LEAST_ENTRIES = 2048
-# XLA makes one good loop of a difference or two.
+# XLA makes one good loop of a difference or two, and of any number of slices with no edges.
 _LEAST_SHIFTS = 3
+_EDGES = ("concatenate", "pad", "dynamic_update_slice")
 # An axis that is this short may be summed or indexed, as a lattice's directions are.
 _SHORT_AXIS = 27
 # An array of all pairs is this many times as large as its sources, and has regions of its own.
@@ -75,15 +76,16 @@ class Stencils:
         ):
             return
         self._constants, remade = _constants(block), twice.marked(block)
-        large = (x for x in block.steps if any(y.size >= _LEAST_ENTRIES for y in x.outputs))
-        self._local = {
-            x for x in large if x.output not in self._constants and x not in remade and _is_local(x)
-        }
+        self._local = set[Step]()
         self._depths: dict[Step, int] = {}
         links: list[list[Step]] = []
         for step in block.steps:
             makers = [x for x in map(block.makers.get, step.inputs) if x]
-            is_local = step in self._local
+            # A small step may be an edge, as in `jnp.pad`.
+            is_large = any(x.size >= _LEAST_ENTRIES for x in (*step.inputs, *step.outputs))
+            is_wanted = (is_large or not self._local.isdisjoint(makers)) and step not in remade
+            is_local = is_wanted and _is_local(step) and step.output not in self._constants
+            self._local.update([step] * is_local)
             depth = self._depths[step] = max(
                 (self._depths[x] + (x in self._local and not is_local) for x in makers), default=0
             )
@@ -103,7 +105,8 @@ class Stencils:
             if x not in made and x not in self._constants
         )
         is_expanded = max(x.size for x in made) > _EXPANSION * max(given, default=0)
-        return sum(map(_is_shift, group)) >= _LEAST_SHIFTS and not is_expanded
+        has_edges = any(x.name in _EDGES or x.name.startswith("scatter") for x in group)
+        return sum(map(_is_shift, group)) >= _LEAST_SHIFTS and has_edges and not is_expanded
 
     def gathered(self) -> Block:
         """The block with one step for each of those found."""

@@ -5,18 +5,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
-from jax.core import ShapedArray
-from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func
 
 from jaxkern import _runtime
+from jaxkern.callbacks import call_back
 from jaxkern.gpu import printer
 from jaxkern.gpu.bytecode import Bytecode
 from jaxkern.ir.loops import Kernel, Kind, Place, Use
-from jaxkern.ir.ops import BOOL, U8
+from jaxkern.ir.ops import U8
 
 # As a float it is a NaN.
 _POISON = 0xFF
@@ -28,7 +26,6 @@ def run(
     """As `mosaic.run`."""
     machine, uses = _load(kernel), [x.use for x in kernel.arguments]
     written = [x for x, use in zip((*operands, *fresh), uses, strict=True) if use is not Use.READ]
-    sizes = [x.size * x.dtype.itemsize for x in written]
 
     def in_order(given: Sequence[np.ndarray], backwards: bool) -> list[np.ndarray]:
         arrays = [np.array(x, order="C").view(U8) for x in given]
@@ -49,8 +46,7 @@ def run(
             raise RuntimeError(f"jaxkern's GPU code for {name}() has a bug: {error}") from None
         return [x for x, use in zip(first, uses, strict=True) if use is not Use.READ]
 
-    results = _callback_p.bind(*operands, callback=callback, sizes=tuple(sizes))
-    return [_typed(x, like.dtype) for x, like in zip(results, written, strict=True)]
+    return call_back(callback, written, *operands)
 
 
 def _load(kernel: Kernel) -> _runtime.Interpreter:
@@ -66,25 +62,3 @@ def _load(kernel: Kernel) -> _runtime.Interpreter:
         code = Bytecode(module, "kernel")
     grid = kernel.count(Kind.BLOCKS), kernel.count(Kind.THREADS), kernel.bytes_in(Place.GROUP)
     return _runtime.Interpreter(code.program, code.registers, *grid, code.stacks)
-
-
-def _typed(raw: jax.Array, dtype: np.dtype) -> jax.Array:
-    if dtype == BOOL:
-        return raw != 0
-    if dtype.kind == "c":
-        parts = _typed(raw, np.finfo(dtype).dtype)
-        return lax.complex(parts[::2], parts[1::2])
-    return lax.bitcast_convert_type(raw.reshape(-1, dtype.itemsize), dtype).reshape(-1)
-
-
-def _lower(ctx: mlir.LoweringRuleContext, *args: Any, callback: Any, sizes: Any) -> Any:
-    avals: Any = ctx.avals_in, ctx.avals_out
-    return mlir.emit_python_callback(ctx, callback, None, args, *avals, has_side_effect=False)[0]
-
-
-# `jax.pure_callback` would narrow 64-bit operands on a thread that has those types off, and would
-# copy them on XLA's own pool, which may be waiting for it. Results are narrowed too, so are bytes.
-_callback_p = Primitive("jaxkern_interpreter")
-_callback_p.multiple_results = True
-_callback_p.def_abstract_eval(lambda *_, sizes, **__: [ShapedArray((n,), U8) for n in sizes])
-mlir.register_lowering(_callback_p, _lower)

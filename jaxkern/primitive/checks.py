@@ -1,12 +1,20 @@
-"""A program with run-time checks runs natively, and again as plain JAX only if one fires."""
+"""A program with run-time checks runs natively, and again as plain JAX only if one fires.
+
+That second version is compiled only then, from a callback.
+"""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jaxlib import xla_client
 
+from jaxkern.callbacks import call_back
 from jaxkern.frontend import jaxprs
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Program, per_program
@@ -27,6 +35,12 @@ def _with_flag(program: Program, row_length: int | None) -> Program:
     return program.derive(function, program.jaxpr.in_avals, row_outputs=rows)
 
 
+@functools.cache
+def _spare_device() -> Any:
+    """A CPU with threads of its own. JAX's may all be waiting for the callback."""
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).local_devices()[0]
+
+
 def checked(launch: Launcher, plain: Launch, call: Call, operands: Sequence[Any]) -> Launch:
     flagged = call.replace(
         program=_with_flag(call.program, call.row_length if call.axes else None),
@@ -36,9 +50,17 @@ def checked(launch: Launcher, plain: Launch, call: Call, operands: Sequence[Any]
     )
     native = launch(flagged, operands)
 
+    compiled = jax.jit(lambda *args: list(plain.run(*args)))
+
+    def on_host(*args: np.ndarray) -> list[np.ndarray]:
+        # The caller's mesh, which this thread may have, is of other devices.
+        with call.program.settings(), jax.set_mesh(None):
+            return list(map(np.asarray, compiled(*jax.device_put(args, _spare_device()))))
+
     def run(*args: Any) -> Sequence[Any]:
         *results, stopped = native.run(*args)
-        return lax.cond(jnp.any(stopped), lambda: list(plain.run(*args)), lambda: results)
+        again = functools.partial(call_back, on_host, results, *args)
+        return lax.cond(jnp.any(stopped), again, lambda: results)
 
     summary = f"{native.summary}; and again as plain XLA if a run-time check fires"
     return dataclasses.replace(native, run=run, summary=summary)

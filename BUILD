@@ -71,6 +71,7 @@ py_library(
     ]),
     data = glob([
         "README.md",
+        "benchmarks/**",
         "docs/*",
         "examples/**",
     ]),

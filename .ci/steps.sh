@@ -149,6 +149,7 @@ examples() {
   "$VENV/bin/python" examples/forecast.py --steps 5 --out forecast.png
   "$VENV/bin/python" examples/epidemic.py --scenarios 64 --out epidemic.png
   "$VENV/bin/python" examples/swing_up.py --moves 3 --tries 64 --out swing_up.png
+  "$VENV/bin/python" examples/tomography.py --steps 3 --out tomography.png
   "$VENV/bin/python" examples/recolour.py --samples 1000 --out recoloured.png
   "$VENV/bin/python" examples/gpt2.py --tokens 4 --steps 2
   "$VENV/bin/python" -m benchmarks --filter 'subtract float32 1024$' --runs 2 --out results

@@ -29,7 +29,9 @@ LAYERS += ["frontend", "maths", "ir"]
 class TablesTest(parameterized.TestCase):
     def test_the_cpu_back_end_has_each_operation(self):
         arithmetic = {op for op in Op if op.spec.form in ARITHMETIC} - {Op.REDUCE}
-        self.assertCountEqual(EXPRESSIONS, arithmetic | {Op.INDEX, Op.LENGTH})
+        # The scheduler makes a clamp of the first, and the second gives no vector.
+        arithmetic -= {Op.FIT, Op.UNIFORM}
+        self.assertCountEqual(EXPRESSIONS, arithmetic | {Op.INDEX, Op.LENGTH, Op.LANE})
 
     @parameterized.parameters("float32", "int32")
     def test_folding_gives_the_bits_that_a_kernel_does(self, dtype):

@@ -16,6 +16,7 @@ from jax import lax
 import jaxkern as jk
 from jaxkern.gpu import launcher
 from jaxkern.primitive import forms
+from jaxkern.schedule import choice
 
 QUICK = ("small arrays", "buffer")
 
@@ -30,6 +31,10 @@ def kernel_product(x, y, v):
 
 class ItemsTest(harness.TestCase):
     backend = "native" if jax.default_backend() == "gpu" else "interpret"
+
+    def setUp(self):
+        super().setUp()
+        self.enterContext(mock.patch.object(choice, "may_gain_alone", return_value=False))
 
     def check(self, name):
         item = item_table.PROGRAMS[name]
@@ -92,6 +97,7 @@ class PlanTest(harness.TestCase):
         self.assertLess(max(np.prod(list(map(int, x.split("x")[:-1]))) for x in shapes), 4 * n)
 
     def test_one_long_item_has_scratch_for_one_thread(self):
+        self.enterContext(mock.patch.object(choice, "may_gain_alone", return_value=False))
         reverse = jk.vmap(lambda x: jnp.cumsum(jnp.cumsum(x)[::-1])[::3])
         sizes = re.findall(r"global float32\[(\d+)\]", reverse.explain(array(1, 30_000)))
         self.assertGreater(len(sizes), 2)

@@ -105,7 +105,8 @@ class PieceTest(Checks):
         self.enterContext(mock.patch("jaxkern.cpu.cache.load", return_value=""))
         with mock.patch.object(expand._Expansion, "graph", autospec=True, side_effect=graph) as spy:
             jk.vmap(wide).explain(np.ones((40, 60)))
-        self.assertEqual(spy.call_count, 1)
+        # Once more to price it alone, where no array is unrolled.
+        self.assertEqual(sum(not x.args[0]._alone for x in spy.call_args_list), 1)
 
     @harness.cpu_only
     def test_a_branch_with_many_operands_is_expanded_in_linear_time(self):

@@ -115,7 +115,7 @@ class PairwiseTest(Checks):
     def test_few_points_put_the_lanes_along_the_cloud(self):
         function, _ = self.mapped("attention")
         args = jax.device_put(self.clouds(2, 2**18, 3))
-        self.assertIn("along an item's longest axis", function.explain(*args))
+        self.assertIn("vectors along its own axes", function.explain(*args))
 
     @harness.cpu_only
     def test_a_gradient_stores_nothing_for_each_pair(self):
@@ -200,7 +200,7 @@ class RowsTest(Checks):
         x, cos = self.normal((3, 7, 128)), self.normal((7, 128))
         kernel = jk.rowwise(lambda row, cos: rotary(row) * cos)
         text = jk.explain(jax.value_and_grad(lambda x: kernel(x, cos).sum()), jnp.asarray(x))
-        self.assertEqual(text.count("an entry of a result in each lane"), 2)
+        self.assertEqual(text.count("vectors along its own axes"), 2)
         self.assertAlike(kernel, lambda x, cos: jax.vmap(jax.vmap(rotary))(x) * cos, x, cos)
 
     @harness.sweep(harness.product(length=[2, 9, 32, 33, 64]), quick=lambda length: length == 9)

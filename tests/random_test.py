@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from unittest import mock
 
 import harness
 import jax
@@ -11,6 +12,7 @@ from absl.testing import absltest, parameterized
 from jax import lax, random
 
 import jaxkern as jk
+from jaxkern.primitive import inline
 
 KEYS = 19
 COVARIANCE = np.array([[2, 0.5], [0.5, 1]])
@@ -245,6 +247,17 @@ class CallbacksTest(harness.TestCase):
 
         x = np.arange(KEYS, dtype=float)
         self.assertSame(jax.jit(jk.vmap(halve_large))(x), np.where(x > 10, x / 2, x))
+
+    def test_the_checked_version_is_compiled_only_when_a_check_fires(self):
+        root, x = jax.jit(jk.vmap(self.checked_root)), np.arange(KEYS, dtype=float)
+        mesh = jax.make_mesh((1,), ("a",))
+        with mock.patch.object(inline, "run", wraps=inline.run) as plain, jax.set_mesh(mesh):
+            root(x).block_until_ready()
+            self.assertEqual(plain.call_count, 0)
+            for _ in range(2):
+                with self.assertRaisesRegex(Exception, "negative"):
+                    root(-x).block_until_ready()
+        self.assertEqual(plain.call_count, 1)
 
     def test_a_callback_that_always_runs_falls_back(self):
         def always(x):

@@ -28,12 +28,18 @@ DIGESTS = """
             return result, *pullback(result)
         return jax.jit(both), args
 
+    def spread(u):
+        def step(u, _):
+            return u + 0.1 * (jax.numpy.roll(u, 1, 0) - u) - u.mean(), (u**2).sum(0)
+        return jax.lax.scan(step, u, length=5)
+
     cases = [
         with_gradients(jk.atan2, normal(700, 1), normal(515)),  # Sums over each axis.
         with_gradients(jk.atan2, normal(300_001), normal()),  # A sum of everything.
         with_gradients(jk.layer_norm, normal(900, 333), normal(333), normal(333)),
         with_gradients(jk.softmax, normal(1, 600_001)),  # A split row.
         with_gradients(lambda x: jk.softmax(x, axis=0), normal(50_001, 7)),
+        with_gradients(jk.fuse(spread), normal(301, 303)),  # One item on all threads.
     ]
     barrier = threading.Barrier(callers)
 

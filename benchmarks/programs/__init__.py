@@ -2,7 +2,7 @@
 
 To add a program, give it a row in `cases.py`, and a function of the same name in `inputs.py` and
 `with_jax.py`, `with_long_axes.py` or `with_libraries.py`. A peer runs it if the peer's module has
-that name too.
+that name too. A single simulation is a function of `simulations.py` or `chains.py` alone.
 
 The functions here are the factories that `benchmarks.worker` calls. Each imports its own library,
 as a contender's interpreter need not have the others.
@@ -41,7 +41,21 @@ def xla(case: Case) -> Run:
 
 
 def numba(case: Case) -> Run | None:
-    return _on_numpy("with_numba", case)
+    return _by_hand(case) if case.copies else _on_numpy("with_numba", case)
+
+
+def _by_hand(case: Case) -> Run | None:
+    if case.gradient or not (function := getattr(_module("by_hand"), case.program, None)):
+        return None
+    make = getattr(_module("simulations"), case.program)
+    _, args = make(np.random.default_rng(0), case.items, case.steps)
+    narrowed = (x if x.dtype == bool else x.astype(np.float32) for x in args)
+    return functools.partial(function, *narrowed, case.steps)
+
+
+def older_xla(case: Case) -> Run | None:
+    """Many keep JAX 0.4.30 for single simulations, as its loops are faster."""
+    return xla(case) if case.copies and not case.missing_library else None
 
 
 def keops(case: Case) -> Run | None:

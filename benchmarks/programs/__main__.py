@@ -21,6 +21,7 @@ def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.programs", description=__doc__)
     parser.add_argument("--filter", default="", help="a regular expression for program names")
     parser.add_argument("--newest-jax", metavar="PYTHON", help="a Python with the newest JAX")
+    parser.add_argument("--older-jax", metavar="PYTHON", help="a Python with JAX 0.4.30")
     parser.add_argument(
         "--skip",
         nargs="*",
@@ -43,6 +44,8 @@ def _contenders(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
         found[f"{XLA}, newest"] = {"factory": "programs.xla", "python": options.newest_jax}
         if not subprocess.run([options.newest_jax, "-c", "import jaxkern"]).returncode:
             found[measure.OURS_NEWEST] = {"factory": "programs.fused", "python": options.newest_jax}
+    if options.older_jax:
+        found[measure.OLDER] = {"factory": "programs.older_xla", "python": options.older_jax}
     if importlib.util.find_spec("numba"):
         found[_NUMBA] = {"factory": "programs.numba"}
     if importlib.util.find_spec("drjit"):

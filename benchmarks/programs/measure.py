@@ -15,7 +15,7 @@ from benchmarks.programs.cases import Case
 from benchmarks.worker import Prepared, Worker
 
 COLD, WARM = f"{OURS}, cold cache", f"{OURS}, warm cache"
-OURS_NEWEST = f"{OURS}, newest"
+OURS_NEWEST, OLDER = f"{OURS}, newest", "JAX 0.4.30"
 # Their results are not checked: one has other weights, and the other its own solver.
 TORCH, MUJOCO = "torch.compile", "MuJoCo"
 
@@ -93,7 +93,8 @@ def _take_turns(workers: list[Worker]) -> list[list[float]]:
 
 
 def check(case: Case, prepared: Mapping[str, Prepared]) -> None:
-    for name in prepared.keys() - {XLA, TORCH, MUJOCO}:
+    # An older JAX makes other random numbers of a key.
+    for name in prepared.keys() - {XLA, TORCH, MUJOCO, OLDER}:
         pairs = list(zip(prepared[name].samples, prepared[XLA].samples, strict=True))
         for got, want in pairs[: case.compared]:
             errors = abs(got - want if case.signed else abs(got) - abs(want))

@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxkern.errors import OurFault, Unsupported
 from jaxkern.frontend import jaxprs
+from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Program
 from jaxkern.frontend.signs import fixed, has_free_signs
 from jaxkern.frontend.steps import Step, Var
@@ -38,12 +39,14 @@ class Candidate:
       eqn: the primitive as the call binds it, with any keys as words.
       refusal: why it is no kernel after all.
       is_forced: XLA must not run it, even if that is faster.
+      launch: what runs it.
     """
 
     call: Call | None = None
     eqn: JaxprEqn | None = None
     refusal: str = ""
     is_forced: bool = False
+    launch: Launch | None = None
 
 
 class Plan:
@@ -169,6 +172,7 @@ class Plan:
                 launch, error = route.choose(forced, operands, self._site)
             if isinstance(error, OurFault) and not FORGIVEN:
                 raise RuntimeError(error.cause) from error
+            kernel.launch = launch
             is_slower = launch.loses and not kernel.is_forced
             kernel.refusal = error.cause if error else "XLA runs it as fast" * is_slower
 

@@ -10,6 +10,7 @@ from jaxkern.fusion.flow import Stencil
 from jaxkern.fusion.plan import Plan
 
 _SHOWN = 3
+_HEADINGS: tuple[str, ...] = ("times", "kind", "items", "largest array", "lines", "runs as")
 
 
 def table(name: str, plan: Plan) -> str:
@@ -18,10 +19,9 @@ def table(name: str, plan: Plan) -> str:
     repeats = collections.defaultdict(list)
     for cut, kernel in plan.kernels.items():
         repeats[kernel].append(cut)
-    rows: list[tuple[str, ...]] = [("times", "kind", "items", "largest array", "lines")] * bool(
-        repeats
-    )
-    rows += [_row(cuts) for cuts in repeats.values()]
+    launches = [kernel.launch for kernel in repeats if kernel.launch]
+    rows = [_HEADINGS] * bool(repeats)
+    rows += [(*_row(cuts), x.summary) for cuts, x in zip(repeats.values(), launches, strict=True)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"{name} has {_counted(plan.kernels, 'region')}, in {_counted(repeats, 'kernel')}."]
     lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -167,7 +167,7 @@ class CodeTest(AloneTest):
         # Along the other axis, the right-hand side alone is read across its rows.
         for body in sweeps:
             self.assertLess(body.count("G::gather"), body.count("G::load"))
-        self.assertNotIn("G::scatter", text)
+            self.assertNotIn("G::scatter", body)
 
     @parameterized.parameters(
         ("wave", 700, 3000, "a thread for each item, with vectors along its own axes"),

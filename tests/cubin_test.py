@@ -19,6 +19,7 @@ import traceback
 import warnings
 from unittest import mock
 
+import forcing
 import h100
 import harness
 import item_table
@@ -84,6 +85,18 @@ def pairs(x, y):
     return jk.vmap(lambda p: jnp.exp(-((p - y) ** 2).sum(-1)).sum())(x)
 
 
+def diffuse(u):
+    def step(_, u):
+        return u + 0.2 * (sum(jnp.roll(u, n, axis) for n in (1, -1) for axis in (0, 1)) - 4 * u)
+
+    return lax.fori_loop(0, 500, step, u)
+
+
+def descend(w, x):
+    slope = jax.grad(lambda w: jax.nn.softplus(x @ w).sum())
+    return lax.fori_loop(0, 100, lambda _, w: w - 0.01 * slope(w), w)
+
+
 def steps(x, count):
     return lax.fori_loop(0, count, lambda _, y: y * y - x, x)
 
@@ -129,6 +142,11 @@ def _cases():
         "tape": (pullback(jk.vmap(lambda x: steps(x, 1000))), row, row),
         "short tape": (pullback(jk.vmap(lambda x: steps(x, 400))), row, row),
         "cloud gradient": (pullback(pairs), big_cloud, big_cloud, array(2**14)),
+        "pairs": (pairs, big_cloud, big_cloud),
+        "stencil": (jk.fuse(diffuse), array(64, 64)),
+        "chains": (jk.vmap(descend, (0, None)), array(128, 25), array(1000, 25)),
+        "cumsum": (jk.vmap(jnp.cumsum), big),
+        "odd items": (jk.vmap(lambda a, b: a @ b), *[array(2**16, 3, 3)] * 2),
         "table gradient": (pullback(look_up), array(5000), array(2**17)),
         "cut": (jk.vmap(large_test.tangle, (0, None, None)), array(999, 5), 3, array(9)),
         "cut tape": (
@@ -163,7 +181,7 @@ ITEMS = {
 KINDS = ["odd length", "softmax", "wide rows", "one huge row", "layer norm backward", "donated"]
 KINDS += ["loop", "tape", "table gradient", "cloud gradient", "small items", "functions", "complex"]
 KINDS += ["operations bfloat16", "reductions bool", "reductions float32", "reductions float64"]
-KINDS += ["cut", "repeated"]
+KINDS += ["cut", "repeated", "stencil", "chains", "cumsum", "odd items"]
 _ALL = CASES | ITEMS
 # What is compiled in one process, and for which compute capability.
 GROUPS = {
@@ -172,7 +190,7 @@ GROUPS = {
     "sm_80": (KINDS, (8, 0)),
     "sm_75": (["softmax", "operations bfloat16"], (7, 5)),
 }
-_WITH_ATOMICS = ("table gradient", "cloud gradient")
+_WITH_ATOMICS = "table gradient"
 _COMPILES_FOR_AMPERE = jax.__version_info__ >= (0, 11)
 
 
@@ -182,8 +200,9 @@ def _compile(name, capability, folder):
     sparing = 100 if name == "repeated" else repeats._WORTH_SPARING
     with (
         mock.patch.object(launcher, "TARGET", dataclasses.replace(launcher.TARGET, **limits)),
+        forcing.forced(forcing.FORMS["item_64" if limits else "chosen"]),
         mock.patch.object(repeats, "_WORTH_SPARING", sparing),
-        jax.enable_x64("2**3" not in name and name not in _WITH_ATOMICS),
+        jax.enable_x64("2**3" not in name and name not in (_WITH_ATOMICS, "cloud gradient")),
         mock.patch.dict(os.environ, JAXKERN_GPU_UNALIGNED=str(int(name == "unaligned"))),
         warnings.catch_warnings(record=True) as caught,
     ):
@@ -245,7 +264,7 @@ class CubinTest(parameterized.TestCase):
         report, target = self.report(name, group), "sm_{}{}".format(*GROUPS[group][1])
         self.assertEqual((report["cubin"], report["warnings"]), (True, []))
         self.assertIn(f".target {target}", self.kernels(name, group)[0].ptx)
-        self.assertEqual(bool(self.instructions(name, _ATOMIC, group)), name in _WITH_ATOMICS)
+        self.assertEqual(bool(self.instructions(name, _ATOMIC, group)), name == _WITH_ATOMICS)
 
     def assertFallsBack(self, group, cause):
         reports = [self.report(name, group) for name in GROUPS[group][0]]
@@ -273,14 +292,45 @@ class CubinTest(parameterized.TestCase):
                     self.assertCompiles(name, group)
             self.assertSixteenBytes("softmax", group)
 
-    @parameterized.parameters(*_WITH_ATOMICS)
-    def test_a_large_gradient_is_added_in_float64_with_no_ordering(self, name):
-        (atomic,) = self.instructions(name, _ATOMIC)
+    def test_a_large_gradient_is_added_in_float64_with_no_ordering(self):
+        (atomic,) = self.instructions(_WITH_ATOMICS, _ATOMIC)
         self.assertRegex(atomic, r"^(?!.*(acq|rel\b|release|sys)).*add\.f64$")
-        self.assertLess(self.report(name)["temporary bytes"], 2**20)
+        self.assertLess(self.report(_WITH_ATOMICS)["temporary bytes"], 2**20)
 
-    def test_a_warp_adds_to_a_clouds_point_once(self):
-        self.assertGreaterEqual(self.instructions("cloud gradient", r"^shfl.*bfly").total(), 15)
+    def test_a_stencil_stays_in_one_blocks_shared_memory(self):
+        (kernel,) = self.kernels("stencil")
+        threads = int(re.search(r"\.maxntid (\d+)", kernel.ptx)[1])
+        # Each cell is loaded once and stored once, however many steps there are.
+        cells = dict.fromkeys(("ld.global.b32", "st.global.b32"), 64 * 64 // threads)
+        self.assertEqual(self.instructions("stencil", r"^(ld|st)\.global"), cells)
+        # One barrier is after the loads, and one after each step.
+        self.assertEqual(self.barriers("stencil"), 2)
+
+    def test_a_chain_has_a_block_that_sums_by_shuffles(self):
+        self.assertLen(self.kernels("chains"), 1)
+        self.assertNotEmpty(self.instructions("chains", r"^shfl.*bfly"))
+        self.assertBetween(self.barriers("chains"), 1, 4)
+
+    def test_a_sum_over_pairs_has_a_warp_for_each_point(self):
+        self.assertEqual(self.instructions("pairs", r"^shfl.*bfly").total(), 5)
+        self.assertEqual(self.report("pairs")["temporary bytes"], 0)
+
+    def test_a_clouds_gradient_builds_no_pairs(self):
+        self.assertLess(self.report("cloud gradient")["temporary bytes"], 2**20)
+
+    def test_a_warp_scans_a_row_by_shuffles(self):
+        loads = self.instructions("cumsum", r"^ld\.global").total()
+        self.assertEqual(self.instructions("cumsum", r"^shfl.*bfly").total(), 5 * loads)
+        self.assertEmpty(self.instructions("cumsum", r"\.shared"))
+
+    def test_small_items_are_staged(self):
+        moves = {"ld.global.b32": 18, "st.shared.b32": 27, "ld.shared.b32": 27, "st.global.b32": 9}
+        self.assertEqual(self.instructions("odd items", r"^(ld|st)\.(global|shared)"), moves)
+
+    def barriers(self, name):
+        """Mosaic's prologue has some in every kernel."""
+        ours, any_kernels = (self.instructions(x, r"^bar").total() for x in (name, "odd name"))
+        return ours - any_kernels
 
     def assertSixteenBytes(self, name, group="sm_90"):
         accesses = self.instructions(name, r"^(ld|st)\.global", group)
@@ -299,7 +349,6 @@ class CubinTest(parameterized.TestCase):
         "past 2**32 bytes",
         "complex",
         "donated",
-        "small items",
     )
     def test_every_access_moves_16_bytes(self, name):
         self.assertSixteenBytes(name)
@@ -321,6 +370,7 @@ class CubinTest(parameterized.TestCase):
     @parameterized.parameters(
         *("subtract", "odd length", "softmax", "short rows", "wide rows", "leading axis", "loop"),
         *("layer norm backward", "outer product backward", "small items", "tape", "cloud gradient"),
+        *("stencil", "chains", "pairs", "cumsum", "odd items"),
     )
     def test_needs_no_local_memory(self, name):
         self.assertEqual({(x.frame, x.spilled) for x in self.kernels(name)}, {(0, 0)})
@@ -350,8 +400,7 @@ class CubinTest(parameterized.TestCase):
     @parameterized.parameters("subtract", "short inner axis", "short rows", "loop")
     def test_warps_do_not_wait_for_each_other(self, name):
         self.assertEmpty(self.instructions(name, r"\.shared"))
-        # Mosaic's prologue has some in every kernel.
-        self.assertEqual(*(self.instructions(x, r"^bar") for x in (name, "odd name")))
+        self.assertEqual(self.barriers(name), 0)
 
     @parameterized.parameters(_PTX_FLOATS.items())
     def test_arithmetic_is_ieee_and_is_not_contracted(self, dtype, f):

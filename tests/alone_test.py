@@ -45,6 +45,7 @@ QUICK = {
     ("alternating", "short", False),
     ("hidden_markov", "group", True),
     ("leapfrog", "machine", False),
+    ("cable", "pieces", True),
 }
 
 

@@ -54,6 +54,8 @@ GROUPS = {
     # Its edges stay in the one body, and no nest is unrolled or merged.
     "plain": ({"cut_nodes": (0, 0), "unrolled_nodes": 0, "merged_nodes": 0, "small_nodes": 0}, 32),
     "machine": ({"worth_sharing": 1, "least_shared": 0, "least_tasks": 2}, None),
+    # Some nests are shared, and the rest is cut into functions.
+    "pieces": ({"worth_sharing": 300, "least_shared": 300, "least_tasks": 2}, 512),
     # Every axis of 2 or more is in a nest.
     "short": ({"long_rest": 1, "worth_turning": 0}, 256),
 }
@@ -88,11 +90,14 @@ _WITHOUT_OTHERS = {
 def _alone(name):
     changes, threads = GROUPS[name]
     on_cpu = dataclasses.replace(cpu.TARGET.groups, **changes)
+    target = dataclasses.replace(cpu.TARGET, groups=on_cpu, few_items=math.inf)
+    if name == "pieces":
+        target = dataclasses.replace(target, whole_statements=12, piece_statements=12)
     return [
         *_NO_ROWS,
         (choice, "may_gain_alone", _always(True)),
         (choice, "alone_on_vectors", _always(True)),
-        (launcher, "TARGET", dataclasses.replace(cpu.TARGET, groups=on_cpu, few_items=math.inf)),
+        (launcher, "TARGET", target),
         (choice, "in_lanes", _always(math.inf)),
         (choice, "in_groups", lambda item, axes, count, target: 1 + (count != threads)),
         (choice, "on_grids", _always(3 if threads else 0)),

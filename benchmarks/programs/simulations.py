@@ -18,7 +18,7 @@ from benchmarks.programs.unchanged import Program
 
 def with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     def loss(*args: Any) -> Array:
-        return jnp.mean(jax.tree.leaves(function(*args))[0] ** 2)
+        return jnp.mean((jax.tree.leaves(function(*args))[0] - 1) ** 2)
 
     return jax.grad(loss)
 

@@ -27,6 +27,7 @@ _SCALARS = {
     Op.BITCAST: "bit_cast<{lane}>({0})",
     Op.UNIFORM: "{0}[0]",
 }
+_USING = "using G [[maybe_unused]] = Arrays<Mask>;"
 
 
 def _scalar_type(x: Value) -> str:
@@ -37,22 +38,34 @@ class GroupPrinter(Printer):
     FRAME = "item"
 
     def source(self) -> str:
-        return self.item_source("group.h", "using G = Arrays<Mask>;", 1, "1")
+        return self.item_source("group.h", _USING, 1, "1")
 
     def sweep(self, loop: loops.Loop) -> None:
         with self.block("for (i64 item = 0; item < given->count; ++item) {"):
-            for x, number in self.numbers.items():
-                self.names[x], kind = self.fresh(), lane_type(F64 if x.use is Use.SUM else x.real)
-                self.line(
-                    f"auto* const {self.names[x]} = pointer<{kind}>(given->operands[{number}]) + item * {x.step};"
-                )
+            for x in self.numbers:
+                self.allocate(x)
             self.body(loop.body)
 
-    def allocate(self, buffer: Buffer) -> None:
-        name, kind = self.names.setdefault(buffer, self.fresh()), lane_type(buffer.dtype)
-        if buffer.place is Place.LANE:
-            return self.line(f"{kind} {name}[{buffer.size}];")
-        return self.line(f"auto* const {name} = pointer<{kind}>(given->scratch + {buffer.start});")
+    def piece(self, x: loops.Piece) -> None:
+        name, own = f"piece{len(self.pieces)}", [y for y in x.buffers if y.place is Place.LANE]
+        params = "".join(f", {lane_type(y.dtype)}* {self.names[y]}" for y in own)
+        self.line(f"{name}({', '.join(['given', 'item', *map(self.names.__getitem__, own)])});")
+        with self.apart(f"void {name}(const jk_items* given, [[maybe_unused]] i64 item{params}) {{"):
+            self.line(_USING)
+            for buffer in x.buffers:
+                if buffer not in own:
+                    self.allocate(buffer)
+            self.body(x.body)
+
+    def allocate(self, x: Buffer) -> None:
+        name = self.names.setdefault(x, self.fresh())
+        kind = lane_type(F64 if x.use is Use.SUM else x.real)
+        if x.place is Place.LANE:
+            return self.line(f"{kind} {name}[{x.size}];")
+        if x.place is Place.GROUP:
+            return self.line(f"auto* const {name} = pointer<{kind}>(given->scratch + {x.start});")
+        start = f"pointer<{kind}>(given->operands[{self.numbers[x]}])"
+        return self.line(f"auto* const {name} = {start} + item * {x.step};")
 
     def type_of(self, x: Value) -> str:
         return vector_type(x.dtype) if x.varying else _scalar_type(x)

@@ -1,6 +1,6 @@
 """Cuts a long kernel into functions, so that the compiler's time is in step with its size.
 
-A value that another piece reads goes through a slot in the lane's scratch.
+A value that another piece reads goes through a slot in the scratch of the lane, or of the group.
 """
 
 import collections
@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxkern.ir import loops
 from jaxkern.ir.code import variable
-from jaxkern.ir.loops import Allocate, Buffer, Kernel, Kind, Piece, Place, Statement, Value
+from jaxkern.ir.loops import Allocate, Buffer, Kernel, Kind, Pattern, Piece, Place, Statement, Value
 from jaxkern.ir.offsets import Offset
 from jaxkern.ir.ops import Op
 from jaxkern.schedule.reuse import lifetimes, predecessors
@@ -19,6 +19,8 @@ from jaxkern.schedule.target import Target
 Read = Callable[[Value], Value]
 
 _WIDEST_BYTES = 8
+# The loops that are around the whole of a kernel's work.
+_WHOLE = (Kind.LANES, Kind.ITEMS, Kind.BLOCKS, Kind.THREADS)
 
 
 def cut_into_pieces(kernel: Kernel, target: Target) -> None:
@@ -27,27 +29,29 @@ def cut_into_pieces(kernel: Kernel, target: Target) -> None:
     is_long = len(every) > target.whole_statements
     if not (is_long or shared):
         return
-    parallel = [x for x in every if isinstance(x, loops.Loop) and x.kind is not Kind.SERIAL]
+    # A CPU's group has vectors of so many lanes, and scalars.
+    lanes = kernel.vectors.lanes if kernel.vectors else 0
+    place, slots = (Place.GROUP, lanes) if lanes else (Place.LANE, 1)
+    parallel = [x for x in every if isinstance(x, loops.Loop) and x.kind in _WHOLE]
     lane = parallel[-1]
-    lane.interleave, lane.peeled, end = 1, False, kernel.bytes_in(Place.LANE)
+    lane.interleave, lane.peeled, end = 1, False, kernel.bytes_in(place)
     for piece in shared:
         if is_long:
-            _split(piece.body, [], target)
+            _split(piece.body, [], _Slots(place, slots), target)
         piece.buffers = tuple(_find_buffers(piece.body))
     # Threads that work together hold a few operations for each of many elements.
     if is_long and not any(isinstance(x, loops.Reduce | loops.Barrier) for x in every):
-        _split(lane.body, [x.index for x in parallel if x.index], target)
+        _split(lane.body, [x.index for x in parallel if x.index], _Slots(place, slots), target)
     outside = {x.buffer for x in kernel.body if isinstance(x, Allocate)}
     for buffer in _find_buffers(lane.body):
-        if buffer.place is Place.LANE and buffer not in outside:
+        if buffer.place is place and buffer not in outside:
             buffer.start, buffer.room = end, (buffer.size or 0) * _WIDEST_BYTES
             end += buffer.room
             lane.body.insert(0, Allocate(buffer))
 
 
-def _split(body: list[Statement], given: Sequence[Value], target: Target) -> None:
+def _split(body: list[Statement], given: Sequence[Value], slots: "_Slots", target: Target) -> None:
     _cut(body, target.piece_statements)
-    slots = _Slots()
     slots.load(body, collections.ChainMap({x: x for x in given}))
     slots.store(body, given)
     slots.pack(body)
@@ -55,7 +59,7 @@ def _split(body: list[Statement], given: Sequence[Value], target: Target) -> Non
 
 def _cut(body: list[Statement], most: int) -> int:
     """Returns how many statements are left in the function that holds the body."""
-    sizes = [1 + _cut(x.body, most) if isinstance(x, loops.Compound) else 1 for x in body]
+    sizes = [1 + _inside(x, most) for x in body]
     # A loop that is cut passes values through memory in each step.
     if sum(sizes) <= 2 * most:
         return sum(sizes)
@@ -71,10 +75,21 @@ def _cut(body: list[Statement], most: int) -> int:
     return len(pieces)
 
 
-class _Slots:
-    """Each value that crosses has a place of its own, until they are packed."""
+def _inside(x: Statement, most: int) -> int:
+    if isinstance(x, loops.Loop) and x.kind is Kind.TASKS:
+        # Its threads would share the slots.
+        return sum(1 for _ in loops.walk(x.body))
+    return _cut(x.body, most) if isinstance(x, loops.Compound) else 0
 
-    def __init__(self) -> None:
+
+class _Slots:
+    """Each value that crosses has a place of its own, until they are packed.
+
+    One that varies takes `lanes` entries.
+    """
+
+    def __init__(self, place: Place, lanes: int) -> None:
+        self._place, self._lanes = place, lanes
         self._buffers: dict[np.dtype, Buffer] = {}
         self._offsets: dict[Value, Offset] = {}
         self._accesses: dict[Statement, Value] = {}
@@ -92,7 +107,7 @@ class _Slots:
             if x.op is Op.CONST:
                 return x
             if (found := visible.get(x)) is None:
-                buffer = self._buffers.setdefault(x.dtype, Buffer(Place.LANE, x.dtype, 0))
+                buffer = self._buffers.setdefault(x.dtype, Buffer(self._place, x.dtype, 0))
                 found = visible[x] = variable(x.dtype, x.varying)
                 body.append(loops.Load((found,), buffer, self._offsets.setdefault(x, Offset())))
                 self._accesses[body[-1]] = x
@@ -129,14 +144,18 @@ class _Slots:
 
     def pack(self, body: Sequence[Statement]) -> None:
         spans = lifetimes(body, lambda x: [self._accesses[x]] if x in self._accesses else ())
-        for x, owner in predecessors(spans, lambda x: x.dtype).items():
+        for x, owner in predecessors(spans, lambda x: (x.dtype, self._entries(x))).items():
             buffer = self._buffers[x.dtype]
             assert buffer.size is not None
             self._offsets[x] = Offset((), buffer.size) if owner is x else self._offsets[owner]
-            buffer.size += owner is x
+            buffer.size += self._entries(x) * (owner is x)
         for access, x in self._accesses.items():
             assert isinstance(access, loops.Load | loops.Store)
             access.offset = self._offsets[x]
+            access.pattern = Pattern.NEXT if self._entries(x) > 1 else Pattern.ANY
+
+    def _entries(self, x: Value) -> int:
+        return self._lanes if x.varying else 1
 
 
 def _replace_reads(x: Statement, read: Read) -> None:

@@ -25,6 +25,7 @@ from jaxkern.schedule.groups.threads import spread
 from jaxkern.schedule.groups.vectors import is_worth_sharing, sharers, vectorise, widest_lane
 from jaxkern.schedule.items import Domain
 from jaxkern.schedule.outlining import outline_maths
+from jaxkern.schedule.pieces import cut_into_pieces
 from jaxkern.schedule.pruning import drop_unread_values
 from jaxkern.schedule.reuse import reuse_scratch
 from jaxkern.schedule.target import GroupTarget, Target, ThreadTarget, VectorTarget
@@ -54,6 +55,7 @@ def on_vectors(
     vectors = Vectors(widest, None, int(axes.cost), lanes=axes.width, sharers=threads)
     kernel = item_on_each_thread(graph, domain, summed, vectors, target)
     _finish(kernel, target)
+    cut_into_pieces(kernel, target)
     verify_loops(kernel)
     return kernel
 

@@ -106,12 +106,12 @@ class _Group(GroupStatements):
         self._lane = (
             code(Op.ADD, code(Op.MUL, block, self._block), thread) if job.is_grid else self._local
         )
-        self._home = (
+        home = (
             block if job.is_grid else code(Op.ADD, code(Op.MUL, block, self._sharing), self._slot)
         )
-        # A group past the end repeats the last item, and adds nothing to a sum.
-        self._is_real = code(Op.LT, self._home, items) if items % self._sharing else None
-        self._item = code(Op.MIN, self._home, items - 1) if self._is_real else self._home
+        # A group past the end repeats the last item, as it must meet the block's barriers.
+        self._is_real = code(Op.LT, home, items) if items % self._sharing else None
+        self._item = code(Op.MIN, home, items - 1) if self._is_real else home
         self.compute(ordered(job.graph.roots, after=self.memory.after))
         for i, parts in enumerate(job.graph.results):
             for part, node in ((k, x) for k, x in enumerate(parts) if not x.shape):
@@ -190,13 +190,9 @@ class _Group(GroupStatements):
             )
             start = Offset.of(self._slot) * size if self._sharing > 1 else Offset()
         else:
-            groups = (
-                -(-job.threads // self._block)
-                if job.is_grid
-                else -(-math.prod(job.shape) // self._sharing) * self._sharing
-            )
+            groups = -(-job.threads // self._block) if job.is_grid else math.prod(job.shape)
             self._scratch.append(buffer := flat_buffer(storage.dtype, groups * size, Use.WRITE))
-            start = Offset.of(self._home) * size
+            start = Offset.of(self._item) * size
         return buffer, [start + i * entries for i in range(count)]
 
     def fill(self, to: View, source: View | None, storage: Storage) -> None:
@@ -206,7 +202,7 @@ class _Group(GroupStatements):
             with code.only_if(code(Op.LT, entry, storage.size) if storage.size % threads else None):
                 zero, here = (code.const(0, storage.dtype),), Offset.of(entry)
                 values = code.load(source.buffer, source.start + here, True) if source else zero
-                code.add(Store(values, to.buffer, to.start + here))
+                code.add(Store(values, to.buffer, to.start + here, self._may_write(to.buffer)))
 
     def statement(self, node: Node) -> object:
         if node.op is Op.UNIFORM and self._sharing > 1:
@@ -226,5 +222,8 @@ class _Group(GroupStatements):
     def put(self, node: Node, buffer: Buffer, offset: Offset, x: Value, mask: Value | None) -> None:
         """What all of a group's threads have computed, its first writes."""
         leads = None if self._depth else self.code(Op.EQ, self._local, 0)
-        is_real = self._is_real if buffer.use is Use.SUM else None
-        super().put(node, buffer, offset, x, self.code.all_of(mask, leads, is_real))
+        super().put(node, buffer, offset, x, self.code.all_of(mask, leads, self._may_write(buffer)))
+
+    def _may_write(self, buffer: Buffer) -> Value | None:
+        """A group past the end would add to a sum, or update an entry, a second time."""
+        return self._is_real if buffer.place is Place.GLOBAL else None

@@ -14,7 +14,7 @@ from jax import lax
 import jaxkern as jk
 from jaxkern import gpu
 from jaxkern.frontend.expand import SMALL_SIZES
-from jaxkern.gpu import launcher
+from jaxkern.gpu import groups, launcher
 from jaxkern.ir.loops import Place
 from jaxkern.primitive import forms
 
@@ -88,6 +88,19 @@ class GpuGroupsTest(harness.TestCase):
             return y, lax.fori_loop(0, 2, lambda _, z: z[::-1] + 1, y)
 
         self.check("plain", steps, self.doubles(5, 2, 1100), self.rng.integers(0, 2, 5))
+
+    @parameterized.named_parameters(
+        ("zeros", lambda x, i: jnp.zeros_like(x).at[i].set(x.sum()).at[2 * i].add(x[0])[::-1] * x),
+        ("result", lambda x, i: jnp.exp(x).at[i].multiply(x[0])),
+        ("both_versions", lambda x, i: ((y := jnp.exp(x)).at[i].add(y[0])[::-1] * y, y)),
+        ("outside", lambda x, i: jnp.zeros_like(x).at[i + x.size].set(1.0) + x),
+    )
+    def test_blocks_share_a_large_array_with_single_writes(self, function):
+        x = self.doubles(1, 20_000)
+        with mock.patch.object(groups, "run_kernel", wraps=groups.run_kernel) as run:
+            self.check("machine", function, x, np.array([77]))
+        sizes = [y.size for call in run.call_args_list for y in call.args[2].arguments]
+        self.assertEqual(max(sizes), x.size)
 
     @parameterized.product(dtype=(np.int8, np.float16, np.float32), entries=(18, 19))
     def test_staged_items(self, dtype, entries):

@@ -16,6 +16,7 @@ from jaxkern.ir.memory import memory_of
 from jaxkern.ir.ops import Form, Op
 from jaxkern.schedule.groups.axes import Axes, instructions
 from jaxkern.schedule.groups.dependence import index_of
+from jaxkern.schedule.groups.grids import writes_alone
 from jaxkern.schedule.target import Target, ThreadTarget, VectorTarget, climb
 
 
@@ -160,4 +161,5 @@ def on_grids(item: Item, axes: Axes, target: ThreadTarget, rounds: float = 1) ->
         x for x in _runs(item.graph.nodes(), inside_nests=False) if x[0].op in (Op.FOR, Op.WHILE)
     )
     launches = item.nests + sum(2 * count * steps_of(x) for x, count in loops)
+    launches += sum(map(writes_alone, item.graph.nodes()))
     return launches * target.launch + cycles(target.busy_threads / WARP, rounds * axes.cost, target)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from jaxkern.frontend.program import Layout
-from jaxkern.ir.attributes import Part
+from jaxkern.ir.attributes import Nest, Part
 from jaxkern.ir.graph import Graph, Node, Port, flattened, ordered
 from jaxkern.ir.loops import WARP
 from jaxkern.ir.ops import Form, Op, is_half
@@ -14,6 +14,9 @@ from jaxkern.schedule.groups.dependence import free_axes
 from jaxkern.schedule.groups.on_threads import Job
 from jaxkern.schedule.groups.threads import by_warps, copies_of
 from jaxkern.schedule.target import ThreadTarget
+
+# The entries of an array that every block may make for itself.
+_MOST_REPEATED = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,8 +35,16 @@ class Phase:
     seeds: dict[int, Node]
 
 
-def _is_made(x: Node) -> bool:
-    return x.op is Op.GET and x.args[0].op is Op.NEST
+def writes_alone(x: Node) -> bool:
+    """Whether it writes one entry of a large array, and so is a kernel of one block."""
+    return x.op.spec.form is Form.WRITE and math.prod(x.shape) > _MOST_REPEATED
+
+
+def _maker(x: Node) -> Node | None:
+    """The nest or the write whose kernel gives it, if it has one."""
+    if x.op is Op.GET and x.args[0].op is Op.NEST:
+        return x.args[0]
+    return x if writes_alone(x) else None
 
 
 def fits_grids(graph: Graph) -> bool:
@@ -45,52 +56,64 @@ def fits_grids(graph: Graph) -> bool:
             if x.region
             else x.args[:1] * (x.op.spec.form is Form.WRITE)
         )
-        if x.op is Op.NEST:
-            traits = x.attr.traits
-            is_spread = (traits.along is not None or by_warps(x.attr)) and not traits.is_running
-            if not is_spread or not all(y.is_ambient or y in made for y in starts):
+        if x.op is Op.NEST or writes_alone(x):
+            if x.region and not _is_spread(x.attr):
+                return False
+            if not all(y.is_ambient or y in made for y in starts):
                 return False
         elif any(y.op is Op.NEST for y in flattened([x])) or any(
-            y in made and y.shape for y in starts
+            (y in made and y.shape) or math.prod(y.shape) > _MOST_REPEATED for y in starts
         ):
             return False
-        made.update([x] * _is_made(x))
+        made.update([x] * bool(_maker(x)))
     return bool(made)
 
 
+def _is_spread(nest: Nest) -> bool:
+    return (nest.traits.along is not None or by_warps(nest)) and not nest.traits.is_running
+
+
 def phases_of(graph: Graph, target: ThreadTarget) -> list[Phase]:
-    """The last gives whatever results no nest does, if there are any."""
-    results = [x for x in graph.nodes() if _is_made(x)]
-    nests = (x for x in graph.nodes() if x.op is Op.NEST)
-    phases = [_Cut(graph, [y for y in results if y.args[0] is x], x).phase(target) for x in nests]
-    rest = [x for x in dict.fromkeys(graph.roots) if not _is_made(x)]
+    """The last gives whatever results no other does, if there are any."""
+    results = [x for x in graph.nodes() if _maker(x)]
+    makers = (x for x in graph.nodes() if x.op is Op.NEST or writes_alone(x))
+    phases = [_Cut(graph, [y for y in results if _maker(y) is x], x).phase(target) for x in makers]
+    rest = [x for x in dict.fromkeys(graph.roots) if not _maker(x)]
     return phases + ([_Cut(graph, rest, None).phase(target)] if rest else [])
 
 
 class _Cut(Rewriter):
-    """The part of a graph that gives some nodes, with earlier nests' results as operands."""
+    """The part of a graph that gives some nodes, with earlier kernels' results as operands."""
 
-    def __init__(self, graph: Graph, makes: Sequence[Node], nest: Node | None) -> None:
+    def __init__(self, graph: Graph, makes: Sequence[Node], maker: Node | None) -> None:
         super().__init__(graph)
-        self._makes, self._nest = makes, nest
+        self._makes, self._maker = makes, maker
 
     def starts(self, node: Node) -> list[Node]:
-        if node is not self._nest:
+        if node is not self._maker:
             return super().starts(node)
         given = zip(node.attr.carries, node.args[1:], strict=False)
         return [
             self.b.fresh(Op.EMPTY, x.dtype, x.shape) if x.shape else self.value(y) for x, y in given
         ]
 
+    def write(self, x: Node) -> Node:
+        if x is not self._maker:
+            return super().write(x)
+        mask, value, *index = self.values(x.args[1:])
+        return self.b.write(x.op, self.b.fresh(Op.EMPTY, x.dtype, x.shape), mask, value, index)
+
+    def _is_earlier(self, x: Node) -> bool:
+        return _maker(x) not in (None, self._maker)
+
     def phase(self, target: ThreadTarget) -> Phase:
-        old, makes, nest = self.old, self._makes, self._nest
-        nodes = ordered(makes, lambda x: _is_made(x) and x.args[0] is not nest)
-        earlier = (y for x in nodes for y in x.args if _is_made(y) and y.args[0] is not nest)
-        reads = list(dict.fromkeys(earlier))
+        old, makes, maker = self.old, self._makes, self._maker
+        nest, nodes = maker if maker and maker.region else None, ordered(makes, self._is_earlier)
+        reads = list(dict.fromkeys(y for x in nodes for y in x.args if self._is_earlier(y)))
         for i, x in enumerate(reads, len(old.inputs)):
             self.known[x] = self.b.node(Op.INPUT, x.dtype, attr=Part(i), shape=x.shape)
         self.body(nodes, makes)
-        starts = [nest.args[1 + x.attr] for x in makes] if nest else []
+        starts = [maker.args[1 + x.attr if nest else 0] for x in makes] if maker else []
         seeds = {i: x for i, x in enumerate(starts) if x.shape and x.op is not Op.EMPTY}
         halves = {
             x: port.dtype

@@ -4,6 +4,7 @@ import dataclasses
 from unittest import mock
 
 import forcing
+import h100
 import harness
 import jax
 import jax.numpy as jnp
@@ -88,6 +89,16 @@ class GpuGroupsTest(harness.TestCase):
             return y, lax.fori_loop(0, 2, lambda _, z: z[::-1] + 1, y)
 
         self.check("plain", steps, self.doubles(5, 2, 1100), self.rng.integers(0, 2, 5))
+
+    def test_warps_are_not_numbered_past_32_bits(self):
+        def lowered_in_groups(items):
+            mapped = jk.vmap(lambda x, w: jnp.sin(x * w).sum(), (0, None))
+            with forcing.forced(forcing.FORMS["plain"]) as record:
+                h100.lower(mapped, jax.ShapeDtypeStruct((items,), np.float32), self.normal(64))
+            return forcing.ALONE in record.lanes
+
+        self.assertTrue(lowered_in_groups(2**31 - 4))
+        self.assertFalse(lowered_in_groups(2**31 + 4))
 
     @parameterized.named_parameters(
         ("zeros", lambda x, i: jnp.zeros_like(x).at[i].set(x.sum()).at[2 * i].add(x[0])[::-1] * x),

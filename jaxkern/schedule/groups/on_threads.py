@@ -56,8 +56,11 @@ def item_on_each_group(job: Job, target: ThreadTarget) -> Bound:
     block = target.grid_threads if job.is_grid else max(job.threads, target.least_threads)
     group = _Group(job, block, target)
     code, blocks = group.code, -(-math.prod(job.shape) * job.threads // block)
-    if blocks > target.most_blocks:
-        raise Unsupported("it needs more blocks than a CUDA grid has", "call it on smaller pieces")
+    # A group's number is in 32 bits, and a block may have several groups.
+    if blocks * max(block // job.threads, 1) > target.most_blocks:
+        raise Unsupported(
+            "it has more items than a CUDA grid has blocks", "call it on smaller pieces"
+        )
     with (
         code.loop(Kind.BLOCKS, code.const(blocks, U32)) as number,
         code.loop(Kind.THREADS, code.const(block, U32)) as thread,

@@ -22,8 +22,8 @@ import jaxkern as jk
 SIZE, TICKS, MARGIN = 72, 260, 8
 X, Y = np.meshgrid(*[np.linspace(-1, 1, SIZE, dtype=np.float32)] * 2, indexing="ij")
 # The margin soaks the waves up, so that little comes back from the grid's own edges.
-DAMPING = 1 - 0.15 * np.clip((np.maximum(abs(X), abs(Y)) - 0.8) / 0.2, 0, 1) ** 2
-PULSE = np.sin(np.arange(TICKS) / 4) * np.exp(-(((np.arange(TICKS) - 25) / 12) ** 2))
+DAMPING = 1 - 0.15 * jnp.clip((np.maximum(abs(X), abs(Y)) - 0.8) / 0.2, 0, 1) ** 2
+PULSE = jnp.sin(np.arange(TICKS) / 4) * np.exp(-(((np.arange(TICKS) - 25) / 12) ** 2))
 
 
 def blob(x: float, y: float, width: float) -> np.ndarray:
@@ -31,7 +31,7 @@ def blob(x: float, y: float, width: float) -> np.ndarray:
 
 
 TRUTH = 0.5 + 0.06 * blob(-0.25, 0.2, 0.25) - 0.06 * blob(0.3, -0.2, 0.18)
-SPEAKERS = np.stack([blob(*place, 0.05) for k in (-0.4, 0.4) for place in ((-0.72, k), (k, -0.72))])
+SPEAKERS = jnp.stack([blob(*at, 0.05) for k in (-0.4, 0.4) for at in ((-0.72, k), (k, -0.72))])
 
 
 def recording(speaker: Array, speed: Array) -> Array:
@@ -72,7 +72,7 @@ def main() -> None:
     if options.steps < 1:
         parser.error("--steps must be at least 1")
 
-    heard = jax.vmap(recording, (0, None))(SPEAKERS, TRUTH)
+    heard = jax.vmap(recording, (0, None))(SPEAKERS, jnp.asarray(TRUTH))
     speed, optimiser = jnp.full((SIZE, SIZE), 0.5, jnp.float32), optax.adam(1e-3)
     state = optimiser.init(speed)
     with jk.backend("native"):

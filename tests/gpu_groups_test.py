@@ -13,7 +13,6 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jaxkern as jk
-from jaxkern import gpu
 from jaxkern.frontend.expand import SMALL_SIZES
 from jaxkern.gpu import groups, launcher
 from jaxkern.ir.loops import Place
@@ -41,7 +40,7 @@ class GpuGroupsTest(harness.TestCase):
 
         with (
             forcing.forced(forcing.FORMS[form]) as record,
-            mock.patch.object(gpu, "launch_of", wraps=gpu.launch_of) as launch_of,
+            mock.patch.object(launcher, "launch_of", wraps=launcher.launch_of) as launch_of,
         ):
             got = run(jk.vmap)
         self.assertTrue(record.ran())
@@ -56,6 +55,17 @@ class GpuGroupsTest(harness.TestCase):
     def test_values_and_gradients(self, form):
         x, w = self.doubles(5, 40), self.doubles(33, 40) / 8
         self.check(form, _layer, x, w, in_axes=(0, None), gradients=True)
+
+    @parameterized.parameters(*_WHO)
+    def test_a_result_may_be_empty(self, form):
+        self.check(form, lambda x, y: (x / x.sum(), y), self.doubles(3, 70), self.doubles(3, 0))
+
+    def test_the_gradient_of_a_shared_number_needs_no_atomics(self):
+        slope = jax.grad(lambda s, x: jk.vmap(lambda x: jnp.sin(s * x).cumsum().max())(x).sum())
+        with forcing.forced(forcing.FORMS["group"]):
+            text = jk.explain(slope, jnp.ones(()), jnp.ones((5, 70)))
+        self.assertIn(_WHO["group"], text)
+        self.assertNotIn("atomic", text)
 
     @parameterized.parameters("plain", "group")
     def test_atomic_sums_count_each_item_once(self, form):

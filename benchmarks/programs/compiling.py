@@ -46,8 +46,8 @@ def function_of(case: Case, name: str, twin: Callable[..., Any]) -> unchanged.Pr
         return getattr(importlib.import_module("benchmarks.programs.with_robots"), name)(twin, case)
     if case.copies:
         make = getattr(simulations, name, None) or getattr(chains, name)
-        program = make(np.random.default_rng(0), case.items, case.steps)
-        return simulations.run_by(twin, *program, case.copies, case.gradient)
+        function, args = make(np.random.default_rng(0), case.items, case.steps)
+        return simulations.run_by(twin, function, args, case.copies, case.gradient)
     if case.twin != "fuse":
         return functools.partial(_program(name), twin, **case.statics), tuple(case.operands())
     function, args = getattr(unchanged, name)(np.random.default_rng(0), case.items, case.steps)

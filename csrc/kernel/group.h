@@ -134,9 +134,8 @@ struct Arrays {
  private:
   template <class V>
   __attribute__((noinline)) static V load_at_an_end(const Lane<V>* array, i64 offset, i64 size) {
-    return from_lanes<V>([&](int i) JK_BODY {
-      return u64(offset + i) < u64(size) ? array[offset + i] : Lane<V>{};
-    });
+    return from_lanes<V>(
+        [&](int i) JK_BODY { return u64(offset + i) < u64(size) ? array[offset + i] : Lane<V>{}; });
   }
 };
 

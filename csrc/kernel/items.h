@@ -44,11 +44,12 @@ struct Group {
       return decoded<T, Mask>(lookup < V, Often && Inline > (start, offset));
     } else if constexpr (!is_shared<Offset>) {
       return decoded<T, Mask>(call < Often && Inline, load_each < V,
-                        Offset >> (start, Step, count(), offset));
+                              Offset >> (start, Step, count(), offset));
     } else if constexpr (Step == 1) {
       return decoded<T, Mask>(part.template load<V>(reinterpret_cast<const char*>(start + offset)));
     } else {
-      return decoded<T, Mask>(call < Often && Inline, load_one < V >> (start + offset, Step, count()));
+      return decoded<T, Mask>(call < Often && Inline,
+                              load_one < V >> (start + offset, Step, count()));
     }
   }
 

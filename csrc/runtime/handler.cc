@@ -58,7 +58,8 @@ void start(std::unique_ptr<Work> job, ffi::ThreadPool& pool, ffi::Promise promis
   if (members > 1) members = std::min<int64_t>(members, pool.num_threads());
   // Few large items take their turns, and each has all the threads.
   std::optional<Crew> crew;
-  if (const int sharers = job->sharers() > 1 ? std::min<int64_t>(job->sharers(), pool.num_threads()) : 1;
+  if (const int sharers =
+          job->sharers() > 1 ? std::min<int64_t>(job->sharers(), pool.num_threads()) : 1;
       sharers > members) {
     crew.emplace(sharers, [&](std::function<void()> helper) { pool.Schedule(std::move(helper)); });
   }

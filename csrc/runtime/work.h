@@ -23,7 +23,7 @@ class Work {
 
   virtual int steps() const = 0;
   virtual int64_t tasks(int step) const = 0;
-  virtual double nanoseconds() const = 0;  // A rough guess, for one thread.
+  virtual double nanoseconds() const = 0;    // A rough guess, for one thread.
   virtual int sharers() const { return 0; }  // The threads that one task can keep busy.
   virtual void run(int step, int64_t task) const = 0;
 };

@@ -50,7 +50,9 @@ class GroupPrinter(Printer):
         name, own = f"piece{len(self.pieces)}", [y for y in x.buffers if y.place is Place.LANE]
         params = "".join(f", {lane_type(y.dtype)}* {self.names[y]}" for y in own)
         self.line(f"{name}({', '.join(['given', 'item', *map(self.names.__getitem__, own)])});")
-        with self.apart(f"void {name}(const jk_items* given, [[maybe_unused]] i64 item{params}) {{"):
+        with self.apart(
+            f"void {name}(const jk_items* given, [[maybe_unused]] i64 item{params}) {{"
+        ):
             self.line(_USING)
             for buffer in x.buffers:
                 if buffer not in own:

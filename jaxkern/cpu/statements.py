@@ -129,6 +129,7 @@ class Printer(abc.ABC):
         """The `jk_kernel` of csrc/abi.h. `rest` starts at its field `reduction_count`."""
         kernel, arguments = self.kernel, self.kernel.arguments
         ports = (f"{{JK_{lane_type(x.dtype).upper()}, {int(x.per_row)}}}" for x in arguments)
+        scratch = kernel.bytes_in(Place.LANE) + kernel.bytes_in(Place.GROUP)
         inputs = sum(x.use is Use.READ for x in arguments)
         return [
             f"static const jk_port kPorts[] = {{{', '.join(ports)}}};",
@@ -136,8 +137,8 @@ class Printer(abc.ABC):
             f"    JK_ABI_VERSION, {lanes}, /*together=*/{together}, "
             f"/*rowwise=*/{int(self.vectors.rowwise)}, "
             f"/*cost=*/{min(self.vectors.cost, _MOST_COST)},",
-            f"    /*kept_bytes=*/{kernel.bytes_in(Place.ROW)}, /*scratch_bytes=*/"
-            f"i64({kernel.bytes_in(Place.LANE) + kernel.bytes_in(Place.GROUP)}) * {lanes}, /*passes=*/{passes},",
+            f"    /*kept_bytes=*/{kernel.bytes_in(Place.ROW)}, "
+            f"/*scratch_bytes=*/i64({scratch}) * {lanes}, /*passes=*/{passes},",
             f"    {inputs}, {len(arguments) - inputs}, kPorts, {rest}}};",
             "",
             _END,

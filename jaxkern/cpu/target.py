@@ -16,8 +16,9 @@ _GROUPS = GroupTarget(
     priced_steps=3000,
     # Up to so many items with no long axis have a thread each anyway, and run as scalar code.
     scalar_items=1,
-    # An axis up to the first length is unrolled. One up to the second is, if its steps share work or
-    # differ from each other, and the other axes have this many steps. The body must stay this small.
+    # An axis up to the first length is unrolled. So is one up to the second, if its steps share
+    # work or differ from each other, and the other axes have this many steps. The body must stay
+    # this small.
     tiny_axis=4,
     short_axis=27,
     long_rest=128,
@@ -35,7 +36,7 @@ _GROUPS = GroupTarget(
     # next number along an axis. A fused multiply-add needs 8 totals to keep a core busy.
     tiles=((16, 12), (48, 4), (150, 2)),
     tile_side=4,
-    # Up to each cost for a term, a total is kept in so many parts, which do not wait for each other.
+    # Up to each cost for a term, a total has so many parts, which do not wait for each other.
     sets_of_totals=((16, 4), (48, 2)),
     # The same for how many vectors go side by side through long maths, which is one chain in each.
     abreast=((120, 4), (400, 2)),

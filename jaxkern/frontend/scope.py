@@ -36,7 +36,7 @@ MAX_ENTRIES = 2**26
 # Up to each size, the cost from which a formula is stored and not computed again. A longer array in
 # scratch is further from the core, and the longest would take megabytes for each lane.
 _WORTH_STORING = ((2**13, 12), (2**16, 200), (math.inf, 4000))
-# The same for an item that is alone. Its nests are merged afterwards, which undoes a needless store.
+# The same for an item that is alone. Merging its nests afterwards undoes a needless store.
 _WORTH_STORING_ALONE = ((2**16, 2), (2**18, 6), (math.inf, 24))
 # An array of this many entries, and this many times those that it is made from, is never stored.
 _VAST, _EXPANSION = 2**18, 16
@@ -192,7 +192,7 @@ class Scope:
         return self, mask
 
     def count(self, steps: Node) -> Node:
-        """That of a loop. An item that is alone skips the loops of a branch that it does not take."""
+        """That of a loop. An item alone skips the loops of a branch that it does not take."""
         return (
             self.b.select(self.active, steps, self.b.const(0, steps.dtype)) if self.alone else steps
         )

@@ -209,7 +209,7 @@ def _idle(items: int) -> float:
 
 
 def _has_pairs(loop: Step) -> bool:
-    """Its steps are then long, and as regions of their own they keep a row of pairs in the cache."""
+    """Its steps are then long, and as regions of their own keep a row of pairs in the cache."""
     made = (x.size for body in loop.bodies for step in body.every_step() for x in step.outputs)
     return max(made, default=0) >= max([_MANY_PAIRS, *(_PAIRS_EACH * x.size for x in loop.inputs)])
 

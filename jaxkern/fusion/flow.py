@@ -70,7 +70,7 @@ class Flow:
     def __init__(self, block: Block, keeps_remade_apart: bool = False) -> None:
         self.block = block
         self.remade = twice.marked(block)
-        self.apart = {x for x in block.steps if isinstance(x, Stencil)}
+        self.apart: set[Step] = {x for x in block.steps if isinstance(x, Stencil)}
         self.apart |= self.remade if keeps_remade_apart else set()
         self.returned = {x: i for i, x in enumerate(block.outputs)}
         self.producer = {x: step for step in block.steps for x in step.outputs}

@@ -3,18 +3,20 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 
 from jaxkern.frontend.expand import graph_of
+from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call
+from jaxkern.gpu import launcher
 from jaxkern.gpu.running import Runner, folded, run_kernel
 from jaxkern.gpu.target import TARGET
 from jaxkern.ir.graph import Graph, Node
-from jaxkern.ir.loops import WARP, Kernel
+from jaxkern.ir.loops import WARP
 from jaxkern.ir.ops import Op
 from jaxkern.schedule import choice, groups
 from jaxkern.schedule.groups.axes import Axes
@@ -22,21 +24,17 @@ from jaxkern.schedule.groups.grids import Phase, fits_grids, phases_of
 from jaxkern.schedule.groups.layouts import lay_out
 from jaxkern.schedule.groups.on_threads import Bound, Job
 
-# The kernels of a schedule, and a function from a runner, a name and the operands to the results.
-Made = tuple[list[Kernel], Callable[..., list[Any]]]
-
 
 @dataclasses.dataclass(frozen=True)
 class Offer:
     """A schedule, with its price in cycles."""
 
     price: float
-    summary: str
-    make: Callable[[], Made]
+    launch: Callable[[], Launch]
 
 
-def item_of(call: Call, operands: Sequence[Any], platform: str) -> choice.Item:
-    graph = groups.arranged(graph_of(call, platform, alone=True), TARGET.groups)
+def item_of(call: Call, operands: Sequence[Any]) -> choice.Item:
+    graph = groups.arranged(graph_of(call, launcher.platform_of(call), alone=True), TARGET.groups)
     return choice.Item(graph, [*call.operand_layouts(operands), *call.result_layouts()], call.size)
 
 
@@ -44,18 +42,19 @@ def _axes(item: choice.Item, threads: int) -> Axes:
     return Axes(item.graph, WARP, threads, item.strided, TARGET.groups)
 
 
-def in_groups(call: Call, item: choice.Item) -> Iterator[Offer]:
-    """Items that share a block must go the same way, as they share its barriers too."""
-    for threads in (
-        n for n in TARGET.group_sizes if n >= TARGET.least_threads or not item.diverges
-    ):
+def in_groups(call: Call, item: choice.Item) -> Offer:
+    """The best. Items that share a block must go the same way, as they share its barriers too."""
+
+    def offer(threads: int) -> Offer:
         axes = _axes(item, threads)
-        who = "a warp" if threads == WARP else f"a block of {threads:,} threads"
-        make = functools.partial(_of_groups, call, item, axes, threads)
-        yield Offer(choice.in_groups(item, axes, threads, TARGET), f"{who} for each item", make)
+        price = choice.in_groups(item, axes, threads, TARGET)
+        return Offer(price, functools.partial(_of_groups, call, item, axes, threads))
+
+    sizes = (n for n in TARGET.group_sizes if n >= TARGET.least_threads or not item.diverges)
+    return min(map(offer, sizes), key=lambda x: x.price)
 
 
-def _of_groups(call: Call, item: choice.Item, axes: Axes, threads: int) -> Made:
+def _of_groups(call: Call, item: choice.Item, axes: Axes, threads: int) -> Launch:
     job = Job(lay_out(item.graph, axes), call.shape, item.layouts, call.really_summed, threads)
     bound = groups.on_threads(job, TARGET)
 
@@ -63,7 +62,8 @@ def _of_groups(call: Call, item: choice.Item, axes: Axes, threads: int) -> Made:
         made = zip(_run(runner, name, bound, operands, {}), call.results(), strict=True)
         return [_shaped(x, like) for x, like in made]
 
-    return [bound.kernel], run
+    who = "a warp" if threads == WARP else f"a block of {threads:,} threads"
+    return launcher.launch_of(call, f"{who} for each item", [bound.kernel], run)
 
 
 def as_xla(item: choice.Item) -> float:
@@ -74,19 +74,15 @@ def as_xla(item: choice.Item) -> float:
     )
 
 
-def on_grids(call: Call, item: choice.Item) -> Iterator[Offer]:
+def on_grids(call: Call, item: choice.Item) -> Offer | None:
     """For a call of one item."""
     axes = _axes(item, TARGET.busy_threads)
-    if fits_grids(graph := lay_out(item.graph, axes)):
-        make = functools.partial(_of_grids, call, graph)
-        yield Offer(
-            choice.on_grids(item, axes, TARGET),
-            "all items as one, with the whole grid for each nest",
-            make,
-        )
+    if not fits_grids(graph := lay_out(item.graph, axes)):
+        return None
+    return Offer(choice.on_grids(item, axes, TARGET), functools.partial(_of_grids, call, graph))
 
 
-def _of_grids(call: Call, graph: Graph) -> Made:
+def _of_grids(call: Call, graph: Graph) -> Launch:
     phases = [(x, groups.on_threads(x.job, TARGET)) for x in phases_of(graph, TARGET)]
 
     def run(runner: Runner, name: str, *operands: jax.Array) -> list[Any]:
@@ -94,18 +90,13 @@ def _of_grids(call: Call, graph: Graph) -> Made:
         for phase, bound in phases:
             seeds = {i: values[x] for i, x in phase.seeds.items() if x.op is not Op.ZEROS}
             made = _run(runner, name, bound, [*operands, *map(values.get, phase.reads)], seeds)
-            values.update(
-                zip(
-                    phase.makes,
-                    map(functools.partial(_whole, phase), phase.makes, made),
-                    strict=True,
-                )
-            )
+            values |= {x: _whole(phase, x, y) for x, y in zip(phase.makes, made, strict=True)}
         planes = ([values[x] for x in parts] for parts in graph.results)
         joined = (lax.complex(*x) if len(x) > 1 else x[0] for x in planes)
         return list(map(_shaped, joined, call.results()))
 
-    return [bound.kernel for _, bound in phases], run
+    summary = "all items as one, with the whole grid for each nest"
+    return launcher.launch_of(call, summary, [bound.kernel for _, bound in phases], run)
 
 
 def _whole(phase: Phase, node: Node, flat: jax.Array) -> jax.Array:

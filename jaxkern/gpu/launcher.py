@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,11 +12,10 @@ from jaxkern import schedule
 from jaxkern.frontend.expand import graph_of
 from jaxkern.frontend.launch import ITEM_IN_EACH_LANE, Launch
 from jaxkern.frontend.program import Call
-from jaxkern.gpu.groups import Made
 from jaxkern.gpu.insulation import insulated
 from jaxkern.gpu.running import Runner, folded, run_kernel, runner_of
 from jaxkern.gpu.target import TARGET
-from jaxkern.ir.loops import Use
+from jaxkern.ir.loops import Kernel, Use
 from jaxkern.ir.ops import Op
 from jaxkern.ir.text import text_of
 from jaxkern.schedule.stages import Array, Output
@@ -31,12 +30,15 @@ def launch(call: Call, operands: Sequence[Any]) -> Launch:
     """With an element or an item in each thread."""
     stages = schedule.on_threads(call, graph_of(call, platform_of(call)), operands, TARGET)
     summary = "; then ".join(str(x.tiling) for x in stages)
-    found = launch_of(call, summary, ([x.kernel for x in stages], functools.partial(_run, stages)))
+    found = launch_of(call, summary, [x.kernel for x in stages], functools.partial(_run, stages))
     return found.noted(ITEM_IN_EACH_LANE) if call.has_arrays else found
 
 
-def launch_of(call: Call, summary: str, made: Made) -> Launch:
-    (kernels, run), interpret = made, call.backend == "interpret"
+def launch_of(
+    call: Call, summary: str, kernels: Sequence[Kernel], run: Callable[..., list[Any]]
+) -> Launch:
+    """`run` maps a runner, a name and the operands to the results."""
+    interpret = call.backend == "interpret"
     where = "GPU code in the interpreter" if interpret else "Mosaic on GPU"
     if any(x.use is Use.SUM for kernel in kernels for x in kernel.arguments):
         summary += ", with atomic sums"

@@ -42,7 +42,7 @@ def runner_of(interpret: bool) -> Runner:
 def run_kernel(
     runner: Runner, name: str, kernel: Kernel, given: Mapping[Buffer, Any]
 ) -> dict[Buffer, jax.Array]:
-    """Gives the arguments that it writes. One that must start with values, and has none, is zeros."""
+    """Gives the arguments that it writes. One that needs first values and has none is zeros."""
     arguments = kernel.arguments
     started = [_start(x, given.get(x)) for x in arguments if x.use is not Use.WRITE]
     fresh = [_struct(x) for x in arguments if x.use is Use.WRITE]

@@ -38,7 +38,8 @@ def _with_flag(program: Program, row_length: int | None) -> Program:
 @functools.cache
 def _spare_device() -> Any:
     """A CPU with threads of its own. JAX's may all be waiting for the callback."""
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).local_devices()[0]
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.local_devices()[0]
 
 
 def checked(launch: Launcher, plain: Launch, call: Call, operands: Sequence[Any]) -> Launch:

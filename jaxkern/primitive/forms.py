@@ -103,8 +103,13 @@ def as_one_item(call: Call, operands: Sequence[Any]) -> Call:
     return Call.of(program, (), (), call.backend)
 
 
-def summed_by_xla(launch: Launcher, call: Call, operands: Sequence[Any]) -> Launch:
-    """Each item has its own copy of a small array that is summed. A large one needs atomics."""
+def summed_by_xla(
+    launch: Launcher, call: Call, operands: Sequence[Any], scalars: bool = False
+) -> Launch:
+    """Each item has its own copy of a small array that is summed. A large one needs atomics.
+
+    So it has of `scalars`, for a kernel that cannot add up the items of a block.
+    """
     avals, shapes = call.program.jaxpr.out_avals, call.program.output_shapes
     sizes = list(map(math.prod, shapes))
 
@@ -114,7 +119,8 @@ def summed_by_xla(launch: Launcher, call: Call, operands: Sequence[Any]) -> Laun
 
     def copied(may_copy: Callable[[int], bool]) -> list[bool]:
         return [
-            bool(axes and shape) and (may_copy(size) or not jnp.issubdtype(x.dtype, jnp.inexact))
+            bool(axes and (shape or scalars))
+            and (may_copy(size) or not jnp.issubdtype(x.dtype, jnp.inexact))
             for axes, shape, size, x in zip(call.summed, shapes, sizes, avals, strict=True)
         ]
 

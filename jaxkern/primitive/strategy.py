@@ -51,7 +51,7 @@ def _on_gpu(in_lanes: forms.Launcher, call: Call, operands: Sequence[Any]) -> La
         if not choice.may_gain_alone(call, TARGET):
             with contextlib.suppress(Unsupported):
                 return in_threads()
-        item = groups.item_of(call, operands, gpu.platform_of(call))
+        item = groups.item_of(call, operands)
     except Unsupported:
         return in_threads()
     ways = [
@@ -70,16 +70,17 @@ def _on_gpu(in_lanes: forms.Launcher, call: Call, operands: Sequence[Any]) -> La
 
 
 def _alone(call: Call, operands: Sequence[Any], item: choice.Item) -> Iterator[_Way]:
-    def in_group(offer: groups.Offer, inner: Call, operands: Sequence[Any]) -> Launch:
-        own = item if inner is call else groups.item_of(inner, operands, gpu.platform_of(call))
-        same = next(x for x in groups.in_groups(inner, own) if x.summary == offer.summary)
-        return gpu.launch_of(inner, offer.summary, same.make())
+    def in_group(inner: Call, operands: Sequence[Any]) -> Launch:
+        own = item if inner is call else groups.item_of(inner, operands)
+        return groups.in_groups(inner, own).launch()
 
-    best = min(groups.in_groups(call, item), key=lambda offer: offer.price)
-    yield best.price, lambda: forms.summed_by_xla(functools.partial(in_group, best), call, operands)
+    yield (
+        groups.in_groups(call, item).price,
+        lambda: forms.summed_by_xla(in_group, call, operands, scalars=True),
+    )
     if gain.has_long_loops(call.program.jaxpr):
         return
     with contextlib.suppress(Unsupported):
         whole = forms.as_one_item(call, operands)
-        for offer in groups.on_grids(whole, groups.item_of(whole, operands, gpu.platform_of(call))):
-            yield offer.price, lambda offer=offer: gpu.launch_of(whole, offer.summary, offer.make())  # type: ignore[misc]
+        if offer := groups.on_grids(whole, groups.item_of(whole, operands)):
+            yield offer.price, offer.launch

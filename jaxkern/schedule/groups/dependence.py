@@ -14,7 +14,7 @@ from jaxkern.ir.ops import Form, Op
 
 @dataclasses.dataclass(frozen=True)
 class Subscript:
-    """One position of an index: multiples of the nest's axes, by their numbers, and a fixed part."""
+    """One position of an index: multiples of the nest's axes, by number, and a fixed part."""
 
     steps: Offset
     fixed: frozenset[tuple[Node, int]]

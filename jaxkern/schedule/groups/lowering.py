@@ -1,4 +1,4 @@
-"""Turns the outermost nests of a graph into loops over lanes: the part that every machine shares."""
+"""Turns a graph's outermost nests into loops over lanes: the part that every machine shares."""
 
 import abc
 import functools

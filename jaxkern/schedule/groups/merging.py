@@ -3,8 +3,8 @@
 An array that nothing else reads is then never stored. An update that reads only its own entries of
 the old array is made in place.
 
-Each nest has a time, later than all that it reads and all that read what it overwrites. It may share
-the time of those only by joining their nest. So no path leaves a merged nest and comes back.
+Each nest has a time, later than all that it reads and all that read what it overwrites. It may
+share the time of those only by joining their nest. So no path leaves a merged nest and comes back.
 """
 
 import collections

@@ -62,7 +62,7 @@ class _Group(GroupStatements):
         return self.arguments.results.get(storage)
 
     def in_order(self, nodes: list[Node]) -> list[Node]:
-        """Slow operations that do not wait for each other come together, so a core overlaps them."""
+        """Slow operations that do not wait for each other come together, for a core to overlap."""
         stage: dict[Node, int] = {}
         for x in nodes:
             if x.region:
@@ -118,7 +118,7 @@ class _Group(GroupStatements):
         return self.code.op(Op.EXCHANGE, x.dtype, x, attr=self._lanes - 1) if x.varying else x
 
     def _run(self, view: View, index: Sequence[Node]) -> tuple[Offset, int, int] | None:
-        """If lanes touch neighbours: the lowest, their direction, and how far they may be astray."""
+        """If lanes touch neighbours: the lowest, their direction, and how far they may stray."""
         form, astray = offset_of(index, view.strides), 0
         while fits := [x for x in form.terms if x[0].op is Op.FIT and x[0] in self.varying]:
             astray += sum(x.attr * abs(n) for x, n in fits)

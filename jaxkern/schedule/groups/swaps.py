@@ -1,4 +1,4 @@
-"""A loop whose step makes a new array for a carry gives it the old one's place, and copies nothing."""
+"""A carry's new array and its old one swap places at the end of a step, so nothing is copied."""
 
 import dataclasses
 

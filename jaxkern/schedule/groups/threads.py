@@ -1,4 +1,4 @@
-"""A GPU's loops for each nest: its steps are spread over threads, or over warps that share a fold."""
+"""A GPU's loops for each nest: its steps go to threads, or to warps that share a fold."""
 
 import functools
 import math

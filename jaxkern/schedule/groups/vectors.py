@@ -1,4 +1,4 @@
-"""A CPU's loops for each nest: vectors along one axis, a body of its own for each edge, and tasks."""
+"""A CPU's loops for each nest: vectors along one axis, a body for each edge, and tasks."""
 
 import dataclasses
 import functools
@@ -122,7 +122,7 @@ class _Plan:
             )
 
     def _cut(self) -> None:
-        """A test of an outer axis is made once for a whole row, so it is the first to be left in."""
+        """A test of an outer axis is made once for a whole row, so it is left in first."""
         found = edges(self._nest)
         size = self.size * math.prod(x.copies for x in self.axes)
         for axis in reversed(self.axes):

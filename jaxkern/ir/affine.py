@@ -173,5 +173,7 @@ class AffineBuilder(Builder):
             buffer = buffer.args[0]
         result = super().load(buffer, index)
         if buffer.op is Op.TABLE and _is_index(buffer.dtype):
-            self._narrowed(result, *buffer.attr.range)
+            # A lane that reads from beyond its ends gets 0, and may go on to index or divide by it.
+            low, high = buffer.attr.range
+            self._narrowed(result, min(low, 0), max(high, 0))
         return result

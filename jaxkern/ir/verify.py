@@ -32,7 +32,8 @@ def verify_results(graph: Graph) -> None:
     memory = memory_of(graph)
     copies = (x for each in (*memory.opening.values(), *memory.closing.values()) for x in each)
     copied = {y for x in copies if not isinstance(x.source, Op) for y in (x.to, x.source)}
-    buffers = [x for x in graph.roots if x.shape]
+    # One that has no entries, or a sum that has no terms, is never written.
+    buffers = [x for x in graph.roots if x.shape and all(x.shape) and x.op is not Op.ZEROS]
     homes = collections.Counter(memory.home.get(x) for x in buffers)
     for x in buffers:
         home = memory.home.get(x)

@@ -63,6 +63,7 @@ class Memory:
         self.flows: dict[Node, list[Copy]] = {}
         self.levels: dict[Storage, int] = {}
         self._results = graph.results
+        self._inherited: set[Storage] = set()
         self._place(graph.nodes(), graph.roots, varying)
 
     def results(self) -> dict[Storage, tuple[int, int]]:
@@ -87,6 +88,9 @@ class Memory:
         for copy in self._copies():
             uses[copy.to].append(_WRITES_INTO.get(copy.source))
             uses[copy.source].append(None)
+        # A later pass may cost a carry its heir, and it is then copied after all.
+        for storage in self._inherited:
+            uses[storage].append(None)
         starts = {storage: ops[0] for storage, ops in uses.items() if len(ops) == 1}
         loadable = {self.home[x] for x in readable if x in self.home}
         for x in graph.every:
@@ -124,6 +128,7 @@ class Memory:
                 # The old array is done with, so the new one can be made in its place.
                 if done.issuperset(readers) and not any(carry in overwritten(x) for x in readers):
                     self.after.setdefault(writer, []).extend(readers)
+                    self._inherited.add(self.home[carry])
                     return self.home[carry]
             readers = list(users[buffer])
             if not buffer.is_ambient:

@@ -141,9 +141,14 @@ class Totals:
         return [found[k] for k in sorted(found)]
 
     def guarded(self, loops: Callable[[State], State], sharing: Sharing = Sharing.NOBODY) -> State:
-        """Skips the loops unless the nest runs."""
+        """Skips the loops unless the nest runs.
+
+        It also keeps the writes together. Those of a constant edge would leave the loop around the
+        nest, and each step of that would then start with a copy of the whole array.
+        """
         b, runs = self._b, self._lowering.value(self._node.args[0])
-        if runs is b.true and sharing is Sharing.NOBODY:
+        may_part = self._buffers and self._node.level
+        if runs is b.true and sharing is Sharing.NOBODY and not may_part:
             return loops(self.start)
         assert runs.dtype == BOOL
         return b.for_loop(b.cast(runs, I32), self.start, lambda _, state: loops(state), sharing)

@@ -1,0 +1,60 @@
+"""Cases aimed at what the schedule of an item that runs alone assumes."""
+
+from unittest import mock
+
+import forcing
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest
+from jax import lax
+
+import jaxkern as jk
+from jaxkern.ir.memory import Storage, memory_of
+from jaxkern.schedule import groups
+
+
+class AloneTest(harness.TestCase):
+    def check(self, function, *args, form="group"):
+        want = jax.jit(jax.vmap(function))(*args)
+        with forcing.forced(forcing.FORMS[form]) as record:
+            got = jax.jit(jk.vmap(function))(*args)
+        self.assertTrue(record.ran())
+        self.assertClose(got, want, scale=harness.typical(want))
+
+    def whole(self, *shape):
+        """Whole numbers, whose sums are exact in any order."""
+        return self.rng.integers(-9, 10, shape).astype(np.float64)
+
+    def test_lanes_past_the_end_of_a_table_stay_in_bounds(self):
+        table = np.arange(37, dtype=np.int32) % 7 + 10**9
+        self.check(
+            lambda x: x[jnp.asarray(table) + 0 * lax.iota("int32", 37) - 10**9], self.whole(2, 37)
+        )
+
+    def test_an_empty_result(self):
+        self.check(lambda x, y: (x + 1, y[:, None] * x), self.whole(2, 37), self.whole(2, 0))
+
+    def test_a_carry_that_no_step_reads(self):
+        def last(x):
+            return lax.fori_loop(0, 50, lambda i, _: jnp.pad(x[1:-1, 1:-1] * i, 1), x)
+
+        self.check(last, self.whole(2, 20, 37))
+
+    def test_a_constant_edge_costs_no_copy(self):
+        def smoothed(x):
+            return lax.fori_loop(0, 50, lambda _, u: jnp.pad(u[2:, 1:-1] - u[1:-1, :-2], 1) / 2, x)
+
+        if jax.default_backend() != "cpu" or harness.INTERPRETS:
+            self.skipTest("it looks at a CPU's kernel")
+        with mock.patch.object(
+            groups, "item_on_each_thread", wraps=groups.item_on_each_thread
+        ) as spy:
+            self.check(smoothed, self.whole(2, 20, 37))
+        copies = memory_of(spy.call_args.args[0]).opening.values()
+        self.assertEmpty([x for each in copies for x in each if isinstance(x.source, Storage)])
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -55,6 +55,17 @@ class AloneTest(harness.TestCase):
         copies = memory_of(spy.call_args.args[0]).opening.values()
         self.assertEmpty([x for each in copies for x in each if isinstance(x.source, Storage)])
 
+    def test_choices_inside_choices_do_not_multiply(self):
+        def unshuffled(x):
+            for _ in range(16):
+                x = jnp.concatenate([x[1::2], x[::2]])
+            return x
+
+        x = self.whole(2, 1000)
+        want = np.stack([unshuffled(row) for row in x])
+        with forcing.forced(forcing.FORMS["group"]):
+            self.assertSame(jax.jit(jk.vmap(unshuffled))(x), want)
+
 
 if __name__ == "__main__":
     absltest.main()

@@ -34,12 +34,14 @@ class Array(abc.ABC):
     Attributes:
       cost: rough operations for each entry that is read.
       depth: how many formulas a read goes through.
+      ways: how many pieces a read may have to choose among, with those of each piece.
       reads: the buffers in scratch that it then loads from.
       footprint: the size of the largest array in memory that it loads from.
     """
 
     cost = 0
     depth = 0
+    ways = 1
     footprint = 0
     reads: frozenset[Node] = frozenset()
 
@@ -95,6 +97,7 @@ class Lazy(Array):
         self._formula = functools.cache(formula)
         self.cost = cost + sum(x.cost for x in set(operands))
         self.depth = 1 + max((x.depth for x in operands), default=0)
+        self.ways = max((x.ways for x in operands), default=1)
         self.reads = self.reads.union(*(x.reads for x in operands))
         self.footprint = max((x.footprint for x in operands), default=0)
 
@@ -117,6 +120,7 @@ def one_of(like: Any, formula: Callable[[Index], Element], pieces: Sequence[Arra
     """A formula that reads one piece or another. In a nest, most positions know which."""
     x = Lazy(like.shape, like.dtype, formula, pieces)
     x.cost = max(piece.cost for piece in pieces)
+    x.ways = sum(piece.ways for piece in pieces)
     return x
 
 

@@ -36,6 +36,8 @@ _MADE_PER_OPERATION = 2
 MAX_SCRATCH_BYTES = 8 << 20
 # Python's stack bounds how many formulas a read may go through.
 _DEEPEST_FORMULA, _DEEPEST_ALONE = 40, 80
+# A choice among pieces costs nothing, but each choice inside it multiplies the code.
+_MOST_WAYS = 64
 
 
 class TooMuchScratch(Unsupported):
@@ -249,7 +251,7 @@ def _finished(scope: Scope, var: Var, x: Array, is_reread: bool) -> Array:
     if var.rounds:
         wide = x
         x = scope.array(var, lambda i: elements.rounded(scope.b, wide.at(i), var.dtype), [wide], 4)  # type: ignore[arg-type]
-    if x.depth > (_DEEPEST_ALONE if scope.alone else _DEEPEST_FORMULA):
+    if x.depth > (_DEEPEST_ALONE if scope.alone else _DEEPEST_FORMULA) or x.ways > _MOST_WAYS:
         return scope.settled(x)
     return scope.reusable(x) if is_reread else x
 

@@ -66,6 +66,15 @@ class AloneTest(harness.TestCase):
         with forcing.forced(forcing.FORMS["group"]):
             self.assertSame(jax.jit(jk.vmap(unshuffled))(x), want)
 
+    def test_loops_end_in_lanes_past_the_end(self):
+        def halvings(n):
+            return lax.while_loop(lambda c: c[0] != 1, lambda c: (c[0] // 2, c[1] + 1), (n, 0))[1]
+
+        x = self.rng.integers(1, 99, (2, 37))
+        with forcing.forced(forcing.FORMS["group"]):
+            got = jax.jit(jk.vmap(lambda row: jnp.pad(jk.vmap(halvings)(row), 3)))(x)
+        self.assertSame(got, np.pad(np.log2(x).astype(int), ((0, 0), (3, 3))))
+
 
 if __name__ == "__main__":
     absltest.main()

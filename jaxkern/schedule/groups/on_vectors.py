@@ -48,6 +48,8 @@ class _Group(GroupStatements):
     ) -> None:
         super().__init__(graph, lambda _: False)
         self.arguments, self._lanes, self._target = arguments, lanes, target
+        # A lane's own loop might never end on a value from beyond an array's ends.
+        self._may_stray = not any(x.op is Op.WHILE and self.diverges(x) for x in graph.every)
 
     def source(self, node: Node) -> Value:
         if node.op is Op.LANE:
@@ -155,7 +157,8 @@ class _Group(GroupStatements):
 
     def load(self, node: Node) -> Value:
         view, index = self.view(node.args[0]), node.args[1:]
-        if not (run := self._run(view, index)):
+        run = self._run(view, index)
+        if not run or (run[2] and not self._may_stray):
             return self.code.load(view.buffer, self.offset(view, index), node in self.varying)[0]
         offset, direction, astray = run
         x = self._vector(

@@ -75,6 +75,19 @@ class AloneTest(harness.TestCase):
             got = jax.jit(jk.vmap(lambda row: jnp.pad(jk.vmap(halvings)(row), 3)))(x)
         self.assertSame(got, np.pad(np.log2(x).astype(int), ((0, 0), (3, 3))))
 
+    def test_a_check_in_a_call_on_elements_is_made(self):
+        def doubled(x):
+            def zero(x):
+                return jax.pure_callback(lambda y: y + 7, x, x, vmap_method="expand_dims")
+
+            return lax.cond(x == 0, zero, lambda x: 2 * x, x)
+
+        x = np.arange(-100.0, 100).reshape(2, 100)
+        for form in ("group", "item_4"):
+            with self.subTest(form), forcing.forced(forcing.FORMS[form]):
+                got = jax.jit(jk.vmap(lambda row: jk.vmap(doubled)(row)))(x)
+                self.assertSame(got, np.where(x == 0, 7, 2 * x))
+
 
 if __name__ == "__main__":
     absltest.main()

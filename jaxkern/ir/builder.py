@@ -292,6 +292,8 @@ class Builder:
         finally:
             self._open.pop()
             self.stopped = earlier
+        if op is Op.NEST and stops is not before:
+            raise Unsupported("it has a check inside the function of a scatter or a reduction")
         test = self(Op.AND, results.pop(0), self(Op.NOT, stops)) if op is Op.WHILE else None
         if may_stop:
             start, carries, results = [*start, earlier], [*carries, before], [*results, stops]

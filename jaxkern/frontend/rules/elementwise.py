@@ -12,14 +12,15 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jaxkern.frontend import axes, elements, jaxprs, merging
 from jaxkern.frontend.arrays import Array, Filled
 from jaxkern.frontend.elements import Element, Pair, is_half, lane_dtype
+from jaxkern.frontend.folding import Fold
 from jaxkern.frontend.indices import Index
 from jaxkern.frontend.registry import Numbers, Rule, register
 from jaxkern.frontend.rules.random import equal_keys
 from jaxkern.frontend.scope import Scope
-from jaxkern.frontend.steps import Block, Step, Var
+from jaxkern.frontend.steps import CALLBACK, Block, Step, Var
 from jaxkern.ir.builder import Builder, is_const
-from jaxkern.ir.graph import Node
-from jaxkern.ir.ops import F32, MATHS, U16, Op
+from jaxkern.ir.graph import Node, Shape
+from jaxkern.ir.ops import BOOL, F32, MATHS, U16, Op
 from jaxkern.maths import arithmetic
 
 # From (scope, step, *elements) to an element.
@@ -48,14 +49,35 @@ def mapped(
             return x.at(index)
         return x.at(tuple(i if n != 1 else 0 for i, n in zip(index, x.shape, strict=False)))
 
-    @functools.cache
-    def entries(index: Index) -> Sequence[Element]:
+    def results(index: Index) -> Sequence[Element]:
         return function(*[entry(x, index) for x in args])
 
+    has_checks = any(x.name == CALLBACK for body in step.bodies for x in body.every_step())
+    entries = functools.cache(_checked(scope, shape, results, cost) if has_checks else results)
     return [
         scope.array(y, lambda index, k=k: entries(index)[k], args, cost)  # type: ignore[misc]
         for k, y in enumerate(step.outputs)
     ]
+
+
+def _checked(
+    scope: Scope, shape: Shape, results: Callable[[Index], Sequence[Element]], cost: int
+) -> Callable[[Index], Sequence[Element]]:
+    """Makes every entry's checks now, as a formula may be read too late, or never."""
+    b, earlier = scope.b, scope.b.stopped
+
+    @functools.cache
+    def apart(index: Index) -> tuple[Sequence[Element], Node]:
+        outside, b.stopped = b.stopped, earlier
+        found = results(index), b.stopped
+        b.stopped = outside
+        return found
+
+    fold = Fold(
+        shape, b.false, lambda total, _, i: b(Op.OR, apart(i)[1], total or b.false), cost, Op.OR
+    )
+    b.stopped = b(Op.OR, earlier, fold.array(scope, Var((), BOOL), []).item())
+    return lambda index: apart(index)[0]
 
 
 def on_elements(scope: Scope, block: Block, args: Sequence[Element]) -> list[Element]:

@@ -89,8 +89,8 @@ class Memory:
             uses[copy.to].append(_WRITES_INTO.get(copy.source))
             uses[copy.source].append(None)
         # A later pass may cost a carry its heir, and it is then copied after all.
-        for storage in self._inherited:
-            uses[storage].append(None)
+        for inherited in self._inherited:
+            uses[inherited].append(None)
         starts = {storage: ops[0] for storage, ops in uses.items() if len(ops) == 1}
         loadable = {self.home[x] for x in readable if x in self.home}
         for x in graph.every:

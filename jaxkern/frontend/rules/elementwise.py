@@ -49,11 +49,11 @@ def mapped(
             return x.at(index)
         return x.at(tuple(i if n != 1 else 0 for i, n in zip(index, x.shape, strict=False)))
 
-    def results(index: Index) -> Sequence[Element]:
+    def formula(index: Index) -> Sequence[Element]:
         return function(*[entry(x, index) for x in args])
 
     has_checks = any(x.name == CALLBACK for body in step.bodies for x in body.every_step())
-    entries = functools.cache(_checked(scope, shape, results, cost) if has_checks else results)
+    entries = functools.cache(_checked(scope, shape, formula, cost) if has_checks else formula)
     return [
         scope.array(y, lambda index, k=k: entries(index)[k], args, cost)  # type: ignore[misc]
         for k, y in enumerate(step.outputs)

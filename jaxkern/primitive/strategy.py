@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxkern import cpu, gpu
 from jaxkern.errors import ByDesign, NotARow, Unsupported
-from jaxkern.frontend import gain
+from jaxkern.frontend import gain, steps
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call
 from jaxkern.gpu import groups
@@ -78,7 +78,7 @@ def _alone(call: Call, operands: Sequence[Any], item: choice.Item) -> Iterator[_
         groups.in_groups(call, item).price,
         lambda: forms.summed_by_xla(in_group, call, operands, scalars=True),
     )
-    if gain.has_long_loops(call.program.jaxpr):
+    if gain.has_long_loops(call.program.jaxpr) or steps.has_checks(call.program):
         return
     with contextlib.suppress(Unsupported):
         whole = forms.as_one_item(call, operands)

@@ -10,6 +10,7 @@ as a contender's interpreter need not have the others.
 
 import functools
 import importlib
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -55,6 +56,8 @@ def _by_hand(case: Case) -> Run | None:
 
 def older_xla(case: Case) -> Run | None:
     """Many keep JAX 0.4.30 for single simulations, as its loops are faster."""
+    # It aborts on the flag that holds XLA to AVX2, so it keeps the machine's widest vectors.
+    os.environ.pop("XLA_FLAGS", None)
     return xla(case) if case.copies and not case.missing_library else None
 
 

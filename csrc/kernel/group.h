@@ -125,7 +125,11 @@ struct Arrays {
 
   template <class T, class Index, class V>
   static JK_INLINE void scatter_add(T* to, Index index, V x, Mask mask) {
+    if (__builtin_expect(all(mask), 1)) {
 #pragma GCC unroll 16
+      for (int i = 0; i < N; ++i) to[index[i]] += x[i];
+      return;
+    }
     for (int i = 0; i < N; ++i) {
       if (mask[i]) to[index[i]] += x[i];
     }

@@ -57,7 +57,17 @@ TARGET = VectorTarget(
     # XLA's price is that of perfect vectors, which it seldom reaches. So it must win by this much.
     sure_loss=2,
     # How code slows, as its scratch leaves each cache.
-    misses=((32 << 10, 4), (512 << 10, 5), (8 << 20, 8), (1 << 62, 16)),
+    misses=(
+        (32 << 10, 4),
+        (256 << 10, 5),
+        (1 << 20, 6),
+        (4 << 20, 9),
+        (16 << 20, 14),
+        (1 << 62, 20),
+    ),
+    # The percentage of that work that a lane does, by the item's scratch. Its long arrays have no
+    # tiles, no merged loops and no interior.
+    plain_lanes=((1 << 10, 100), (1 << 62, 135)),
     # Instructions to take one entry of an item into its lane, or back.
     transposed_access=0.8,
     # Instructions that XLA takes to start each of its loops.

@@ -102,6 +102,11 @@ def product_sides(step: Step) -> tuple[int, int, int]:
     return left, right, inner
 
 
+def _is_product(step: Step) -> bool:
+    """Of matrices that are large enough for XLA's tuned tiles."""
+    return step.name == "dot_general" and min(product_sides(step)) > 8
+
+
 def is_costly(step: Step) -> bool:
     return step.name in (*REDUCTIONS, "dot_general") or _PRICES.get(step.name, _CHEAP).ours > 0.1
 
@@ -133,7 +138,7 @@ def _runs(step: Step) -> float:
 
 def _ours(steps: Iterable[Step]) -> float:
     return sum(
-        _PRICES.get(x.name, _CHEAP).ours * _elements(x)
+        _PRICES.get(x.name, _CHEAP).ours * _elements(x) * (_PLAIN_TILE if _is_product(x) else 1)
         + _runs(x) * sum(_ours(body.steps) for body in x.bodies)
         for x in steps
     )
@@ -147,8 +152,7 @@ def _alone(steps: Iterable[Step]) -> float:
     total = 0.0
     for x in steps:
         price = _PRICES.get(x.name, _CHEAP)
-        is_product = x.name == "dot_general" and min(product_sides(x)) > 8
-        own = price.ours * _PLAIN_TILE if is_product else min(price.ours, price.xla)
+        own = price.ours * _PLAIN_TILE if _is_product(x) else min(price.ours, price.xla)
         is_scalar = x.name in ("sort", "top_k", *linalg.FORMS)
         total += _elements(x) * (price.ours * _LANES / 2 if is_scalar else own)
         total += _runs(x) * sum(_alone(body.steps) for body in x.bodies)
@@ -163,7 +167,7 @@ def _product_price(step: Step) -> float:
     """XLA is at its best on a plain product of matrices, and its worst on a batch of small ones."""
     sides, price = product_sides(step), _PRICES["dot_general"]
     is_batched = step.output.size > sides[0] * sides[1]
-    if min(sides) > 8:
+    if _is_product(step):
         return price.ours
     return _SMALL_PRODUCT if is_batched and max(sides) <= 16 and min(sides) > 1 else price.xla
 
@@ -232,7 +236,7 @@ def estimate(cut: Cut, flow: Flow, readers: dict[Var, list[Step]]) -> Estimate:
     work = _ours(cut.item.steps) * (1 if is_row else _idle(cut.items))
     if is_alone and (alone := _alone(cut.item.steps)) < work:
         # Its carries are copied in and out.
-        work, is_row = alone + 3 * sum(x.var.nbytes * _BYTE for x in cut.results) / cut.items, True
+        work, is_row = alone + 3 * _BYTE * _carried(cut) / cut.items, True
     ours = _CALL + work * cut.items + shared
     for port in ports:
         is_apart = port.layout.after and math.prod(port.layout.domain) > 1 and not is_row
@@ -250,9 +254,17 @@ def estimate(cut: Cut, flow: Flow, readers: dict[Var, list[Step]]) -> Estimate:
     )
     ours += sum(2 * _bytes(size) for size in copies)
     sums = sum(x.var.size for x in cut.results if x.is_summed and x.own and not is_row)
-    # A loop of XLA's works on its arrays where they lie.
-    xla = wanted * (_xla(cut.whole) + shared * (not is_alone))
+    # A loop of XLA's works on its carries where they lie.
+    xla = wanted * (_xla(cut.whole) + max(shared - 2 * _BYTE * _carried(cut) * is_alone, 0))
     return Estimate(xla, ours + _SUM * sums, sum(copies) + _SUM_BYTES * sums)
+
+
+def _carried(cut: Cut) -> int:
+    """The bytes of its results, but for those that a scan stacks."""
+    scans = (x for x in cut.steps if x.name == "scan")
+    pairs = (pair for x in scans for pair in zip(x.outputs, x.bodies[0].outputs, strict=True))
+    stacked = {whole for whole, part in pairs if whole.ndim > part.ndim}
+    return sum(x.var.nbytes for x in cut.results if x.var not in stacked)
 
 
 def _repeats(result: Port, items: int) -> int:

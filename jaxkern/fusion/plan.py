@@ -82,7 +82,9 @@ class Plan:
             raise Unsupported("it is being exported")
         if self._site.platform not in ("cpu", "cuda", "gpu"):
             raise Unsupported(f"there is no back end for {self._site.platform}")
-        jaxpr = remaking.inside_loops(self._program.jaxpr)
+        # A loop's unread counter may be its one wide value, which would halve the lanes.
+        every = [True] * len(self._program.jaxpr.out_avals)
+        jaxpr = remaking.inside_loops(jaxprs.prune(self._program.jaxpr, every, keep_inputs=True)[0])
         stencils = Stencils(
             opening.block_of(jaxpr, self._site.platform), self._site.platform == "cpu"
         )

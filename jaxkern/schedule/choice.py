@@ -105,13 +105,14 @@ class Item:
 
 
 def alone_on_vectors(item: Item, axes: Axes, lanes: int, target: VectorTarget) -> bool:
-    """Few items fill only some lanes, as they are first shared among threads."""
-    filled = min(max(item.items / target.least_groups, 1), lanes)
+    """Items in lanes are worth less than their number until every thread has several vectors."""
+    filled = max(lanes * item.items / (item.items + target.least_groups * lanes), 1)
     slowing = [
         climb(target.misses, int(item.scratch_bytes * n), target.misses[-1][1]) for n in (lanes, 1)
     ]
     apart = item.work["apart"] * target.transposed_access * (filled > 1)
-    in_lanes = item.work["instructions"] * slowing[0] / slowing[1] / filled + apart
+    plain = climb(target.plain_lanes, item.scratch_bytes, target.plain_lanes[-1][1]) / 100
+    in_lanes = item.work["instructions"] * plain * slowing[0] / slowing[1] / filled + apart
     return axes.cost <= in_lanes * (1 if filled == 1 else target.sure_gain)
 
 

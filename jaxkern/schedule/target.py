@@ -64,6 +64,7 @@ class VectorTarget(Target):
     widest_vector: int
     # Prices.
     misses: Ladder
+    plain_lanes: Ladder
     transposed_access: float
     xla_start: int
     # Sweeps along a row.

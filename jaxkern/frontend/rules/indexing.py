@@ -42,6 +42,9 @@ def _shifted(scope: Scope, index: Index, start: Index) -> Index:
 
 def _dynamic_slice(scope: Scope, step: Step, x: Array, *starts: Array) -> Array:
     start = _start(scope, starts, step.output.shape, x)
+    # As in a roll by a traced shift. Where its pieces meet is unknown, so lanes would gather.
+    if scope.alone and x.ways > 1 and x.size <= 2 * step.output.size:
+        x = scope.settled(x)
     return scope.array(step.output, lambda index: x.at(_shifted(scope, index, start)), [x])
 
 

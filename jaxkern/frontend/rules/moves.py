@@ -287,6 +287,7 @@ def _joined(scope: Scope, result: Var, pieces: Sequence[Array], axis: int) -> Ar
     if scope.alone and not scope.unrolls(result.shape) and len(pieces) <= _MOST_PIECES:
         is_mostly_one = 4 * max(x.size for x in pieces) >= 3 * result.size
         if rolled := _of_one_array(scope, result, placed, axis):
+            rolled.ways += 1
             return rolled
         if is_narrow or is_mostly_one or all(x.cost <= _CHEAP_PIECE for x in pieces):
             return one_of(result, entry, pieces)

@@ -65,9 +65,10 @@ TARGET = VectorTarget(
         (16 << 20, 14),
         (1 << 62, 20),
     ),
-    # The percentage of that work that a lane does, by the item's scratch. Its long arrays have no
-    # tiles, no merged loops and no interior.
-    plain_lanes=((1 << 10, 100), (1 << 62, 135)),
+    # In a lane, nests have no tiles, no merging and no interior. If they have this many
+    # instructions on average, they then take so many times as long.
+    long_nest=1500,
+    plain_lanes=1.35,
     # Instructions to take one entry of an item into its lane, or back.
     transposed_access=0.8,
     # Instructions that XLA takes to start each of its loops.

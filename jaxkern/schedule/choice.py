@@ -111,8 +111,9 @@ def alone_on_vectors(item: Item, axes: Axes, lanes: int, target: VectorTarget) -
         climb(target.misses, int(item.scratch_bytes * n), target.misses[-1][1]) for n in (lanes, 1)
     ]
     apart = item.work["apart"] * target.transposed_access * (filled > 1)
-    plain = climb(target.plain_lanes, item.scratch_bytes, target.plain_lanes[-1][1]) / 100
-    in_lanes = item.work["instructions"] * plain * slowing[0] / slowing[1] / filled + apart
+    work = item.work["instructions"]
+    plain = target.plain_lanes if work >= target.long_nest * item.nests > 0 else 1
+    in_lanes = work * plain * slowing[0] / slowing[1] / filled + apart
     return axes.cost <= in_lanes * (1 if filled == 1 else target.sure_gain)
 
 

@@ -64,7 +64,8 @@ class VectorTarget(Target):
     widest_vector: int
     # Prices.
     misses: Ladder
-    plain_lanes: Ladder
+    long_nest: int
+    plain_lanes: float
     transposed_access: float
     xla_start: int
     # Sweeps along a row.

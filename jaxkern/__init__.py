@@ -1,8 +1,10 @@
 """Write a JAX kernel once: SIMD C++ on CPU, Pallas on GPU, with derivatives, vmap and sharding."""
 
+from jaxkern.api.fused import fuse
+from jaxkern.api.reports import explain
+from jaxkern.api.twins import vectorize, vmap
 from jaxkern.config import backend
 from jaxkern.errors import FallbackWarning
-from jaxkern.fused import fuse
 from jaxkern.kernel import elementwise, rowwise
 from jaxkern.ops.arithmetic import (
     add,
@@ -45,8 +47,6 @@ from jaxkern.ops.nn import (
     softmax,
     softmax_cross_entropy,
 )
-from jaxkern.reports import explain
-from jaxkern.twins import vectorize, vmap
 
 sub = subtract
 mul = multiply

@@ -12,13 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern import config, methods, primitive, reports
-from jaxkern import operands as checks
+from jaxkern import config, primitive
+from jaxkern.api import methods, reports
+from jaxkern.api import operands as checks
+from jaxkern.api.jitted import Jitted
 from jaxkern.frontend.program import Axes, Call, Origin
 from jaxkern.frontend.structure import spelled
 from jaxkern.frontend.trace import Traced, item_type, trace_kernel
 from jaxkern.ir.graph import Shape
-from jaxkern.jitted import Jitted
 
 # How many sets of keyword values one kernel keeps compiled, and how many objects it is bound to.
 _KEPT_VARIANTS, _KEPT_OWNERS = 256, 16

@@ -101,6 +101,8 @@ class ApiTest(harness.TestCase):
         for kernel in (huber, jk.add, jk.softmax):
             self.assertIs(pickle.loads(pickle.dumps(kernel)), kernel)
         self.assertSame(pickle.loads(pickle.dumps(jk.rowwise(doubled)))(np.ones(1)), [2])
+        released = b"cjaxkern.kernel\nKernel\n(c_operator\nneg\nI00\ntR."
+        self.assertSame(pickle.loads(released)(np.ones(1)), [-1])
 
     def test_the_backend_is_part_of_the_jit_cache_key(self):
         function = jax.jit(lambda x: huber(x, x))

@@ -24,18 +24,9 @@ import numpy as np
 from rule_cases import CASES, PRIMITIVES
 
 import jaxkern as jk
+from jaxkern import jaxprs
 from jaxkern.cpu import TARGET
-from jaxkern.frontend import (
-    accumulators,
-    arrays,
-    carries,
-    expand,
-    folding,
-    jaxprs,
-    registry,
-    rows,
-    scope,
-)
+from jaxkern.frontend import accumulators, arrays, carries, expand, folding, registry, rows, scope
 from jaxkern.frontend.rules import linalg, sorting, totals
 from jaxkern.fusion import flow
 from jaxkern.primitive import entries, tape

@@ -13,7 +13,8 @@ from absl.testing import absltest, parameterized
 from differential import Trial
 from rule_cases import CASES
 
-from jaxkern.frontend import expand, jaxprs, registry, steps
+from jaxkern import jaxprs
+from jaxkern.frontend import expand, registry, steps
 from jaxkern.frontend.rules import moves
 from jaxkern.primitive import entries
 

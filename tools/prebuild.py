@@ -24,9 +24,9 @@ import jax.numpy as jnp
 from jax.interpreters import partial_eval
 
 import jaxkern as jk
+from jaxkern import jaxprs
 from jaxkern.cpu import cache, compiler, store
 from jaxkern.cpu.launcher import source_of
-from jaxkern.frontend import jaxprs
 from jaxkern.kernel import Kernel
 from jaxkern.primitive.core import kernel_p
 

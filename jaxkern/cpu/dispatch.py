@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxkern.frontend import jaxprs
+from jaxkern import jaxprs
 from jaxkern.frontend.program import Call
 from jaxkern.ir.graph import Graph
 

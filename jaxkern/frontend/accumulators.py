@@ -12,8 +12,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxkern import compat
 from jaxkern.frontend.steps import Block, Step, Var
+from jaxkern.jaxprs import compat
 
 # A shorter array costs little, and is more accurate for being summed in parts.
 _LONG = 4096

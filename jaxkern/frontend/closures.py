@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jaxkern import compat
-from jaxkern.frontend import jaxprs, registry
-from jaxkern.frontend.jaxprs import type_of
+from jaxkern import jaxprs
+from jaxkern.frontend import registry
+from jaxkern.jaxprs import compat, type_of
 
 
 class NotElementwise(Exception):

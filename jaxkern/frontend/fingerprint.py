@@ -15,11 +15,11 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from jaxkern import compat
 from jaxkern.frontend import registry, steps
 from jaxkern.frontend.elements import KEY
 from jaxkern.frontend.program import Program, per_program
 from jaxkern.frontend.steps import Block, Step, Var
+from jaxkern.jaxprs import compat
 
 # Read now, as an upgrade may replace the files under a running process.
 _SOURCES = [x.read_bytes() for x in sorted(Path(__file__).parents[1].rglob("*.py"))]

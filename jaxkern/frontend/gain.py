@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from jaxkern import jaxprs
 from jaxkern.errors import Unsupported
-from jaxkern.frontend import jaxprs
 
 # XLA's matrix products reuse what they load. From these sizes on, that beats keeping an item in
 # registers: the entries of a matrix, each side of which has at least the second size.

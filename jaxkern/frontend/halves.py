@@ -9,9 +9,9 @@ value that is rounded anywhere is rounded where it is made, for all its readers.
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from jaxkern import compat
 from jaxkern.frontend.elements import is_half
 from jaxkern.frontend.steps import Block, Step, Var
+from jaxkern.jaxprs import compat
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to")
 # A table's gradient goes through these as a few terms. Rounding it would touch every entry.

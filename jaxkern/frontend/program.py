@@ -14,7 +14,7 @@ import jax
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
 
-from jaxkern.frontend import jaxprs
+from jaxkern import jaxprs
 from jaxkern.ir.graph import Shape
 
 P = ParamSpec("P")

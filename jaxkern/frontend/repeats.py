@@ -6,7 +6,7 @@ import math
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxkern.frontend import jaxprs
+from jaxkern import jaxprs
 
 # A call passes each entry through memory, and hides constants from the body. So it must spare the
 # compiler this many equations, and have many for each entry.

@@ -13,10 +13,11 @@ import jax
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from jaxkern import compat
-from jaxkern.frontend import jaxprs, registry, slicing
+from jaxkern import jaxprs
+from jaxkern.frontend import registry
 from jaxkern.frontend.expand import SMALL_SIZES
 from jaxkern.frontend.repeats import Repeats
+from jaxkern.jaxprs import compat, slicing
 
 # Runs a function of no arguments, as a kernel of one item if it can.
 Alone = Callable[[Callable[[], Any]], Any]

@@ -5,9 +5,10 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from jaxkern import compat
-from jaxkern.frontend import jaxprs, registry
+from jaxkern import jaxprs
+from jaxkern.frontend import registry
 from jaxkern.frontend.program import Program, per_program
+from jaxkern.jaxprs import compat
 from jaxkern.maths.linalg import SIGNS
 
 

@@ -14,14 +14,15 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from jaxkern import compat, errors
+from jaxkern import errors, jaxprs
 from jaxkern.errors import Unsupported
-from jaxkern.frontend import jaxprs, registry
+from jaxkern.frontend import registry
 from jaxkern.frontend.elements import KEY, THREEFRY, is_half, lane_dtype
 from jaxkern.frontend.program import Program, per_program
 from jaxkern.frontend.repeats import Repeats
 from jaxkern.ir.builder import MAX_OPERATIONS, TooLarge
 from jaxkern.ir.graph import Shape
+from jaxkern.jaxprs import compat
 
 CALLBACK = "pure_callback"
 

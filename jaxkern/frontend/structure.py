@@ -12,9 +12,9 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from jaxkern import compat
-from jaxkern.frontend import jaxprs
+from jaxkern import jaxprs
 from jaxkern.frontend.program import Call, Program, per_program
+from jaxkern.jaxprs import compat
 
 # A larger constant is known by its identity, which needs no pass over it.
 _COMPARED_ENTRIES = 4096

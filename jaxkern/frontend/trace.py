@@ -15,13 +15,13 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxkern import compat, errors
+from jaxkern import errors, jaxprs
 from jaxkern.errors import Unsupported
-from jaxkern.frontend import axes, closures, jaxprs, steps
-from jaxkern.frontend.jaxprs import type_of
+from jaxkern.frontend import axes, closures, steps
 from jaxkern.frontend.program import Flags, Origin, Program
 from jaxkern.ir.builder import TooLarge
 from jaxkern.ir.graph import Shape
+from jaxkern.jaxprs import compat, type_of
 
 # How many calls deep a Python scalar is followed, to find the type that it is cast to.
 _FOLLOWED_CALLS = 4

@@ -2,8 +2,8 @@
 
 import math
 
-from jaxkern import compat
 from jaxkern.frontend.steps import Block, Step
+from jaxkern.jaxprs import compat
 
 # A scan is unrolled up to this much work for each entry that an array may be: if it is so short or
 # has so many small arrays that a loop would cost more, and if the program asks for it.

@@ -8,7 +8,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 
-from jaxkern.frontend import halves, jaxprs, steps
+from jaxkern import jaxprs
+from jaxkern.frontend import halves, steps
 from jaxkern.frontend.elements import is_half
 from jaxkern.frontend.program import Program, per_program
 from jaxkern.frontend.steps import Block, Step, Var

@@ -12,11 +12,11 @@ import jax
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var
 
-from jaxkern import compat
-from jaxkern.frontend import jaxprs
+from jaxkern import jaxprs
 from jaxkern.frontend.program import Origin, Program
-from jaxkern.frontend.slicing import variables
 from jaxkern.frontend.trace import program_of
+from jaxkern.jaxprs import compat
+from jaxkern.jaxprs.slicing import variables
 from jaxkern.primitive import eager, foreign
 
 fused_p = Primitive("jaxkern_fused")

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkern.frontend import jaxprs, registry
+from jaxkern import jaxprs
+from jaxkern.frontend import registry
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.program import Call, Layout, Origin
 from jaxkern.frontend.steps import Block, Step, Var

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxkern import compat
 from jaxkern.errors import Unsupported
 from jaxkern.frontend import steps
 from jaxkern.frontend.elements import is_half
@@ -18,6 +17,7 @@ from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.fusion import costs, twice
 from jaxkern.fusion.opening import KEPT_WHOLE
 from jaxkern.fusion.threads import Thread, threads_of
+from jaxkern.jaxprs import compat
 from jaxkern.primitive.core import kernel_p
 
 # An axis up to this long is unrolled, and one up to the second is too short to fill lanes.

@@ -9,10 +9,11 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.sharding import Sharding
 
-from jaxkern import compat
-from jaxkern.frontend import jaxprs, registry, steps
+from jaxkern import jaxprs
+from jaxkern.frontend import registry, steps
 from jaxkern.frontend.elements import is_half
 from jaxkern.fusion.core import fused_p
+from jaxkern.jaxprs import compat
 from jaxkern.maths import linalg
 from jaxkern.primitive.core import kernel_p
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
+from jaxkern import jaxprs
 from jaxkern.errors import OurFault, Unsupported
-from jaxkern.frontend import jaxprs
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Program
 from jaxkern.frontend.signs import fixed, has_free_signs

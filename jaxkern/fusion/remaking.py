@@ -10,12 +10,13 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
 
-from jaxkern import compat
-from jaxkern.frontend import jaxprs, registry, slicing
+from jaxkern import jaxprs
+from jaxkern.frontend import registry
 from jaxkern.fusion import twice
 from jaxkern.fusion.flow import EXPANSION, LEAST_FORMULA, TINY
 from jaxkern.fusion.opening import is_plain_call
 from jaxkern.ir.ops import MATHS
+from jaxkern.jaxprs import compat, slicing
 
 # A loop makes an array again in each step if it has this many entries, and so is far from the core,
 # and if that takes no more than this many plain operations for each.

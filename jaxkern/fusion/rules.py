@@ -12,12 +12,13 @@ from jax.extend import linear_util
 from jax.extend.core import JaxprEqn, Var, set_current_trace
 from jax.interpreters import ad, batching, partial_eval
 
-from jaxkern import compat
-from jaxkern.frontend import dependence, jaxprs, registry, slicing
+from jaxkern import jaxprs
+from jaxkern.frontend import registry
 from jaxkern.frontend.program import Flags, Program, per_program
 from jaxkern.fusion import remaking, twice
 from jaxkern.fusion.core import bind, evaluate, fused_p, retraced
 from jaxkern.fusion.opening import is_plain_call
+from jaxkern.jaxprs import compat, dependence, slicing
 from jaxkern.primitive.flags import inexact, merged, only, without
 
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
+from jaxkern import jaxprs
 from jaxkern.errors import Unsupported
-from jaxkern.frontend import axes, jaxprs, steps
+from jaxkern.frontend import axes, steps
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.fusion import costs, twice
 from jaxkern.fusion.cuts import run_steps

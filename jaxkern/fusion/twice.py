@@ -16,7 +16,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn
 
-from jaxkern.frontend import axes, jaxprs
+from jaxkern import jaxprs
+from jaxkern.frontend import axes
 from jaxkern.frontend.steps import Block, Step
 from jaxkern.fusion.costs import MOVES
 from jaxkern.primitive.entries import LONG_ROW

@@ -10,11 +10,11 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func
 
 from jaxkern import _runtime
-from jaxkern.callbacks import call_back
 from jaxkern.gpu import printer
 from jaxkern.gpu.bytecode import Bytecode
 from jaxkern.ir.loops import Kernel, Kind, Place, Use
 from jaxkern.ir.ops import U8
+from jaxkern.jaxprs.callbacks import call_back
 
 # As a float it is a NaN.
 _POISON = 0xFF

@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jaxkern import kernel
-from jaxkern.frontend.jaxprs import has_64_bits
+from jaxkern.jaxprs import has_64_bits
 
 Binary = Callable[[Array, Array], Array]
 

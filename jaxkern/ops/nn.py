@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxkern.operands import Axis, broadcast_shape, row_axes
+from jaxkern.api.operands import Axis, broadcast_shape, row_axes
 from jaxkern.ops import rows
 from jaxkern.ops.row_op import RowOp
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, Self
 import jax
 from jax import Array
 
-from jaxkern import operands, reports
+from jaxkern.api import operands, reports
 
 _STATIC = ("axis", "keepdims", "donate")
 

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
-from jaxkern import compat
+from jaxkern import jaxprs
 from jaxkern.errors import Unsupported
-from jaxkern.frontend import jaxprs
-from jaxkern.frontend.dependence import Dependence
 from jaxkern.frontend.program import Call, Flags, Program, per_program
 from jaxkern.frontend.signs import has_free_signs
+from jaxkern.jaxprs import compat
+from jaxkern.jaxprs.dependence import Dependence
 from jaxkern.primitive import inline, residuals, route, sharding, shared_rules, tape
 from jaxkern.primitive.core import bind, kernel_p, pruned
 from jaxkern.primitive.flags import inexact, merged, only, without

@@ -10,9 +10,10 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import partial_eval, xla
 
-from jaxkern import compat
-from jaxkern.frontend import jaxprs, structure
+from jaxkern import jaxprs
+from jaxkern.frontend import structure
 from jaxkern.frontend.program import Call, Flags, Program, per_program
+from jaxkern.jaxprs import compat
 from jaxkern.primitive import sharding
 
 kernel_p = Primitive("jaxkern")

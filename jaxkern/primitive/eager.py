@@ -16,8 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from jaxkern import compat
-from jaxkern.frontend import jaxprs, structure
+from jaxkern import jaxprs
+from jaxkern.frontend import structure
+from jaxkern.jaxprs import compat
 
 # From a function and its arguments to the results, by way of kernels.
 Compile = Callable[[Callable[..., list[Any]], Sequence[Any]], Sequence[Any]]

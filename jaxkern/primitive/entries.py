@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxkern import jaxprs
 from jaxkern.errors import Unsupported
-from jaxkern.frontend import axes, jaxprs, steps
+from jaxkern.frontend import axes, steps
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Layout, Program, per_program
 from jaxkern.ir.graph import Shape

@@ -9,8 +9,8 @@ import jax
 from jax.experimental import checkify, jet
 from jax.extend.core import Primitive, primitives
 
-from jaxkern import compat
-from jaxkern.frontend import jaxprs
+from jaxkern import jaxprs
+from jaxkern.jaxprs import compat
 
 # From a primitive's operands and parameters to its results, in plain JAX.
 _PLAIN: dict[Primitive, Callable[..., Sequence[Any]]] = {}

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxkern import jaxprs
 from jaxkern.errors import NotARow, Unsupported
-from jaxkern.frontend import jaxprs
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Layout, Program, per_program
 from jaxkern.primitive import inline

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern.frontend import jaxprs
+from jaxkern import jaxprs
 from jaxkern.frontend.program import Call
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern.frontend import jaxprs
+from jaxkern import jaxprs
 from jaxkern.frontend.elements import THREEFRY
 from jaxkern.frontend.program import Call, Program, per_program
 from jaxkern.primitive import core

@@ -11,9 +11,9 @@ import jax
 from jax.extend.core import set_current_trace
 from jax.interpreters import partial_eval
 
-from jaxkern import compat
-from jaxkern.frontend import dependence, jaxprs
+from jaxkern import jaxprs
 from jaxkern.frontend.program import Call, Flags, Program, per_program
+from jaxkern.jaxprs import compat, dependence
 from jaxkern.primitive.core import bind, kernel_p, pruned
 from jaxkern.primitive.flags import merged, only
 

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from jaxkern.frontend import dependence, jaxprs, slicing
+from jaxkern import jaxprs
 from jaxkern.frontend.program import Program
 from jaxkern.frontend.signs import has_free_signs
+from jaxkern.jaxprs import dependence, slicing
 
 # More would cost a short row more in memory traffic than they save.
 _MOST = 4

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jaxkern import compat
-from jaxkern.frontend import jaxprs
+from jaxkern import jaxprs
+from jaxkern.jaxprs import compat
 
 # The most that one item's tape may hold without checkpoints.
 MAX_TAPE_BYTES = 32 << 10

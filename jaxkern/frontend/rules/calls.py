@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jaxkern import compat
-from jaxkern.frontend import jaxprs
+from jaxkern import jaxprs
 from jaxkern.frontend.arrays import Array
 from jaxkern.frontend.carries import packed, unpacked
 from jaxkern.frontend.registry import Rule, register
@@ -15,6 +14,7 @@ from jaxkern.ir.attributes import Part
 from jaxkern.ir.graph import Graph, Port
 from jaxkern.ir.ops import BOOL, Op
 from jaxkern.ir.verify import verify
+from jaxkern.jaxprs import compat
 
 
 def _whole_function(eqn: JaxprEqn) -> ClosedJaxpr:

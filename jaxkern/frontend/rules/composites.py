@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from jax.core import ShapedArray
 
-from jaxkern import maths
-from jaxkern.frontend import halves, jaxprs, steps
+from jaxkern import jaxprs, maths
+from jaxkern.frontend import halves, steps
 from jaxkern.frontend.arrays import Array
 from jaxkern.frontend.elements import is_half
 from jaxkern.frontend.registry import Numbers, register

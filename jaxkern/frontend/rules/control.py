@@ -9,8 +9,8 @@ from itertools import compress
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jaxkern import compat
-from jaxkern.frontend import axes, counters, elements, indices, jaxprs, merging, rows, unrolling
+from jaxkern import jaxprs
+from jaxkern.frontend import axes, counters, elements, indices, merging, rows, unrolling
 from jaxkern.frontend.arrays import Array, Stored, Writes
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.carries import held, is_update, packed, rebased, unpacked, updates
@@ -25,6 +25,7 @@ from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.ir.graph import Node, cost, flattened
 from jaxkern.ir.ops import BOOL, I32, I64, Op
 from jaxkern.ir.passes import MAX_PASSES
+from jaxkern.jaxprs import compat
 
 # A branch cheaper than this is not worth a test that may be mispredicted.
 _WORTH_SKIPPING = 24

@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jaxkern.frontend import axes, elements, jaxprs, merging
+from jaxkern import jaxprs
+from jaxkern.frontend import axes, elements, merging
 from jaxkern.frontend.arrays import Array, Filled
 from jaxkern.frontend.elements import Element, Pair, is_half, lane_dtype
 from jaxkern.frontend.folding import Fold

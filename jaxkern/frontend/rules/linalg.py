@@ -9,7 +9,7 @@ import jax
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jaxkern.frontend import jaxprs
+from jaxkern import jaxprs
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import is_half
 from jaxkern.frontend.registry import Numbers, Rule, register

@@ -11,8 +11,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.extend.random import threefry_prng_impl
 
-from jaxkern import compat
-from jaxkern.frontend import axes, elements, indices, jaxprs, rows
+from jaxkern import jaxprs
+from jaxkern.frontend import axes, elements, indices, rows
 from jaxkern.frontend.arrays import Array, Filled, Lazy
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import THREEFRY, Element, Pair, parts
@@ -20,6 +20,7 @@ from jaxkern.frontend.indices import Index
 from jaxkern.frontend.registry import AlongRow, Rule, register
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Step
+from jaxkern.jaxprs import compat
 
 _U32 = np.dtype(np.uint32)
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from jaxkern import compat
 from jaxkern.frontend import elements, indices, rows
 from jaxkern.frontend.arrays import Array
 from jaxkern.frontend.axes import Axis
@@ -21,6 +20,7 @@ from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Step, Var
 from jaxkern.ir.graph import Node, Shape
 from jaxkern.ir.ops import BOOL, I32, Op, identity
+from jaxkern.jaxprs import compat
 
 # A tile of a product's result. With a factor from each operand, it fills AVX2's registers.
 _TILE = 3, 4

@@ -15,8 +15,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Va
 from jax.interpreters import partial_eval
 from jax.sharding import AbstractMesh
 
-from jaxkern import compat, errors
+from jaxkern import errors
 from jaxkern.errors import Line
+from jaxkern.jaxprs import compat
 
 Apply = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
 

@@ -13,13 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from jaxkern import compat, config, primitive
+from jaxkern import config, jaxprs, primitive
 from jaxkern.errors import ByDesign, Unsupported
-from jaxkern.frontend import dependence, gain, jaxprs, sharing, steps
+from jaxkern.frontend import gain, sharing, steps
 from jaxkern.frontend.program import Call, Origin
 from jaxkern.frontend.repeats import Repeats
 from jaxkern.frontend.trace import Trace, item_type, program_of, trace
 from jaxkern.ir.builder import MAX_OPERATIONS, TooLarge
+from jaxkern.jaxprs import compat, dependence
 from jaxkern.primitive import eager
 
 OutAxes = Sequence[int | None]

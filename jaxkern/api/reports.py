@@ -7,8 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
-from jaxkern import fusion
-from jaxkern.frontend import jaxprs
+from jaxkern import fusion, jaxprs
 from jaxkern.primitive import route, sharding
 from jaxkern.primitive.core import kernel_p
 

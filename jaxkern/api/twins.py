@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern import compat, holdings, reports
+from jaxkern.api import holdings, reports
+from jaxkern.api.items import Item
 from jaxkern.frontend.program import Origin
-from jaxkern.items import Item
+from jaxkern.jaxprs import compat
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxkern import compat, config, fusion, primitive
-from jaxkern.changes import Changes
+from jaxkern import config, fusion, jaxprs, primitive
+from jaxkern.api.changes import Changes
+from jaxkern.api.twins import Mapped, P, R, floats_in, name_of
 from jaxkern.errors import ByDesign
-from jaxkern.frontend import jaxprs
 from jaxkern.frontend.program import Origin
-from jaxkern.twins import Mapped, P, R, floats_in, name_of
+from jaxkern.jaxprs import compat
 
 
 class Fused(Mapped[P, R]):

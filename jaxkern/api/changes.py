@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from jaxkern import compat, holdings
+from jaxkern.api import holdings
+from jaxkern.jaxprs import compat
 
 # Objects by their ids, each with a value. Holding an object keeps its id from being used again.
 _ById = dict[int, tuple[Any, Any]]

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from jaxkern.frontend import jaxprs
+from jaxkern.jaxprs import core
 
 
 def variables(atoms: Iterable[Any]) -> list[Var]:
@@ -46,7 +46,7 @@ def evaluate(
     known: Mapping[Var, Any],
     wanted: Sequence[Any],
     kept: Sequence[JaxprEqn] = (),
-    apply: jaxprs.Apply = jaxprs.bind,
+    apply: core.Apply = core.bind,
 ) -> list[Any]:
     """Some of a jaxpr's values, from others."""
     values = {**dict(zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True)), **known}
@@ -67,11 +67,11 @@ def without_jits(
 ) -> ClosedJaxpr:
     def apply(eqn: JaxprEqn, args: list[Any], call: JaxprEqn | None = None) -> Sequence[Any]:
         if call:
-            eqn = eqn.replace(source_info=jaxprs.blamed(eqn, call).source_info)
+            eqn = eqn.replace(source_info=core.blamed(eqn, call).source_info)
         if eqn.primitive.name != "jit" or not opens(eqn):
-            return jaxprs.bind(eqn, args)
-        return jaxprs.run(jaxprs.callee(eqn), args, functools.partial(apply, call=eqn))
+            return core.bind(eqn, args)
+        return core.run(core.callee(eqn), args, functools.partial(apply, call=eqn))
 
     if not any(eqn.primitive.name == "jit" for eqn in jaxpr.jaxpr.eqns):
         return jaxpr
-    return jaxprs.trace_in_place(lambda *args: jaxprs.run(jaxpr, args, apply), jaxpr.in_avals)[0]
+    return core.trace_in_place(lambda *args: core.run(jaxpr, args, apply), jaxpr.in_avals)[0]

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from jaxkern import holdings
+from jaxkern.api import holdings
 
 # Deep enough for `self.layers[0].weight.value`.
 _DEPTH = 4

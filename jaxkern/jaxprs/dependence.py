@@ -7,8 +7,7 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from jaxkern import compat
-from jaxkern.frontend import jaxprs
+from jaxkern.jaxprs import compat, core
 
 # Takes an equation, and which of its operands depend on the marked inputs.
 Visit = Callable[[JaxprEqn, Sequence[bool]], None]
@@ -42,12 +41,12 @@ class Dependence:
         """The same for one equation."""
         name, given = "" if self.is_whole(eqn) else eqn.primitive.name, list(given)
         if name in compat.CALLS:
-            return self.outputs(jaxprs.callee(eqn), given)
-        if program := jaxprs.program_in(eqn):
+            return self.outputs(core.callee(eqn), given)
+        if program := core.program_in(eqn):
             return self.outputs(program.jaxpr, given)
         if name in ("optimization_barrier", "device_put"):
             return given
-        bodies = jaxprs.bodies(name, eqn.params)
+        bodies = core.bodies(name, eqn.params)
         if name == "cond":
             branches = [self.outputs(x, given[1:]) for x in bodies]
             return [given[0] or any(flags) for flags in zip(*branches, strict=True)]

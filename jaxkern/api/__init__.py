@@ -1,0 +1,1 @@
+"""What users call: `vmap`, `vectorize`, `fuse` and `explain`, and the parts of the decorators."""

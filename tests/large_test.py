@@ -54,6 +54,8 @@ class Checks(harness.TestCase):
             limits = {"whole_statements": statements, "piece_statements": statements}
             target = dataclasses.replace(module.TARGET, **limits)
             self.enterContext(mock.patch.object(module, "TARGET", target))
+        # A GPU's group is never cut, and tests/alone_test.py cuts a CPU's.
+        self.enterContext(mock.patch("jaxkern.schedule.choice.may_gain_alone", return_value=False))
 
 
 class PieceTest(Checks):

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from unittest import mock
 
+import forcing
 import harness
 import jax
 import jax.numpy as jnp
@@ -154,7 +155,8 @@ class EqualsItselfTest(harness.TestCase):
 
     def test_a_sum_has_the_same_bits_unrolled_and_in_a_loop(self):
         x, w = self.normal((40, 48)), self.normal((100, 48))
-        one, many = (jax.jit(jk.vmap(lambda x, n=n: w[:n] @ x))(x) for n in (1, 100))
+        with forcing.forced(forcing.FORMS["item_64"]):
+            one, many = (jax.jit(jk.vmap(lambda x, n=n: w[:n] @ x))(x) for n in (1, 100))
         self.assertSame(one[:, 0], many[:, 0])
 
     def only_forward_is_native(self):

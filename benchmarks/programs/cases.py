@@ -190,7 +190,7 @@ CASES = [
 
 # A title, a program, its target, and three sizes with their steps.
 _SIMULATIONS = [
-    ("wave", "wave", 3, [(128, 10_000), (701, 3000), (8192, 500)]),
+    ("wave", "wave", 3, [(128, 3000), (701, 3000), (8192, 500)]),
     ("heat", "diffusion", 3, [(32, 2000), (101, 500), (256, 100)]),
     ("reaction-diffusion", "gray_scott", 3, [(32, 2000), (101, 300), (256, 100)]),
     ("shallow water", "shallow_water", 3, [(32, 2000), (101, 300), (256, 50)]),

@@ -191,6 +191,8 @@ def _xla(steps: Iterable[Step]) -> float:
         total += _runs(step) * sum(_xla(body.steps) for body in step.bodies)
         if name in ("scan", "while") and step.output.size:
             total += _runs(step) * sum(2 * _bytes(x.nbytes) for x in _remade(step.bodies[-1]))
+            # It fills these with zeros, and then copies each step's entry in.
+            total += sum(2 * _BYTE * x.nbytes for x in _stacked(step))
         elif price.start >= _PRICES["reduce_sum"].start:
             total += sum(2 * _bytes(x.nbytes) for x in step.inputs if x in made)
         made.update(step.outputs)
@@ -259,11 +261,15 @@ def estimate(cut: Cut, flow: Flow, readers: dict[Var, list[Step]]) -> Estimate:
     return Estimate(xla, ours + _SUM * sums, sum(copies) + _SUM_BYTES * sums)
 
 
+def _stacked(step: Step) -> list[Var]:
+    """The results of a scan that have an entry for each of its steps."""
+    pairs = zip(step.outputs, step.bodies[0].outputs, strict=True) if step.name == "scan" else ()
+    return [whole for whole, part in pairs if whole.ndim > part.ndim]
+
+
 def _carried(cut: Cut) -> int:
-    """The bytes of its results, but for those that a scan stacks."""
-    scans = (x for x in cut.steps if x.name == "scan")
-    pairs = (pair for x in scans for pair in zip(x.outputs, x.bodies[0].outputs, strict=True))
-    stacked = {whole for whole, part in pairs if whole.ndim > part.ndim}
+    """The bytes of its other results."""
+    stacked = {x for step in cut.steps for x in _stacked(step)}
     return sum(x.var.nbytes for x in cut.results if x.var not in stacked)
 
 

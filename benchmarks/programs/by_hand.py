@@ -135,7 +135,7 @@ def boltzmann(start: Array, rate: Array, is_solid: Array, steps: int) -> Array:
     new = np.empty_like(f)
     for _ in range(steps):
         for i in prange(len(is_solid)):
-            _collide_and_stream(f, new, int(i), rate[()], is_solid)
+            _collide_and_stream(f, new, np.int64(i), rate[()], is_solid)  # type: ignore[arg-type]
         f, new = new, f
     return np.ascontiguousarray(f.transpose(1, 2, 0))
 

@@ -190,7 +190,7 @@ CASES = [
 
 # A title, a program, its target, and three sizes with their steps.
 _SIMULATIONS = [
-    ("wave", "wave", 3, [(128, 3000), (701, 3000), (8192, 500)]),
+    ("wave", "wave", 3, [(128, 1000), (701, 1000), (8192, 500)]),
     ("heat", "diffusion", 3, [(32, 2000), (101, 500), (256, 100)]),
     ("reaction-diffusion", "gray_scott", 3, [(32, 2000), (101, 300), (256, 100)]),
     ("shallow water", "shallow_water", 3, [(32, 2000), (101, 300), (256, 50)]),
@@ -203,7 +203,7 @@ _SIMULATIONS = [
     ("LU as a loop", "elimination", 3, [(32, 0), (101, 0), (256, 0)]),
     ("Cholesky as a loop", "factorisation", 3, [(32, 0), (101, 0), (256, 0)]),
     ("Gram-Schmidt", "gram_schmidt", 3, [(32, 0), (101, 0), (256, 0)]),
-    ("time warping", "warping", 3, [(64, 64), (251, 310), (1000, 1000)]),
+    ("time warping", "warping", 3, [(64, 64), (128, 128), (251, 310)]),
     ("hidden Markov model", "hidden_markov", 3, [(5, 10_000), (16, 10_000), (64, 10_000)]),
 ]
 _CHAINS = [

@@ -132,10 +132,10 @@ def _collide_and_stream(f: Array, new: Array, i: int, rate: Any, is_solid: Array
 @_parallel
 def boltzmann(start: Array, rate: Array, is_solid: Array, steps: int) -> Array:
     f = np.ascontiguousarray(start.transpose(2, 0, 1))
-    new = np.empty_like(f)
+    new, share = np.empty_like(f), rate.item()
     for _ in range(steps):
         for i in prange(len(is_solid)):
-            _collide_and_stream(f, new, np.int64(i), rate[()], is_solid)  # type: ignore[arg-type]
+            _collide_and_stream(f, new, np.int64(i), share, is_solid)  # type: ignore[arg-type]
         f, new = new, f
     return np.ascontiguousarray(f.transpose(1, 2, 0))
 

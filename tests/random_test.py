@@ -248,6 +248,17 @@ class CallbacksTest(harness.TestCase):
         x = np.arange(KEYS, dtype=float)
         self.assertSame(jax.jit(jk.vmap(halve_large))(x), np.where(x > 10, x / 2, x))
 
+    def test_a_check_that_fires_leaves_an_infinity_to_the_caller(self):
+        def item(x):
+            def passed():
+                return jax.pure_callback(np.asarray, x, x, vmap_method="sequential")
+
+            return jnp.log(lax.cond(x > 2, passed, lambda: x))
+
+        x = jnp.arange(8.0)
+        with jax.debug_infs(True):
+            self.assertClose(jax.jit(lambda x: jnp.exp(jk.vmap(item)(x)))(x), x, 8)
+
     def test_the_checked_version_is_compiled_only_when_a_check_fires(self):
         root, x = jax.jit(jk.vmap(self.checked_root)), np.arange(KEYS, dtype=float)
         mesh = jax.make_mesh((1,), ("a",))

@@ -54,8 +54,14 @@ def checked(launch: Launcher, plain: Launch, call: Call, operands: Sequence[Any]
     compiled = jax.jit(lambda *args: list(plain.run(*args)))
 
     def on_host(*args: np.ndarray) -> list[np.ndarray]:
-        # The caller's mesh, which this thread may have, is of other devices.
-        with call.program.settings(), jax.set_mesh(None):
+        # The caller's mesh, which this thread may have, is of other devices. And these results are
+        # only intermediates of the caller's, which JAX would not search for NaN.
+        with (
+            call.program.settings(),
+            jax.set_mesh(None),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+        ):
             return list(map(np.asarray, compiled(*jax.device_put(args, _spare_device()))))
 
     def run(*args: Any) -> Sequence[Any]:

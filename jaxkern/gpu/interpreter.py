@@ -46,7 +46,8 @@ def run(
             raise RuntimeError(f"jaxkern's GPU code for {name}() has a bug: {error}") from None
         return [x for x, use in zip(first, uses, strict=True) if use is not Use.READ]
 
-    return call_back(callback, written, *operands)
+    with jax.named_scope("jaxkern_interpreter"):
+        return call_back(callback, written, *operands)
 
 
 def _load(kernel: Kernel) -> _runtime.Interpreter:

@@ -105,7 +105,7 @@ _OPPOSITE = 0, 3, 4, 1, 2, 7, 8, 5, 6
 
 
 @_serial
-def _collide_and_stream(f: Array, new: Array, i: int, rate: Any, is_solid: Array) -> None:
+def _collide_and_stream(f: Array, new: Array, i: Any, rate: Any, is_solid: Array) -> None:
     n = len(is_solid)
     density, x, y, row = np.empty(n, _F), np.empty(n, _F), np.empty(n, _F), np.empty(n, _F)
     for j in range(n):
@@ -135,7 +135,7 @@ def boltzmann(start: Array, rate: Array, is_solid: Array, steps: int) -> Array:
     new, share = np.empty_like(f), rate.item()
     for _ in range(steps):
         for i in prange(len(is_solid)):
-            _collide_and_stream(f, new, np.int64(i), share, is_solid)  # type: ignore[arg-type]
+            _collide_and_stream(f, new, np.int64(i), share, is_solid)
         f, new = new, f
     return np.ascontiguousarray(f.transpose(1, 2, 0))
 

@@ -187,7 +187,10 @@ class ArraysTest(Checks):
 
     def test_an_item_pays_only_for_the_entries_of_a_table_that_it_reads(self):
         gradient = jax.grad(lambda table: jk.vmap(lambda i: table[i] ** 2)(jnp.arange(99)).sum())
-        self.assertIn("an item in each lane", jk.explain(gradient, jnp.ones(5000)))
+        # A GPU gives each of so few items a copy, for sums that repeat, and a block to clear it.
+        on_cpu = self.backend == "native" and jax.default_backend() == "cpu"
+        words = "an item in each lane" if on_cpu else "for each item"
+        self.assertIn(words, jk.explain(gradient, jnp.ones(5000)))
 
     def test_every_type_in_memory(self):
         dtypes = [

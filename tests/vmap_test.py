@@ -189,7 +189,7 @@ class ArraysTest(Checks):
         gradient = jax.grad(lambda table: jk.vmap(lambda i: table[i] ** 2)(jnp.arange(99)).sum())
         # A GPU gives each of so few items a copy, for sums that repeat, and a block to clear it.
         on_cpu = self.backend == "native" and jax.default_backend() == "cpu"
-        words = "an item in each lane" if on_cpu else "for each item"
+        words = "an item in each lane" if on_cpu and not harness.INTERPRETS else "for each item"
         self.assertIn(words, jk.explain(gradient, jnp.ones(5000)))
 
     def test_every_type_in_memory(self):

@@ -4,6 +4,7 @@ import abc
 import functools
 from collections.abc import Callable, Sequence
 
+from jaxkern.frontend.folding import SUM_BLOCK
 from jaxkern.ir.attributes import Nest, Sharing
 from jaxkern.ir.graph import Graph, Node
 from jaxkern.ir.ops import BOOL, I32, Op, identity
@@ -12,9 +13,6 @@ from jaxkern.ir.rewriting import Rewriter
 # A nest's buffers, and then one or more sets of its totals.
 State = list[Node]
 Turn = Callable[[Node, State], State]
-
-# A running sum's error grows with its length, so a long one starts again after so many terms.
-SUM_BLOCK = 64
 
 
 class Lowering(Rewriter, abc.ABC):

@@ -6,13 +6,14 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from jaxkern.frontend.folding import SUM_BLOCK
 from jaxkern.ir.attributes import Nest, Sharing, Traits
 from jaxkern.ir.graph import Graph, Node, flattened, steps_of
 from jaxkern.ir.ops import I32, Op
 from jaxkern.schedule.groups.axes import instructions
 from jaxkern.schedule.groups.dependence import free_axes
 from jaxkern.schedule.groups.edges import edges
-from jaxkern.schedule.groups.lowering import SUM_BLOCK, Lowering, State, Totals, Turn
+from jaxkern.schedule.groups.lowering import Lowering, State, Totals, Turn
 from jaxkern.schedule.target import GroupTarget, climb
 
 # A position along an axis, and the lanes that it is real in.

@@ -18,9 +18,9 @@ from jax.extend.core import JaxprEqn
 
 from jaxkern import jaxprs
 from jaxkern.frontend import axes
+from jaxkern.frontend.folding import LONG_SUM
 from jaxkern.frontend.steps import Block, Step
 from jaxkern.fusion.costs import MOVES
-from jaxkern.primitive.entries import LONG_ROW
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ _EXACT = frozenset(
 
 
 def is_short_sum(terms: int, totals: int) -> bool:
-    return terms < LONG_ROW * totals
+    return terms < LONG_SUM * totals
 
 
 def _rounds(eqn: JaxprEqn) -> bool:

@@ -53,6 +53,11 @@ class Node:
     def region(self) -> Region | None:
         return self.attr if self.op.spec.form is Form.REGION else None
 
+    @property
+    def starts(self) -> tuple[Node, ...]:
+        """What a region's carries start as."""
+        return self.args[1 : 1 + len(self.attr.carries)]
+
 
 @dataclasses.dataclass(frozen=True)
 class Port:

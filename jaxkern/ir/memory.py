@@ -205,7 +205,7 @@ def _heirs(loop: Node) -> dict[Node, Node]:
 
 def overwritten(node: Node) -> Sequence[Node]:
     if node.region:
-        return [x for x in node.args[1 : 1 + len(node.region.carries)] if x.shape]
+        return [x for x in node.starts if x.shape]
     return node.args[:1] if _writes(node) else ()
 
 

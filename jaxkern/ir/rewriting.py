@@ -50,7 +50,7 @@ class Rewriter:
         return self.values(region.roots)
 
     def starts(self, node: Node) -> list[Node]:
-        return self.values(node.args[1 : 1 + len(node.attr.carries)])
+        return self.values(node.starts)
 
     def node(self, x: Node) -> Any:
         b, form = self.b, x.op.spec.form

@@ -51,11 +51,7 @@ def fits_grids(graph: Graph) -> bool:
     """Whether all that lies between its nests is scalar work, which each kernel can do again."""
     made = set[Node]()
     for x in graph.nodes():
-        starts = (
-            x.args[1 : 1 + len(x.attr.carries)]
-            if x.region
-            else x.args[:1] * (x.op.spec.form is Form.WRITE)
-        )
+        starts = x.starts if x.region else x.args[:1] * (x.op.spec.form is Form.WRITE)
         if x.op is Op.NEST or writes_alone(x):
             if x.region and not _is_spread(x.attr):
                 return False

@@ -28,10 +28,6 @@ def merge_nests(graph: Graph, target: GroupTarget, only_totals: bool = False) ->
     return _Merging(graph, target, only_totals).graph()
 
 
-def _starts(node: Node) -> Sequence[Node]:
-    return node.args[1 : 1 + len(node.attr.carries)]
-
-
 def _is_same_entry(load: Access, store: Access) -> bool:
     is_sure = store.node.op is Op.STORE and store.node.args[1].op is Op.CONST
     return is_sure and load.index == store.index and None not in load.index
@@ -55,7 +51,7 @@ class _Party:
 
     def seen_by(self, node: Node) -> tuple[dict[Node, Node], list[Access]]:
         """The arrays of a nest's carries and its accesses, were it a member."""
-        pairs = zip(node.attr.carries, _starts(node), strict=True)
+        pairs = zip(node.attr.carries, node.starts, strict=True)
         own = {x: x if y.is_ambient else self.arrays.get(y, y) for x, y in pairs if x.shape}
         arrays = self.arrays | own
         return own, [
@@ -65,9 +61,7 @@ class _Party:
 
     def admits(self, node: Node) -> bool:
         nest, (own, touched) = node.attr, self.seen_by(node)
-        taken = [
-            x for y in (*self.members, node) for x in _starts(y) if x.shape and not x.is_ambient
-        ]
+        taken = [x for y in (*self.members, node) for x in y.starts if x.shape and not x.is_ambient]
         if len(set(taken)) < len(taken) or any(x.writes and not x.is_direct for x in touched):
             return False
         written = {*self.arrays.values(), *own.values()}
@@ -150,7 +144,7 @@ class _Planner:
             if not (is_reader or (x.shape and x.args[0] in members)):
                 return False
         # A version that the nest goes on to write over exists nowhere after the merge.
-        for x in (x for x in _starts(node) if x in party.arrays):
+        for x in (x for x in node.starts if x in party.arrays):
             if x in self._roots or any(y not in (*members, node) for y in self.users[x]):
                 return False
         size = party.size + len(list(flattened(nest.nodes)))
@@ -190,7 +184,7 @@ class _Merging(Rewriter):
         finals: dict[Node, Node] = {}
         for node in party.members:
             keys = [party.arrays.get(x, x) for x in node.attr.carries]
-            for key, *start in zip(keys, _starts(node), node.attr.traits.folds, strict=True):
+            for key, *start in zip(keys, node.starts, node.attr.traits.folds, strict=True):
                 starts.setdefault(key, tuple(start))  # type: ignore[arg-type]
             finals |= {keys[x.attr]: x for x in plan.users[node]}
         kept = [key for key, x in finals.items() if plan.is_needed(x, party)]

@@ -8,6 +8,7 @@
 
 #include "raw.h"
 #include "scratch.h"
+#include "transpose.h"
 
 namespace jk {
 
@@ -96,6 +97,12 @@ struct Arrays {
   template <class T, class Index>
   static JK_INLINE auto gather(T, const Raw<T>* from, Index index) {
     return decoded<T, Mask>(jk::gather<Vec<Raw<T>, N>>(from, index));
+  }
+
+  // Row j has the entries at `index` + j.
+  template <int Count, class T, class Index>
+  static JK_INLINE auto gather_runs(T, const T* from, Index index) {
+    return load_transposed<Vec<T, N>, Count>([&](int i) JK_BODY { return from + index[i]; });
   }
 
   // The first Count lanes, or for 0, all of them.

@@ -129,7 +129,13 @@ class GroupPrinter(Printer):
         )
 
     def load(self, x: loops.Load) -> None:
-        (array, shared, own), (result,) = self._entry(x), x.results
+        (array, shared, own), (result, *others) = self._entry(x), x.results
+        if others:
+            name, count = self.fresh(), len(x.results)
+            self.line(f"const auto {name} = G::gather_runs<{count}>({array} + {shared}, {own});")
+            for i, each in enumerate(x.results):
+                self.define(each, f"{name}.rows[{i}]")
+            return None
         if x.pattern is Pattern.NEXT and x.guarded:
             return self.define(result, f"G::load_within({array}, {shared}, {x.buffer.size})")
         if x.pattern is Pattern.NEXT:

@@ -25,6 +25,7 @@ from jaxkern.ir.loops import Kernel
 from jaxkern.ir.ops import Op
 from jaxkern.schedule import choice, groups
 from jaxkern.schedule.groups.axes import Axes
+from jaxkern.schedule.groups.item import Item
 from jaxkern.schedule.groups.vectors import widest_lane
 from jaxkern.schedule.items import Domain, choose_lanes, passed_tables
 
@@ -129,9 +130,9 @@ def _in_lanes(call: Call, operands: Sequence[Any]) -> tuple[Plan, str]:
 def _alone(call: Call, operands: Sequence[Any], at_any_price: bool) -> tuple[Plan, str] | None:
     graph = groups.arranged(graph_of(call, "cpu", alone=True), TARGET.groups)
     layouts = call.operand_layouts(operands), call.result_layouts()
-    item = choice.Item(graph, [*layouts[0], *layouts[1]], call.size)
+    item = Item(graph, [*layouts[0], *layouts[1]], call.size)
     lanes = compiler.vector_bytes() // widest_lane(graph)
-    axes = Axes(graph, lanes, lanes, item.strided, TARGET.groups)
+    axes = Axes(item, lanes, lanes, TARGET.groups)
     if not (at_any_price or choice.alone_on_vectors(item, axes, lanes, TARGET)):
         return None
     domain = choose_lanes(call.shape, *layouts, passed_tables(graph, 0), TARGET)

@@ -296,9 +296,9 @@ class Printer(abc.ABC):
         calls = (f"at{EACH}.prefetch_{f.name.lower()}({self.numbers[b]})" for b, f in x.wanted)
         self.line(f"{'' if x.always else 'if (row.far()) '}{', '.join(calls)};")
 
-    def _variable(self, x: Value, start: str) -> str:
+    def _variable(self, x: Value, start: str, is_parked: bool = False) -> str:
         name = self.names[x] = self.fresh(x.varying)
-        self.line(f"{self.type_of(x)} {name} = {start};")
+        self.line(f"{'volatile ' * is_parked}{self.type_of(x)} {name} = {start};")
         return name
 
     def anywhere(self, mask: Value) -> str:
@@ -315,7 +315,7 @@ class Printer(abc.ABC):
         # A flag is declared and assigned last.
         carries = (*x.carries[1:], x.carries[0]) if isinstance(x, loops.While) else x.carries
         for carry in carries:
-            self._variable(carry.final, self.like(carry.start, carry.final))
+            self._variable(carry.final, self.like(carry.start, carry.final), carry.is_parked)
         if isinstance(x, loops.While):
             opening = f"while ({self.anywhere(x.carries[0].final)}) {{"
         else:
@@ -328,7 +328,10 @@ class Printer(abc.ABC):
                 self.define(x.index, self.counted(x.index))
             # Copies, because the results replace all the carries at once.
             for carry in x.carries:
-                self.define(carry.variable, self.name(carry.final))
+                if carry.is_parked:
+                    self.names[carry.variable] = self.name(carry.final)
+                else:
+                    self.define(carry.variable, self.name(carry.final))
             self.body(x.body)
             for carry in carries:
                 self.line(f"{self.name(carry.final)} = {self.like(carry.following, carry.final)};")

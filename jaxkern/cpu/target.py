@@ -28,14 +28,28 @@ _GROUPS = GroupTarget(
     # A longer body only spills more. So do more totals than this: AVX2 has 16 registers.
     merged_nodes=2000,
     merged_totals=12,
+    # A large product is made in blocks of about this size, a few of which fit the second cache.
+    # Their rows are a multiple of the next number, and so whole tiles whichever way those lie.
+    block_bytes=192 << 10,
+    block_rows=48,
     # Instructions for each lane, if lanes do not touch neighbouring entries.
     scattered_access=1.5,
-    # An operand is copied with another axis last if each entry is then read this many times.
+    # An array is copied with another axis last, for so many instructions an entry, if each entry
+    # is then read this many times.
+    turned_access=0.75,
     worth_turning=4,
+    # An operand that is read this often is copied as it is, if its rows are no whole vectors, or
+    # are a multiple of so many bytes apart and would crowd a few sets of the cache.
+    worth_packing=16,
+    packed_pitch=512,
     # Up to each cost of the loops inside a nest, so many of its steps share them, with at most the
     # next number along an axis. A fused multiply-add needs 8 totals to keep a core busy.
     tiles=((16, 12), (48, 4), (150, 2)),
     tile_side=4,
+    busy_totals=8,
+    registers=16,
+    # So many gathers of neighbouring entries are one transposition in registers.
+    gathered_run=4,
     # Up to each cost for a term, a total has so many parts, which do not wait for each other.
     sets_of_totals=((16, 4), (48, 2)),
     # The same for how many vectors go side by side through long maths, which is one chain in each.

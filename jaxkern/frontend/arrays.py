@@ -37,12 +37,14 @@ class Array(abc.ABC):
       ways: how many pieces a read may have to choose among, with those of each piece.
       reads: the buffers in scratch that it then loads from.
       footprint: the size of the largest array in memory that it loads from.
+      is_blocked: it is made from a product of its own size, and so may never leave the cache.
     """
 
     cost = 0
     depth = 0
     ways = 1
     footprint = 0
+    is_blocked = False
     reads: frozenset[Node] = frozenset()
 
     def __init__(self, shape: Shape, dtype: np.dtype) -> None:
@@ -100,6 +102,7 @@ class Lazy(Array):
         self.ways = max((x.ways for x in operands), default=1)
         self.reads = self.reads.union(*(x.reads for x in operands))
         self.footprint = max((x.footprint for x in operands), default=0)
+        self.is_blocked = any(x.is_blocked and x.size == self.size for x in operands)
 
     def at(self, index: Index) -> Element:
         return self._formula(index)

@@ -30,6 +30,8 @@ SUM_BLOCK = 64
 _IN_QUARTERS = range(16, 33)
 # A sum of fewer terms may be computed in two kernels, so it can be told to keep its order.
 LONG_SUM = 64
+# So may a product of matrices with up to this many, which a tile adds up in their order anyway.
+MOST_REPEATED_TERMS = 2 * SUM_BLOCK
 # Where a result has this many entries, vectors run along it, and so many terms are unrolled.
 _LONG_RESULT, _FEW_TERMS = 128, 32
 
@@ -52,6 +54,8 @@ class Fold:
         where the term is the first.
       cost: that of one step.
       op: what joins a term to the total, if that is one operation. The terms may then be grouped.
+      is_product: it is a product of matrices, whose tiles need it to be made all at once.
+      in_order: its terms are not to be grouped, as another kernel must get the same bits.
     """
 
     shape: Shape
@@ -59,6 +63,8 @@ class Fold:
     step: Step
     cost: int
     op: Op | None = None
+    is_product: bool = False
+    in_order: bool = False
 
     @property
     def is_sum(self) -> bool:
@@ -87,13 +93,16 @@ class Fold:
 
         x = Lazy(like.shape, like.dtype, entry, operands, count * self.cost)
         # Two readers of a formula might group its terms in two ways.
-        is_vast = scope.is_vast(x)
+        x.is_blocked = is_nest and self.is_product
+        is_vast = scope.is_vast(x) and not x.is_blocked
         return scope.stored(x) if is_nest and not is_vast else x
 
     def _is_nest(self, scope: Scope, like: Any) -> bool:
         count, is_complex = math.prod(self.shape), isinstance(self.start, Pair)
         if not scope.alone or not self.op or (self.op is Op.MUL and is_complex):
             return False
+        if self.is_product:
+            return True
         is_short = count <= _FEW_TERMS and math.prod(like.shape) >= _LONG_RESULT
         is_repeated = scope.repeats and self.op in (Op.ADD, Op.MUL) and count < LONG_SUM
         return not (scope.unrolls(self.shape) or is_short or is_repeated)
@@ -104,7 +113,7 @@ class Fold:
         assert self.op
         start, body = self._carried(results)
         folds = tuple(elements.on_bool(self.op) if x.dtype == BOOL else self.op for x in start)
-        traits = Traits(folds, in_order=in_order)
+        traits = Traits(folds, in_order=in_order or self.in_order)
         return self._split(scope.for_all(self.shape, start, body, self.cost, traits))
 
     def _split(self, nodes: Sequence[Node]) -> list[Element]:
@@ -149,7 +158,7 @@ class Fold:
     def _totals(self, scope: Scope, results: Sequence[Index]) -> list[Element]:
         """Several totals share their loop, and so the terms that they have in common."""
         count, cost = math.prod(self.shape), self.cost * len(results)
-        if self.is_sum and len(self.shape) == 1 and count in _IN_QUARTERS:
+        if self.is_sum and not self.in_order and len(self.shape) == 1 and count in _IN_QUARTERS:
             return self._in_quarters(scope, results)
         if count <= 2 or (
             scope.unrolls(self.shape) and count * cost <= OPERATIONS_PER_ENTRY * scope.small
@@ -194,6 +203,7 @@ def sum_of_products(
     factors: Callable[[Index, Index], tuple[Element, Element]],
     finish: Callable[[Element], Element] = lambda total: total,
     tile: Shape = (),
+    is_product: bool = False,
 ) -> Array:
     """`factors` takes the result's index and one of `shape`, and gives an entry of `x` and `y`."""
     b = scope.b
@@ -204,20 +214,29 @@ def sum_of_products(
 
     def add(total: Element | None, index: Index, summed: Index) -> Element:
         p, q = (elements.convert(b, factor, dtype) for factor in factors(index, summed))
-        if total and not isinstance(p, Pair) and p.dtype.kind == "f":
-            return b(Op.FMA, p, q, total)
+        if total and parts(p)[0].dtype.kind == "f":
+            return _multiply_add(b, p, q, total)
         product = combine(b, Op.MUL, p, q)
         return combine(b, Op.ADD, total, product) if total else product
 
     def finished(total: Element) -> Element:
         return elements.convert(b, finish(total), like.dtype)
 
+    in_order = is_product and scope.repeats and math.prod(shape) <= MOST_REPEATED_TERMS
     fold = sum_of(scope, shape, dtype, add, x.cost + y.cost + 1)
+    fold = dataclasses.replace(fold, is_product=is_product, in_order=in_order)
     return (
         fold.tiled(scope, like, tile, finished)
         if tile
         else fold.array(scope, like, [x, y], finished)
     )
+
+
+def _multiply_add(b: Builder, p: Element, q: Element, total: Element) -> Element:
+    if not (isinstance(p, Pair) and isinstance(q, Pair) and isinstance(total, Pair)):
+        return b(Op.FMA, *parts(p), q, total)
+    real = b(Op.FMA, b(Op.NEG, p.imag), q.imag, b(Op.FMA, p.real, q.real, total.real))
+    return Pair(real, b(Op.FMA, p.imag, q.real, b(Op.FMA, p.real, q.imag, total.imag)))
 
 
 def _in_blocks(scope: Scope, shape: Shape, zeros: list[Node], add: Body, cost: int) -> list[Node]:

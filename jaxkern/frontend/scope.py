@@ -255,7 +255,9 @@ class Scope:
         if isinstance(x, Filled) and x.is_zero:
             return Stored(self.b, x.dtype, self.buffers(Op.ZEROS, x))
         buffers = self.write(Op.STORE, self.buffers(Op.EMPTY, x), self.whole(x), self.b.true)
-        return Stored(self.b, x.dtype, buffers)
+        made = Stored(self.b, x.dtype, buffers)
+        made.is_blocked = x.is_blocked
+        return made
 
     def plus_terms(self, x: Array, terms: Sequence[Writes]) -> Stored:
         """`x` with the terms added in place."""
@@ -279,7 +281,7 @@ class Scope:
     def reusable(self, x: Array) -> Array:
         """The array, for a reader that takes each entry several times."""
         ladder = _WORTH_STORING_ALONE if self.alone and not self.is_vast(x) else _WORTH_STORING
-        worth = next(cost for size, cost in ladder if x.size <= size)
+        worth = next(cost for size, cost in ladder if x.size <= size or x.is_blocked)
         is_endless = self.alone and self.is_vast(x) and x.size > MAX_ENTRIES
         return self.settled(x) if x.cost > worth and not (self.pulls or is_endless) else x
 

@@ -19,6 +19,7 @@ from jaxkern.errors import Unsupported
 from jaxkern.frontend import registry
 from jaxkern.frontend.elements import KEY, THREEFRY, is_half, lane_dtype
 from jaxkern.frontend.program import Program, per_program
+from jaxkern.frontend.regrouping import regrouped
 from jaxkern.frontend.repeats import Repeats
 from jaxkern.ir.builder import MAX_OPERATIONS, TooLarge
 from jaxkern.ir.graph import Shape
@@ -159,7 +160,9 @@ def opened(program: Program) -> Block:
     """
     has_row = any((*program.row_inputs, *program.row_outputs))
     with program.settings():
-        return _Snapshot(program.origin.rounds_every_step, not has_row).block(program.jaxpr, ())
+        return _Snapshot(program.origin.rounds_every_step, not has_row).block(
+            regrouped(program.jaxpr), ()
+        )
 
 
 @per_program

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxkern.errors import Unsupported
+from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.maths import linalg
 
@@ -72,7 +73,7 @@ _TRANSPOSED_BYTE = 0.06
 _SUM, _SUM_BYTES = 4, 16
 _SMALL_PRODUCT = 1.0
 # A product or a decomposition of one item takes this many times as long as a tuned one.
-_PLAIN_TILE = 2
+_PLAIN_TILE = 1
 _MANY_PAIRS, _PAIRS_EACH = 2**20, 64
 _CALL = 3000
 # A kernel's figures are for this many lanes, in all threads.
@@ -92,14 +93,6 @@ class Estimate(NamedTuple):
     @property
     def wins(self) -> bool:
         return self.xla > _MARGIN * self.ours + _LEAST_GAIN
-
-
-def product_sides(step: Step) -> tuple[int, int, int]:
-    """The entries of a `dot_general`'s two free sides, and of the side that it sums."""
-    summed, batch = step.params["dimension_numbers"]
-    inner, count = (math.prod(step.inputs[0].shape[d] for d in x[0]) for x in (summed, batch))
-    left, right = (x.size // max(inner * count, 1) for x in step.inputs)
-    return left, right, inner
 
 
 def _is_product(step: Step) -> bool:
@@ -232,7 +225,8 @@ def check_alone(step: Step, threads: Sequence[int]) -> None:
 def estimate(cut: Cut, flow: Flow, readers: dict[Var, list[Step]]) -> Estimate:
     """`readers` has the steps that read each value."""
     ports, is_loop = cut.operands + cut.results, any(x.is_control for x in cut.steps)
-    is_alone = is_loop and cut.items < _LANES
+    has_scores = any(map(flow.has_scores, cut.steps))
+    is_alone = has_scores or (is_loop and cut.items < _LANES)
     shared = sum(x.var.nbytes * _BYTE for x in ports)
     is_row = _is_one_row(cut)
     work = _ours(cut.item.steps) * (1 if is_row else _idle(cut.items))
@@ -258,7 +252,7 @@ def estimate(cut: Cut, flow: Flow, readers: dict[Var, list[Step]]) -> Estimate:
     sums = sum(x.var.size for x in cut.results if x.is_summed and x.own and not is_row)
     # A loop of XLA's works on its carries where they lie.
     xla = wanted * (_xla(cut.whole) + max(shared - 2 * _BYTE * _carried(cut) * is_alone, 0))
-    return Estimate(xla, ours + _SUM * sums, sum(copies) + _SUM_BYTES * sums)
+    return Estimate(xla, ours + _SUM * sums, sum(copies) * (not has_scores) + _SUM_BYTES * sums)
 
 
 def _stacked(step: Step) -> list[Var]:

@@ -9,10 +9,15 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+from jax.extend.core import JaxprEqn
 
+from jaxkern import jaxprs
 from jaxkern.errors import Unsupported
 from jaxkern.frontend import steps
 from jaxkern.frontend.elements import is_half
+from jaxkern.frontend.folding import MOST_REPEATED_TERMS
+from jaxkern.frontend.regrouping import sides_of
+from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.fusion import costs, twice
 from jaxkern.fusion.opening import KEPT_WHOLE
@@ -24,7 +29,10 @@ from jaxkern.primitive.core import kernel_p
 SHORT, TINY = 64, 16
 # A formula is this many times as large as its sources, and has this many entries.
 EXPANSION, LEAST_FORMULA = 16, 4096
+# The same for a product of matrices, which is made in blocks that stay in the cache.
+SCORES_EXPANSION, _LEAST_SCORES = 4, 2**17
 _MOST_FORMULA_STEPS = 200
+_LARGE_PRODUCT = "it is a large matrix product"
 _FREE = ("broadcast_in_dim", "squeeze", "transpose", "stop_gradient", "copy", "name")
 # These say where or when XLA does something.
 XLAS_OWN = ("device_put", "reshard", "optimization_barrier", "platform_index", steps.CALLBACK)
@@ -47,6 +55,7 @@ class Formula:
       sources: the values in memory, or in a region, that it is made from.
       blocked: the axes that some step of it works along.
       base: the size of the largest source.
+      products: those of its steps that `is_scores` holds for.
     """
 
     steps: frozenset[Step]
@@ -55,6 +64,7 @@ class Formula:
     base: int
     is_free: bool
     is_costly: bool
+    products: tuple[Step, ...]
 
 
 class Flow:
@@ -65,9 +75,13 @@ class Flow:
       refusals: why each other step stays with XLA.
       remade: the steps that another plan computes too. See `twice.py`.
       apart: the steps that must each be a region by itself.
+      scores: the products that `is_scores` holds for, and the arrays of their size that are made
+        from them. Each has the axes that an item may lack: it keeps both sides of the product.
     """
 
-    def __init__(self, block: Block, keeps_remade_apart: bool = False) -> None:
+    def __init__(self, block: Block, takes_scores: bool, keeps_remade_apart: bool = False) -> None:
+        self._takes_scores = takes_scores
+        self.scores: dict[Var, set[int]] = {}
         self.block = block
         self.remade = twice.marked(block)
         self.apart: set[Step] = {x for x in block.steps if isinstance(x, Stencil)}
@@ -82,6 +96,12 @@ class Flow:
                 self.threads[step] = self._threads(step)
             except Unsupported as error:
                 self.refusals[step] = error.cause
+        for step in (x for x in block.steps if x in self.threads):
+            if self.has_scores(step):
+                self._follow_scores(step)
+            elif step.name == "dot_general" and min(product_sides(step)) > TINY:
+                self.refusals[step] = _LARGE_PRODUCT
+                del self.threads[step]
         in_memory = self._in_memory()
         for step in (x for x in block.steps if x in self.threads):
             self.threads[step] = [x for x in self.threads[step] if self._passes(step, x)]
@@ -93,6 +113,25 @@ class Flow:
 
     def is_formula(self, step: Step) -> bool:
         return bool(step.outputs) and step.output in self.formulas
+
+    def has_scores(self, step: Step) -> bool:
+        return self._makes_scores(step) or any(x in self.scores for x in step.inputs)
+
+    def _makes_scores(self, step: Step) -> bool:
+        return self._takes_scores and is_scores(step.eqn)
+
+    def _follow_scores(self, step: Step) -> None:
+        given = [k for k, x in enumerate(step.inputs) if x in self.scores]
+        self.threads[step] = threads = [
+            x
+            for x in self.threads[step]
+            if not (x.is_summed or (self._makes_scores(step) and None in x.inputs))
+            and all(x.inputs[k] in self.scores[step.inputs[k]] for k in given)
+        ]
+        least = max((step.inputs[k].size for k in given), default=0)
+        for i, var in enumerate(step.outputs):
+            if var.size >= least and not step.is_control:
+                self.scores[var] = {d for x in threads if (d := x.outputs[i]) is not None}
 
     def sources(self, var: Var) -> tuple[Source, ...]:
         formula = self.formulas.get(var)
@@ -132,8 +171,7 @@ class Flow:
         threads = threads_of(step)
         if step.is_control or step.name in KEPT_WHOLE:
             costs.check_alone(step, [x.size for x in threads])
-        elif step.name == "dot_general":
-            _check_product(step)
+            threads = [x for x in threads if not _splits_a_product(step, x)]
         elif step.name not in _ALONG_AXES and max(_others(step, threads), default=0) > SHORT:
             raise Unsupported("it moves entries along a long axis")
         return threads
@@ -159,13 +197,17 @@ class Flow:
     def _not_for_these_operands(self, step: Step) -> str | None:
         if step.name == "scatter-add" and not self.is_zeros(step.inputs[0]):
             self.threads[step] = [x for x in self.threads[step] if not x.is_summed]
-        if step.name == "dot_general" and min(costs.product_sides(step)) > 1:
+        if (
+            step.name == "dot_general"
+            and min(product_sides(step)) > 1
+            and not self.has_scores(step)
+        ):
             formulas = (self.formulas.get(x) for x in step.inputs)
             is_pairwise = any(x and not x.is_free for x in formulas)
-            is_wide = sorted(costs.product_sides(step))[1] > SHORT
-            is_outer = costs.product_sides(step)[2] <= TINY
+            is_wide = sorted(product_sides(step))[1] > SHORT
+            is_outer = product_sides(step)[2] <= TINY
             if is_wide and not (is_pairwise or is_outer):
-                return "it is a large matrix product"
+                return _LARGE_PRODUCT
         return None
 
     def _formula(self, step: Step) -> Formula | None:
@@ -174,13 +216,14 @@ class Flow:
             or step.is_control
             or step.name in (*costs.SEQUENTIAL, *KEPT_WHOLE)
             or step in self.apart
-            or _is_long_sum(step)
+            or (_is_long_sum(step) and not self._makes_scores(step))
         ):
             return None
         given = [x for var in step.inputs if (x := self.formulas.get(var))]
         sizes = (self.formulas[x].base if x in self.formulas else x.size for x in step.inputs)
         base, result = max(sizes, default=step.output.size), step.output
-        is_expanded = result.size >= max(EXPANSION * base, LEAST_FORMULA)
+        expansion = SCORES_EXPANSION if result in self.scores else EXPANSION
+        is_expanded = result.size >= max(expansion * base, LEAST_FORMULA)
         if not (_is_free(step) or is_expanded) or step.name.startswith("scatter"):
             return None
         cone = frozenset([step]).union(*(x.steps for x in given))
@@ -201,12 +244,16 @@ class Flow:
             base,
             is_free=_is_free(step) and all(x.is_free for x in given),
             is_costly=costs.is_costly(step) or any(x.is_costly for x in given),
+            products=(
+                *dict.fromkeys(y for x in given for y in x.products),
+                *[step] * self._makes_scores(step),
+            ),
         )
 
 
 def _is_long_sum(step: Step) -> bool:
     if step.name == "dot_general":
-        return not twice.is_short_sum(costs.product_sides(step)[2], 1)
+        return not twice.is_short_sum(product_sides(step)[2], 1)
     return step.name == "reduce_sum" and not twice.is_short_sum(
         step.inputs[0].size, step.output.size
     )
@@ -231,6 +278,24 @@ def _others(step: Step, threads: list[Thread]) -> Iterator[int]:
         yield math.prod(n for d, n in enumerate(var.shape) if d not in passed)
 
 
-def _check_product(step: Step) -> None:
-    if min(costs.product_sides(step)) > TINY:
-        raise Unsupported("it is a large matrix product")
+def is_scores(eqn: JaxprEqn) -> bool:
+    """Whether it is a product of matrices that is much larger than they are, as in attention."""
+    if eqn.primitive.name != "dot_general":
+        return False
+    shapes = [jaxprs.type_of(x).shape for x in (*eqn.invars, *eqn.outvars)]
+    if not all(isinstance(n, int) for shape in shapes for n in shape):
+        return False
+    *sides, terms = sides_of(shapes[:2], eqn.params["dimension_numbers"])
+    is_large = min(sides) >= SCORES_EXPANSION * terms and math.prod(shapes[2]) >= _LEAST_SCORES
+    return is_large and TINY < terms <= MOST_REPEATED_TERMS
+
+
+def _splits_a_product(loop: Step, thread: Thread) -> bool:
+    """Whether each position along it would be left with a vector, to multiply a shared matrix."""
+    inner = (x for body in loop.bodies for x in body.every_step() if x.name == "dot_general")
+    for step in inner:
+        has = [any((x, d) in thread.inner for d in range(x.ndim)) for x in step.inputs]
+        *sides, terms = product_sides(step)
+        if has.count(True) == 1 and min(sides[has.index(False)], terms) > TINY:
+            return True
+    return False

@@ -85,14 +85,14 @@ class Plan:
         # A loop's unread counter may be its one wide value, which would halve the lanes.
         every = [True] * len(self._program.jaxpr.out_avals)
         jaxpr = remaking.inside_loops(jaxprs.prune(self._program.jaxpr, every, keep_inputs=True)[0])
-        stencils = Stencils(
-            opening.block_of(jaxpr, self._site.platform), self._site.platform == "cpu"
-        )
+        # A GPU's tensor cores, and its kernels for stencils, are left to XLA.
+        on_cpu = self._site.platform == "cpu"
+        stencils = Stencils(opening.block_of(jaxpr, self._site.platform), on_cpu)
         while True:
             self._block = stencils.gathered()
             self.steps = self._block.steps
-            if not self._choose(Flow(self._block)):
-                self._choose(Flow(self._block, keeps_remade_apart=True))
+            if not self._choose(Flow(self._block, on_cpu)):
+                self._choose(Flow(self._block, on_cpu, keeps_remade_apart=True))
             # The steps of one that is refused may yet be in other regions.
             if not (refused := stencils.found.keys() & self.refusals.keys()):
                 return

@@ -13,6 +13,7 @@ import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 
+from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.steps import Step, Var
 from jaxkern.fusion.flow import SHORT, TINY, Flow
 from jaxkern.fusion.threads import Thread
@@ -46,11 +47,13 @@ class Region:
     Attributes:
       work: the size of its largest array.
       exported: its values that are read outside it.
+      has_scores: some step of it has those of `Flow.scores`.
     """
 
     steps: list[Step]
     batch: list[BatchAxis]
     work: int
+    has_scores: bool
     depth: int = 0
     exported: dict[Var, None] = dataclasses.field(default_factory=dict)
 
@@ -70,6 +73,8 @@ class Regions:
         self._flow = flow
         self._axes: dict[Step, dict[Thread, BatchAxis]] = {}
         self._depths: dict[Var, int] = {}
+        # For each product of `Flow.scores`, the last step to compute it.
+        self._readers: dict[Step, Step] = {}
         self.of: dict[Step, Region] = {}
         for step in flow.block.steps:
             if step not in flow.threads:
@@ -105,7 +110,7 @@ class Regions:
     def _add(self, step: Step) -> None:
         axes = self._axes[step] = {x: BatchAxis(x.size) for x in self._candidates(step)}
         work = max(x.size for x in (*step.inputs, *step.outputs))
-        new = Region([step], list(axes.values()), work)
+        new = Region([step], list(axes.values()), work, self._flow.has_scores(step))
         joined = self._partners(step, new, self._pairs(step))
         region = max((new, *joined), key=lambda x: len(x.steps))
         batch = _common(new, joined.values())
@@ -117,8 +122,10 @@ class Regions:
             self.of.update(dict.fromkeys(other.steps, region))
             region.steps += other.steps
             region.exported |= other.exported
+            region.has_scores |= other.has_scores
             region.work, region.depth = max(region.work, other.work), max(region.depth, other.depth)
         region.batch = batch
+        self._readers.update(dict.fromkeys(self._products(step), step))
         region.depth = max(region.depth, self._read(step.inputs, by=region) + 1)
 
     def _candidates(self, step: Step) -> list[Thread]:
@@ -156,7 +163,25 @@ class Regions:
                 found[home] = (
                     None if is_total or earlier is None else dict(earlier.items() & pairs.items())
                 )
+        for other in filter(None, map(self._readers.get, self._products(step))):
+            home, theirs = self.of[other], self._source_axes(other)
+            shared = ((axis, theirs.get(key)) for key, axis in self._source_axes(step).items())
+            found.setdefault(home, {axis: x for axis, x in shared if x and x in home.batch})
         return found
+
+    def _products(self, step: Step) -> list[Step]:
+        """Those that it computes for itself. It had better join a region that does so already."""
+        formulas = (self._flow.formulas.get(x) for x in step.inputs if x in self._flow.scores)
+        return [x for formula in formulas if formula for x in formula.products]
+
+    def _source_axes(self, step: Step) -> dict[Axis, BatchAxis]:
+        return {
+            (source, place): axis
+            for k, var in enumerate(step.inputs)
+            for source, places in self._flow.sources(var)
+            for axis, thread in self.threads(step).items()
+            if (d := thread.inputs[k]) is not None and (place := places[d]) is not None
+        }
 
     def _partners(
         self, step: Step, new: Region, found: dict[Region, Pairs | None]
@@ -170,11 +195,8 @@ class Regions:
                 joined[region] = pairs
         sources = [x for var in step.inputs for x, _ in self._flow.sources(var)]
         while True:
-            depth = (
-                max(self._depth(x) + (self._home(x) not in joined) for x in sources)
-                if sources
-                else 0
-            )
+            depths = (self._depth(x) + (self._home(x) not in joined) for x in sources)
+            depth = max((*depths, *(x.depth for x in joined)), default=0)
             if not (stuck := [x for x in joined if x.exported and x.depth < depth]):
                 return joined
             for region in stuck:
@@ -189,6 +211,8 @@ class Regions:
         batch = sorted(
             region.batch, key=lambda x: ports[k].ndim if places[x] is None else places[x] or 0
         )
+        if region.has_scores:
+            return batch
         has_arrays = region.work != region.items or any(
             x.name in ("dot_general", "gather") for x in region.steps
         )
@@ -210,6 +234,9 @@ def _is_good(new: Region, joined: dict[Region, Pairs]) -> bool:
     items = math.prod(x.size for x in _common(new, joined.values()))
     if sum(len(x.steps) for x in sides) > _MOST_STEPS:
         return False
+    # Scores stay in blocks, however few the items are. Other steps join only if they cost no axis.
+    if any(x.has_scores for x in sides):
+        return all(x.has_scores and (new.has_scores or x.items == items) for x in joined)
     # Vectors can run along an item's row only while it has no other axis.
     rows = [x for x in sides if x.work > SHORT * x.items and not _has_loop(x)]
     largest = max(x.work for x in sides if x.items > items or x in rows) if rows else 0

@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
 from jaxkern import jaxprs
 from jaxkern.frontend import registry
 from jaxkern.fusion import twice
-from jaxkern.fusion.flow import EXPANSION, LEAST_FORMULA, TINY
+from jaxkern.fusion.flow import EXPANSION, LEAST_FORMULA, SCORES_EXPANSION, TINY, is_scores
 from jaxkern.fusion.opening import is_plain_call
 from jaxkern.ir.ops import MATHS
 from jaxkern.jaxprs import compat, slicing
@@ -26,12 +26,16 @@ _FAR_ENTRIES, _CHEAPER_THAN_A_READ = 2**21, 12
 def expanded(jaxpr: ClosedJaxpr) -> set[Var]:
     """The broadcasts, and the values that are cheap formulas of far smaller ones."""
     bases: dict[Var, int] = {}
-    for eqn in filter(_is_cheap, jaxpr.jaxpr.eqns):
+    scores = set[Var]()
+    for eqn in (x for x in jaxpr.jaxpr.eqns if _is_cheap(x) or is_scores(x)):
+        has_scores = is_scores(eqn) or not scores.isdisjoint(slicing.variables(eqn.invars))
+        expansion = SCORES_EXPANSION if has_scores else EXPANSION
         base = max((bases.get(x, _size(x)) for x in slicing.variables(eqn.invars)), default=1)
         least = min(map(_size, eqn.outvars), default=0)
         is_free = eqn.primitive.name == "broadcast_in_dim"
-        if is_free or least >= max(EXPANSION * base, LEAST_FORMULA):
+        if is_free or least >= max(expansion * base, LEAST_FORMULA):
             bases.update(dict.fromkeys(eqn.outvars, base))
+            scores.update(eqn.outvars * has_scores)
     return set(bases)
 
 

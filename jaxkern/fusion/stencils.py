@@ -11,6 +11,7 @@ import jax
 from jaxkern import jaxprs
 from jaxkern.errors import Unsupported
 from jaxkern.frontend import axes, steps
+from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.fusion import costs, twice
 from jaxkern.fusion.cuts import run_steps
@@ -43,7 +44,7 @@ def _is_local(step: Step) -> bool:
     except Unsupported:
         return False
     if step.name == "dot_general":
-        return sorted(costs.product_sides(step))[1] <= _SHORT_AXIS
+        return sorted(product_sides(step))[1] <= _SHORT_AXIS
     if step.name in costs.REDUCTIONS:
         return step.inputs[0].size <= _SHORT_AXIS * step.output.size
     if step.name == "gather" or step.name.startswith("scatter"):

@@ -21,6 +21,7 @@ from jaxkern.ir.ops import Op
 from jaxkern.schedule import choice, groups
 from jaxkern.schedule.groups.axes import Axes
 from jaxkern.schedule.groups.grids import Phase, fits_grids, phases_of
+from jaxkern.schedule.groups.item import Item
 from jaxkern.schedule.groups.layouts import lay_out
 from jaxkern.schedule.groups.on_threads import Bound, Job
 
@@ -33,16 +34,16 @@ class Offer:
     launch: Callable[[], Launch]
 
 
-def item_of(call: Call, operands: Sequence[Any]) -> choice.Item:
+def item_of(call: Call, operands: Sequence[Any]) -> Item:
     graph = groups.arranged(graph_of(call, launcher.platform_of(call), alone=True), TARGET.groups)
-    return choice.Item(graph, [*call.operand_layouts(operands), *call.result_layouts()], call.size)
+    return Item(graph, [*call.operand_layouts(operands), *call.result_layouts()], call.size)
 
 
-def _axes(item: choice.Item, threads: int) -> Axes:
-    return Axes(item.graph, WARP, threads, item.strided, TARGET.groups)
+def _axes(item: Item, threads: int) -> Axes:
+    return Axes(item, WARP, threads, TARGET.groups)
 
 
-def in_groups(call: Call, item: choice.Item) -> Offer:
+def in_groups(call: Call, item: Item) -> Offer:
     """The best. Items that share a block must go the same way, as they share its barriers too."""
 
     def offer(threads: int) -> Offer:
@@ -54,7 +55,7 @@ def in_groups(call: Call, item: choice.Item) -> Offer:
     return min(map(offer, sizes), key=lambda x: x.price)
 
 
-def _of_groups(call: Call, item: choice.Item, axes: Axes, threads: int) -> Launch:
+def _of_groups(call: Call, item: Item, axes: Axes, threads: int) -> Launch:
     job = Job(lay_out(item.graph, axes), call.shape, item.layouts, call.really_summed, threads)
     bound = groups.on_threads(job, TARGET)
 
@@ -66,7 +67,7 @@ def _of_groups(call: Call, item: choice.Item, axes: Axes, threads: int) -> Launc
     return launcher.launch_of(call, f"{who} for each item", [bound.kernel], run)
 
 
-def as_xla(item: choice.Item) -> float:
+def as_xla(item: Item) -> float:
     """The price of a kernel for each nest, with the items side by side."""
     share = max(TARGET.busy_threads // item.items // WARP, 1) * WARP
     return choice.on_grids(
@@ -74,7 +75,7 @@ def as_xla(item: choice.Item) -> float:
     )
 
 
-def on_grids(call: Call, item: choice.Item) -> Offer | None:
+def on_grids(call: Call, item: Item) -> Offer | None:
     """For a call of one item."""
     axes = _axes(item, TARGET.busy_threads)
     if not fits_grids(graph := lay_out(item.graph, axes)):

@@ -22,10 +22,20 @@ _GROUPS = GroupTarget(
     small_nodes=200,
     merged_nodes=2000,
     merged_totals=24,
+    # A block of a large product should fit in shared memory.
+    block_bytes=32 << 10,
+    block_rows=16,
     scattered_access=0.25,
+    turned_access=0.25,
     worth_turning=4,
+    # Whatever its pitch, a matrix that is read this often is worth a place in shared memory.
+    worth_packing=8,
+    packed_pitch=1,
     tiles=((150, 4), (400, 2)),
     tile_side=4,
+    busy_totals=1,
+    registers=64,
+    gathered_run=1,
     # Steps that a thread takes together, so that several loads are in flight.
     sets_of_totals=((100, 4), (300, 2)),
     # Threads go their own ways at an edge, and no loop is cut for them or shared in another way.

@@ -184,12 +184,17 @@ class Kind(enum.Enum):
 
 @dataclass(eq=False)
 class Carry:
-    """`variable` is `start` in the first step, and then the last step's `following`."""
+    """`variable` is `start` in the first step, and then the last step's `following`.
+
+    Attributes:
+      is_parked: it stays in memory, and leaves the registers to a loop inside.
+    """
 
     variable: Value
     start: Value
     following: Value
     final: Value
+    is_parked: bool = False
 
 
 @dataclass(eq=False)

@@ -16,6 +16,7 @@ from jaxkern.gpu import groups
 from jaxkern.gpu.target import TARGET
 from jaxkern.primitive import entries, forms
 from jaxkern.schedule import choice
+from jaxkern.schedule.groups.item import Item
 
 # A price, and what gives the launch.
 _Way = tuple[float, Callable[[], Launch]]
@@ -69,7 +70,7 @@ def _on_gpu(in_lanes: forms.Launcher, call: Call, operands: Sequence[Any]) -> La
     raise errors[0]
 
 
-def _alone(call: Call, operands: Sequence[Any], item: choice.Item) -> Iterator[_Way]:
+def _alone(call: Call, operands: Sequence[Any], item: Item) -> Iterator[_Way]:
     def in_group(inner: Call, operands: Sequence[Any]) -> Launch:
         own = item if inner is call else groups.item_of(inner, operands)
         return groups.in_groups(inner, own).launch()

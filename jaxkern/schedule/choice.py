@@ -1,22 +1,16 @@
 """Chooses who runs an item: a lane, a group, or the machine. Prices are in rough instructions."""
 
-import collections
-import dataclasses
-import functools
-import math
-from collections.abc import Collection, Iterator, Sequence
-
 from jaxkern.frontend import steps
-from jaxkern.frontend.expand import SMALL_SIZES
-from jaxkern.frontend.program import Call, Layout
+from jaxkern.frontend.program import Call
 from jaxkern.frontend.scope import VECTOR_AXIS
-from jaxkern.ir.graph import Graph, Node, dependents, ordered, steps_of
+from jaxkern.ir.graph import Node, ordered, steps_of
 from jaxkern.ir.loops import WARP
 from jaxkern.ir.memory import memory_of
 from jaxkern.ir.ops import Form, Op
-from jaxkern.schedule.groups.axes import Axes, instructions
+from jaxkern.schedule.groups.axes import Axes
 from jaxkern.schedule.groups.dependence import index_of
 from jaxkern.schedule.groups.grids import writes_alone
+from jaxkern.schedule.groups.item import Item, instructions, runs_of
 from jaxkern.schedule.target import Target, ThreadTarget, VectorTarget, climb
 
 
@@ -29,79 +23,6 @@ def may_gain_alone(call: Call, target: Target) -> bool:
         return longest >= target.groups.long_axis and len(every) <= target.groups.priced_steps
     is_scalar_loop = call.size <= target.groups.scalar_items and any(x.is_control for x in every)
     return longest >= VECTOR_AXIS or (is_scalar_loop and len(every) <= target.groups.priced_steps)
-
-
-def _runs(
-    nodes: Sequence[Node], count: float = 1, inside_nests: bool = True
-) -> Iterator[tuple[Node, float]]:
-    """Each node, and how often it runs."""
-    for x in nodes:
-        yield x, count
-        if x.region and (inside_nests or x.op is not Op.NEST):
-            yield from _runs(x.attr.nodes, count * steps_of(x), inside_nests)
-
-
-@dataclasses.dataclass
-class Item:
-    """An item's graph alone, with the layouts of its operands and then of its results."""
-
-    graph: Graph
-    layouts: Sequence[Layout]
-    items: int
-
-    def _ports(self) -> Iterator[tuple[Node, Layout, bool]]:
-        """Each buffer that is an argument, and whether it is complex."""
-        graph, count = self.graph, len(self.graph.inputs)
-        for x in dict.fromkeys(
-            y for node in graph.every for y in node.args if y.op is Op.INPUT and y.shape
-        ):
-            yield x, self.layouts[x.attr.port], graph.inputs[x.attr.port].dtype.kind == "c"
-        for layout, parts in zip(self.layouts[count:], graph.results, strict=True):
-            yield from ((x, layout, len(parts) > 1) for x in parts if x.shape)
-
-    @functools.cached_property
-    def strided(self) -> Collection[Node]:
-        """The arguments in which no two of an item's entries are neighbours."""
-        return {
-            x
-            for x, y, is_complex in self._ports()
-            if is_complex or (math.prod(y.after) == 1 < math.prod(y.domain))
-        }
-
-    @functools.cached_property
-    def work(self) -> collections.Counter[str]:
-        """What it takes in one lane: instructions, and accesses to arguments of certain kinds."""
-        memory, found = memory_of(self.graph), collections.Counter[str]()
-        layouts = {memory.home.get(x, x): y for x, y, _ in self._ports()}
-        for x, count in _runs(self.graph.nodes()):
-            found["instructions"] += instructions(x) * count  # type: ignore[assignment]
-            if x.op.spec.form in (Form.READ, Form.WRITE) and (
-                y := layouts.get(memory.home.get(x, x.args[0]))
-            ):
-                # A lane loads a small array once, and keeps it in registers.
-                is_own, size = math.prod(y.domain) > 1, math.prod(y.before + y.after)
-                count = min(count, size) if size <= SMALL_SIZES[0] else count
-                found["apart"] += count * (is_own and math.prod(y.after) > 1)  # type: ignore[assignment]
-                found["sums"] += count * (x.op is Op.ACCUMULATE and not is_own)  # type: ignore[assignment]
-        return found
-
-    @functools.cached_property
-    def nests(self) -> float:
-        """How often an outermost nest starts."""
-        return sum(n for x, n in _runs(self.graph.nodes(), inside_nests=False) if x.op is Op.NEST)
-
-    @functools.cached_property
-    def scratch_bytes(self) -> int:
-        return sum(x.size * x.dtype.itemsize for x in memory_of(self.graph).scratch())
-
-    @functools.cached_property
-    def diverges(self) -> bool:
-        """Whether items may go different ways through a loop, or around a nest."""
-        nodes = self.graph.nodes()
-        own = dependents(nodes, lambda x: x.op in (Op.INPUT, Op.LOAD))
-        return any(
-            x.region and not own.isdisjoint((x.args[0], x.attr.head)) for x in self.graph.every
-        )
 
 
 def alone_on_vectors(item: Item, axes: Axes, lanes: int, target: VectorTarget) -> bool:
@@ -120,11 +41,11 @@ def alone_on_vectors(item: Item, axes: Axes, lanes: int, target: VectorTarget) -
 def loses_on_vectors(item: Item, axes: Axes, target: VectorTarget) -> bool:
     """Whether its nests are far from perfect vectors, or its steps copy whole arrays."""
     memory, best, copied = memory_of(item.graph), 0.0, 0.0
-    for x, count in _runs(item.graph.nodes(), inside_nests=False):
+    for x, count in runs_of(item.graph.nodes(), inside_nests=False):
         copies = (y for y in memory.opening.get(x, ()) if not isinstance(y.source, Op))
         copied += count * sum(2 * y.to.size / axes.width for y in copies)
         best += count * (instructions(x) + target.xla_start * (x.op is Op.NEST))
-        for y, turns in _runs([x]) if x.op is Op.NEST else ():
+        for y, turns in runs_of([x]) if x.op is Op.NEST else ():
             is_traced = y.op.spec.form in (Form.READ, Form.WRITE) and _is_traced(y)
             best += (
                 count
@@ -160,7 +81,7 @@ def in_groups(item: Item, axes: Axes, threads: int, target: ThreadTarget) -> flo
 def on_grids(item: Item, axes: Axes, target: ThreadTarget, rounds: float = 1) -> float:
     """Each nest is a kernel. So this is also XLA's price, for a graph with nests in its loops."""
     loops = (
-        x for x in _runs(item.graph.nodes(), inside_nests=False) if x[0].op in (Op.FOR, Op.WHILE)
+        x for x in runs_of(item.graph.nodes(), inside_nests=False) if x[0].op in (Op.FOR, Op.WHILE)
     )
     launches = item.nests + sum(2 * count * steps_of(x) for x, count in loops)
     launches += sum(map(writes_alone, item.graph.nodes()))

@@ -31,12 +31,20 @@ class GroupTarget:
     small_nodes: int
     merged_nodes: int
     merged_totals: int
+    block_bytes: int
+    block_rows: int
     # Axes and layouts.
     scattered_access: float
+    turned_access: float
     worth_turning: int
+    worth_packing: int
+    packed_pitch: int
     # Loops.
     tiles: Ladder
     tile_side: int
+    busy_totals: int
+    registers: int
+    gathered_run: int
     sets_of_totals: Ladder
     abreast: Ladder
     cut_nodes: tuple[int, int]

@@ -11,10 +11,19 @@ from jax import lax
 from jaxkern.frontend import elements, indices, rows
 from jaxkern.frontend.arrays import Array
 from jaxkern.frontend.axes import Axis
-from jaxkern.frontend.elements import Element, Pair, from_parts, lane_dtype, parts, partwise
+from jaxkern.frontend.elements import (
+    Element,
+    Pair,
+    from_parts,
+    is_half,
+    lane_dtype,
+    parts,
+    partwise,
+)
 from jaxkern.frontend.folding import Fold, combine, sum_of_products
 from jaxkern.frontend.indices import Index
 from jaxkern.frontend.registry import AlongRow, Numbers, Rule, register
+from jaxkern.frontend.regrouping import sides_of
 from jaxkern.frontend.rules.elementwise import cost_of, on_elements, passes_on
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Step, Var
@@ -26,6 +35,10 @@ from jaxkern.jaxprs import compat
 _TILE = 3, 4
 # With fewer terms, or more entries, a result is better computed in the loop that reads it.
 _FEWEST_TERMS, _MOST_TILED = 16, 2**12
+# A product with a side of up to this many entries is little more than arithmetic on the others.
+NARROW = 16
+# An operand is stored if a product reads each entry this many times.
+_MANY_READS = 8
 
 
 def identity_of(scope: Scope, op: Op, dtype: np.dtype) -> Element:
@@ -151,6 +164,10 @@ def _dot_axes(step: Step) -> list[tuple[Sequence[int], Sequence[int], Sequence[i
     return [(batch, _others(x, (*summed, *batch)), summed) for x, summed, batch in given]
 
 
+def product_sides(step: Step) -> tuple[int, int, int]:
+    return sides_of([x.shape for x in step.inputs], step.params["dimension_numbers"])
+
+
 def _dot_links(step: Step) -> Iterator[list[Axis]]:
     (x, y), (left, right), result = step.inputs, _dot_axes(step), step.output
     batch = [[(x, i), (y, j)] for i, j in zip(left[0], right[0], strict=True)]
@@ -166,9 +183,14 @@ def _dot(scope: Scope, step: Step, x: Array, y: Array) -> Array:
     first, second = placer(*left), placer(*right)
     batch, split = len(left[0]), len(left[0]) + len(left[1])
     tile = _tile(scope, step, math.prod(shape), [range(batch, split), range(split, result.ndim)])
+    sides = product_sides(step)
+    if scope.alone:
+        x, y = _packed(scope, x, sides[1]), _packed(scope, y, sides[0])
     if tile:
         # An operand of the kernel is read lane by lane, so only once.
         x, y = (scope.settled(z) if z.cost or not z.reads else z for z in (x, y))
+
+    is_product = min(sides) > NARROW
 
     def factors(index: Index, summed: Index) -> tuple[Element, Element]:
         return x.at(first(index[:split], summed)), y.at(
@@ -179,7 +201,14 @@ def _dot(scope: Scope, step: Step, x: Array, y: Array) -> Array:
         is_row = step.inputs[0].row in left[2]
         return partwise(functools.partial(rows.reduce, b, Op.ADD), total) if is_row else total
 
-    return sum_of_products(scope, result, x, y, shape, factors, finish, tile)
+    return sum_of_products(scope, result, x, y, shape, factors, finish, tile, is_product)
+
+
+def _packed(scope: Scope, x: Array, reads: int) -> Array:
+    """An operand whose entries are each read so often, with no arithmetic left in a read."""
+    is_narrow = is_half(x.dtype) and not x.reads
+    is_worth = reads >= _MANY_READS and (x.cost or is_narrow or x.ways > 1)
+    return scope.settled(x) if is_worth and not scope.is_vast(x) else x
 
 
 def _tile(scope: Scope, step: Step, terms: int, free: Sequence[range]) -> Shape:

@@ -16,12 +16,14 @@ from jaxkern.ir.verify import verify, verify_results
 from jaxkern.ir.verify_loops import verify_loops
 from jaxkern.schedule.groups.axes import Axes
 from jaxkern.schedule.groups.barriers import add_barriers
+from jaxkern.schedule.groups.blocking import run_in_blocks
 from jaxkern.schedule.groups.layouts import lay_out
 from jaxkern.schedule.groups.merging import merge_nests
 from jaxkern.schedule.groups.on_threads import Bound, Job, item_on_each_group
 from jaxkern.schedule.groups.on_vectors import item_on_each_thread
 from jaxkern.schedule.groups.reshaping import factor_axes, unroll_short_axes
 from jaxkern.schedule.groups.threads import spread
+from jaxkern.schedule.groups.tiles import park_totals
 from jaxkern.schedule.groups.vectors import is_worth_sharing, sharers, vectorise, widest_lane
 from jaxkern.schedule.items import Domain
 from jaxkern.schedule.outlining import outline_maths
@@ -37,6 +39,8 @@ def arranged(graph: Graph, target: GroupTarget) -> Graph:
     graph = factor_axes(graph)
     # Before merging: an array of points, and one of a number for each point, then have one shape.
     graph = unroll_short_axes(graph, target)
+    # Before merging too, while each sum has a nest that only stores it.
+    graph = run_in_blocks(graph, target)
     return merge_nests(graph, target)
 
 
@@ -55,6 +59,7 @@ def on_vectors(
     vectors = Vectors(widest, None, int(axes.cost), lanes=axes.width, sharers=threads)
     kernel = item_on_each_thread(graph, domain, summed, vectors, target)
     _finish(kernel, target)
+    park_totals(kernel, groups)
     cut_into_pieces(kernel, target)
     verify_loops(kernel)
     return kernel

@@ -3,13 +3,20 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from jaxkern.ir.attributes import Nest
-from jaxkern.ir.graph import Graph, Node, dependents, flattened, steps_of
+from jaxkern.ir.graph import Graph, Node, flattened, steps_of
 from jaxkern.ir.ops import Form, Op
-from jaxkern.schedule.groups.dependence import accesses, free_axes, has_own_scratch, index_of
+from jaxkern.schedule.groups.dependence import (
+    accesses,
+    free_axes,
+    has_own_scratch,
+    index_of,
+    moving_with,
+)
 from jaxkern.schedule.groups.edges import choices
+from jaxkern.schedule.groups.item import Item, instructions
 from jaxkern.schedule.target import GroupTarget
 
 # Between two axes that cost the same, the one that is last already wins.
@@ -45,21 +52,20 @@ class Axes:
 
     Attributes:
       along: the axis of each nest that has lanes.
-      turned: the loads from an operand that read a copy of it with this axis last.
+      packed: the loads that read a copy of their array, with this axis last. An operand's copy is
+        in scratch, which on a GPU is shared memory.
       cost: rough instructions for a lane.
     """
 
-    def __init__(
-        self, graph: Graph, width: int, group: int, strided: Collection[Node], target: GroupTarget
-    ) -> None:
-        """`width` lanes can read neighbouring entries at once, and a `group` may have several such.
-
-        In the `strided` operands and results, no entries are neighbours.
-        """
-        self.width, self._target = width, target
+    def __init__(self, item: Item, width: int, group: int, target: GroupTarget) -> None:
+        """`width` lanes read neighbouring entries at once, and a `group` may have several such."""
+        self.width, self._target, graph = width, target, item.graph
+        self._pitches = item.pitches
         self._arrays = _arrays(graph)
         self._fixed = {self._arrays[x] for x in graph.roots if x in self._arrays}
-        self._strided = {self._arrays.get(x, x) for x in strided}
+        self._strided = {self._arrays.get(x, x) for x in item.strided}
+        # How often the body of each loop runs, by its level. A copy is made where its array is.
+        self._runs: dict[int, float] = {0: 1}
         self._last: dict[Node, int] | None = None
         votes: dict[Node, dict[int, float]] = collections.defaultdict(
             lambda: collections.defaultdict(float)
@@ -72,8 +78,7 @@ class Axes:
         }
         way = self._body(graph.nodes(), 1, group)
         self.along, self.cost = dict(way.along), way.cost
-        loads = ((x, axis) for x, axis, _ in way.runs if not x.args[0].is_scratch)
-        self.turned = {x: axis for x, axis in loads if not self._lies_last(x.args[0], axis)}
+        self.packed = {x: d for x, d, steps in way.runs if self._is_packed(x, d, steps)}
 
     def is_result(self, buffer: Node) -> bool:
         return self._arrays.get(buffer) in self._fixed
@@ -90,7 +95,9 @@ class Axes:
             if x.op is Op.NEST:
                 way += min(self._ways(x.attr, count, lanes), key=lambda way: way.cost)
             else:
-                way += self._body(x.attr.nodes, count * steps_of(x), lanes)
+                runs = count * steps_of(x)
+                self._runs.update((y.level, runs) for y in x.attr.variables)
+                way += self._body(x.attr.nodes, runs, lanes)
         return way
 
     def _ways(self, nest: Nest, count: float, lanes: int) -> Iterator[_Way]:
@@ -98,7 +105,7 @@ class Axes:
         for k in reversed(lane_axes(nest, self._target)):
             spread = free if self._target.spreads_nests and not nest.traits.is_running else [k]
             turns = count * _turns(nest, spread, self.width if nest.traits.is_running else lanes)
-            varying = dependents(nest.nodes, lambda x, k=k: nest.axes[k] in x.args) | {nest.axes[k]}  # type: ignore[misc]
+            varying = moving_with(nest, k)
             exchanges = (turns if nest.traits.is_running else count) * totals * math.log2(lanes)
             rows = count * math.prod(nest.shape) / nest.shape[k] * (len(spread) == 1)
             own = _Way(_EXCHANGE * exchanges + _LOOP * rows, ((nest, k),))
@@ -124,33 +131,45 @@ class Axes:
                 continue
             moving = [(d, i) for d, i in enumerate(index_of(x)) if i in varying]
             counts = len(moving) == 1 and _counts(moving[0][1], axis, varying)
-            if counts and self._may_be_last(x, d := moving[0][0], steps):
-                cost += _TIE * (d != last_axis(x.args[0]))
+            if counts and (extra := self._to_lie_last(x, d := moving[0][0], steps)) is not None:
+                cost += extra
                 runs.append((x, d, steps))
             elif moving or x.shape:
                 cost += self._target.scattered_access * self.width
         return inner + _Way(turns * cost, runs=tuple(runs))
 
     def _lies_last(self, buffer: Node, d: int) -> bool:
-        return d == last_axis(buffer) and self._arrays.get(buffer, buffer) not in self._strided
-
-    def _may_be_last(self, access: Node, d: int, steps: float) -> bool:
-        buffer = access if access.shape else access.args[0]
-        if not buffer.is_scratch:
-            return self._lies_last(buffer, d) or steps >= self._target.worth_turning * math.prod(
-                buffer.shape
-            )
-        array = self._arrays[buffer]
-        if array in self._fixed:
-            return self._lies_last(buffer, d)
+        array = self._arrays.get(buffer, buffer)
+        if not buffer.is_scratch or array in self._fixed:
+            return d == last_axis(buffer) and array not in self._strided
         return self._last is None or d == self._last.get(array, last_axis(buffer))
 
+    def _reuse(self, access: Node, steps: float) -> float:
+        """How often a load would read each entry of a copy. What a nest changes has no copy."""
+        buffer = access.args[0]
+        if access.shape or buffer.level not in self._runs:
+            return 0
+        return steps / self._runs[buffer.level] / math.prod(buffer.shape)
 
-def instructions(x: Node) -> int:
-    """Arithmetic on positions mostly goes into the addresses, or away."""
-    if x.op.spec.form in (Form.READ, Form.WRITE):
-        return 1
-    return 0 if x.args and x.args[0].dtype.kind == "i" and x.op is not Op.DIV else x.op.spec.cost
+    def _to_lie_last(self, access: Node, d: int, steps: float) -> float | None:
+        """What it adds to an access if its lanes are to be neighbours along an axis."""
+        buffer, target = access if access.shape else access.args[0], self._target
+        if self._lies_last(buffer, d):
+            return _TIE * (d != last_axis(buffer))
+        reuse = self._reuse(access, steps)
+        if reuse and reuse >= target.worth_turning:
+            return _TIE + target.turned_access * self.width / reuse
+        return None
+
+    def _is_packed(self, access: Node, d: int, steps: float) -> bool:
+        buffer, target = access if access.shape else access.args[0], self._target
+        if not self._lies_last(buffer, d):
+            return True
+        if buffer.op is not Op.INPUT:
+            return False
+        pitch, is_ragged = self._pitches[buffer], buffer.shape[d] % self.width
+        is_awkward = is_ragged or not pitch * buffer.dtype.itemsize % target.packed_pitch
+        return bool(pitch and is_awkward) and self._reuse(access, steps) >= target.worth_packing
 
 
 def _turns(nest: Nest, spread: Sequence[int], lanes: int) -> int:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Sequence
 
 from jaxkern.ir.attributes import Nest
-from jaxkern.ir.graph import Node, Shape
+from jaxkern.ir.graph import Node, Shape, dependents
 from jaxkern.ir.offsets import Offset, offset_of
 from jaxkern.ir.ops import Form, Op
 
@@ -103,6 +103,11 @@ def _is_one_to_one(steps: Offset, shape: Shape) -> bool:
             return False
         reach += abs(factor) * (shape[k] - 1)
     return True
+
+
+def moving_with(nest: Nest, k: int) -> set[Node]:
+    """The values that change along an axis."""
+    return dependents(nest.nodes, lambda x: nest.axes[k] in x.args) | {nest.axes[k]}
 
 
 def has_own_scratch(nest: Nest) -> bool:

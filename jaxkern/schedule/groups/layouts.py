@@ -58,12 +58,15 @@ class _Layouts(Rewriter):
 
     def load(self, x: Node) -> Node:
         buffer, *index = self.values(x.args)
-        if (axis := self._axes.turned.get(x)) is not None:
-            return self.b.load(self._turned(buffer, axis), _with_last(index, axis))
-        return self.b.load(buffer, _with_last(index, self._axes.last_of(x.args[0])))
+        last = self._axes.last_of(x.args[0])
+        index = list(_with_last(index, last))
+        if (axis := self._axes.packed.get(x)) is None:
+            return self.b.load(buffer, index)
+        axis = _with_last(range(len(index)), last).index(axis)
+        return self.b.load(self._packed(buffer, axis), _with_last(index, axis))
 
-    def _turned(self, operand: Node, axis: int) -> Node:
-        """A copy with another axis last. It reads nothing else, so it is made outside all loops."""
+    def _packed(self, operand: Node, axis: int) -> Node:
+        """A copy with this axis last. It reads nothing else, so it leaves all loops that it can."""
         b, shape = self.b, _with_last(operand.shape, axis)
 
         def step(axes: Sequence[Node], buffers: list[Node]) -> list[Node]:

@@ -1,5 +1,7 @@
 """A CPU's kernel in which a thread takes one item, and each nest has vectors of its own."""
 
+import collections
+import itertools
 from collections.abc import Iterator, Sequence
 
 from jaxkern.errors import Unsupported
@@ -48,6 +50,9 @@ class _Group(GroupStatements):
     ) -> None:
         super().__init__(graph, lambda _: False)
         self.arguments, self._lanes, self._target = arguments, lanes, target
+        self._gathers: dict[tuple[Node, int], list[Node]] = collections.defaultdict(list)
+        for x in (x for x in graph.every if x.op is Op.LOAD and x in self.varying):
+            self._gathers[x.args[0], x.level].append(x)
         # A lane's own loop might never end on a value from beyond an array's ends.
         self._may_stray = not any(x.op is Op.WHILE and self.diverges(x) for x in graph.every)
 
@@ -159,12 +164,31 @@ class _Group(GroupStatements):
         view, index = self.view(node.args[0]), node.args[1:]
         run = self._run(view, index)
         if not run or (run[2] and not self._may_stray):
-            return self.code.load(view.buffer, self.offset(view, index), node in self.varying)[0]
+            together = self._neighbours(node, view)
+            offset, count = self.offset(view, together[0].args[1:]), len(together)
+            values = self.code.load(view.buffer, offset, node in self.varying, count)
+            self.known.update(zip(together, values, strict=True))
+            return self.known[node]
         offset, direction, astray = run
         x = self._vector(
             view.buffer, offset, astray > self._lanes * (view.buffer.place is Place.GROUP)
         )
         return x if direction > 0 else self._reversed(x)
+
+    def _neighbours(self, node: Node, view: View) -> list[Node]:
+        """The gathers that lie beside one in each lane. They are transposed together."""
+        real = view.buffer.real
+        if node not in self.varying or real.itemsize < I32.itemsize:
+            return [node]
+        own, most = offset_of(node.args[1:], view.strides), self._target.run_bytes // real.itemsize
+        others = (x for x in self._gathers[node.args[0], node.level] if x not in self.known)
+        offsets = ((offset_of(x.args[1:], view.strides), x) for x in others)
+        places = {y.constant: x for y, x in offsets if set(y.terms) == set(own.terms)}
+        places[first := own.constant] = node
+        while first - 1 in places:
+            first -= 1
+        first += (own.constant - first) // most * most
+        return list(itertools.takewhile(bool, map(places.get, range(first, first + most))))  # type: ignore[arg-type]
 
     def write(self, node: Node) -> None:
         code, tests = self.code, list(_conjuncts(node.args[1]))

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxkern.ir.attributes import Nest
-from jaxkern.ir.graph import Graph, Node, dependents, flattened
+from jaxkern.ir.graph import Graph, Node, flattened
 from jaxkern.ir.offsets import offset_of
 from jaxkern.ir.ops import I32, Op
 from jaxkern.ir.rewriting import Rewriter
-from jaxkern.schedule.groups.dependence import accesses, is_parallel
+from jaxkern.schedule.groups.dependence import accesses, is_parallel, moving_with
 from jaxkern.schedule.groups.edges import edges
 from jaxkern.schedule.target import GroupTarget
 
@@ -77,7 +77,7 @@ def _short_axes(nest: Nest, target: GroupTarget) -> list[int]:
 
 def _shares(nest: Nest, k: int) -> bool:
     """Whether all the steps along an axis load some entry that changes along every other axis."""
-    along = [dependents(nest.nodes, lambda x, axis=axis: axis in x.args) for axis in nest.axes]  # type: ignore[misc]
+    along = [moving_with(nest, d) for d in range(len(nest.shape))]
     loads = (x.node for x in accesses(nest) if not x.writes)
     return any(all((x in each) != (d == k) for d, each in enumerate(along)) for x in loads)
 

@@ -10,10 +10,11 @@ from jaxkern.frontend.folding import SUM_BLOCK
 from jaxkern.ir.attributes import Nest, Sharing, Traits
 from jaxkern.ir.graph import Graph, Node, flattened, steps_of
 from jaxkern.ir.ops import I32, Op
-from jaxkern.schedule.groups.axes import instructions
-from jaxkern.schedule.groups.dependence import free_axes
+from jaxkern.schedule.groups.dependence import accesses, free_axes
 from jaxkern.schedule.groups.edges import edges
+from jaxkern.schedule.groups.item import instructions
 from jaxkern.schedule.groups.lowering import Lowering, State, Totals, Turn
+from jaxkern.schedule.groups.tiles import best_tile
 from jaxkern.schedule.target import GroupTarget, climb
 
 # A position along an axis, and the lanes that it is real in.
@@ -108,19 +109,42 @@ class _Plan:
             totals = sum(len(x.carries) for x in inner)
             most = climb(target.tiles, sum(_work(x.nodes, 1) for x in inner), 1)
             room = max(min(most, target.merged_totals // totals), 1)
-            for axis in self.axes[:-3:-1]:
-                widest = target.tile_side * (1 + (len(self.axes) == 1 and last.lanes > 1))
-                axis.copies = _even_share(axis.units, min(room, widest))
-                room = room // axis.copies if last.lanes > 1 else 1
+            self._tile_of_totals(room)
         elif own and not nest.traits.is_running and last.lanes > 1:
             most = min(
                 climb(target.sets_of_totals, self.cost // own, 1), target.merged_totals // own
             )
             self.sets = last.copies = max(min(most, last.units // 2), 1)
+        elif not self.has_loops and last.lanes > 1 and (across := self._gathered_axis()):
+            across.copies = min(target.gathered_run, across.size)
         if has_maths and not inner and not nest.traits.is_running and last.lanes > 1:
             last.copies = max(
                 last.copies, min(climb(target.abreast, self.cost, 1), last.units // 2)
             )
+
+    def _tile_of_totals(self, room: int) -> None:
+        last, target = self.axes[-1], self._target
+        if last.lanes == 1 or len(self.axes) == 1:
+            widest = target.tile_side * (1 + (last.lanes > 1))
+            last.copies = _even_share(last.units, min(room, widest))
+            return
+        axes = sorted(self.axes, key=lambda x: x.number)
+        tile = best_tile(self._nest, [x.units for x in axes], room, target)
+        rows = axes[tile.axis]
+        rows.copies, last.copies = tile.height, tile.width
+        # A panel of vectors then stays in the first cache, while the rows go by.
+        if tile.height > 1:
+            self.axes.sort(key=lambda x: x is rows)
+
+    def _gathered_axis(self) -> _Axis | None:
+        """One along which a gather's entries are neighbours."""
+        *others, last = self.axes
+        for x in (x for x in accesses(self._nest) if not x.writes):
+            *outer, inner = ({k for k, _ in y.steps.terms} if y else set() for y in x.index)
+            for axis in (axis for axis in others if axis.number in self.free):
+                if inner == {axis.number} and any(last.number in y for y in outer):
+                    return axis
+        return None
 
     def _cut(self) -> None:
         """A test of an outer axis is made once for a whole row, so it is left in first."""
@@ -132,7 +156,7 @@ class _Plan:
                 *(-(-p // axis.lanes) for p in found[axis.number]),
             }
             count = len(dataclasses.replace(axis, cuts=sorted(ends)).stretches())
-            if size * count <= self._target.cut_nodes[axis is self.axes[-1]]:
+            if size * count <= self._target.cut_nodes[axis.lanes > 1 or axis is self.axes[-1]]:
                 axis.cuts = sorted(ends)
             size *= len(axis.stretches())
 

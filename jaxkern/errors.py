@@ -49,6 +49,13 @@ class ByDesign(Unsupported):
     """Plain XLA is the right way to run here, so there is nothing to warn about."""
 
 
+class TooLargeForLane(Unsupported):
+    """The item may still run alone."""
+
+    def __init__(self) -> None:
+        super().__init__("its item is too large for a lane")
+
+
 class NotARow(Unsupported):
     """The program cannot run as passes over its row. It may still run with a row in each lane."""
 

@@ -16,8 +16,8 @@ from jaxkern import _runtime, config, schedule
 from jaxkern.cpu import cache, compiler, dispatch, handler, plans, printer
 from jaxkern.cpu.plans import Plan
 from jaxkern.cpu.target import TARGET
-from jaxkern.errors import NotARow, Unsupported, UnsupportedHere
-from jaxkern.frontend.expand import TooMuchScratch, graph_of
+from jaxkern.errors import NotARow, TooLargeForLane, Unsupported, UnsupportedHere
+from jaxkern.frontend.expand import graph_of
 from jaxkern.frontend.launch import ITEM_IN_EACH_LANE, Launch
 from jaxkern.frontend.program import Call, Flags, Program, per_program
 from jaxkern.ir.graph import Graph, Shape
@@ -100,7 +100,7 @@ def _cheaper(call: Call, operands: Sequence[Any]) -> tuple[Plan, str]:
             return found
     try:
         return _in_lanes(call, operands)
-    except TooMuchScratch:
+    except TooLargeForLane:
         found = _alone(call, operands, True)
     assert found
     return found

@@ -28,6 +28,8 @@ _GROUPS = GroupTarget(
     # A longer body only spills more. So do more totals than this: AVX2 has 16 registers.
     merged_nodes=2000,
     merged_totals=12,
+    # Each entry of a product's tile has its own copy of what follows it, so that must be short.
+    epilogue_nodes=20,
     # A large product is made in blocks of about this size, a few of which fit the second cache.
     # Their rows are a multiple of the next number, and so whole tiles whichever way those lie.
     block_bytes=192 << 10,

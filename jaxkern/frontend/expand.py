@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxkern.collector import paused_collector
-from jaxkern.errors import NotARow, Unsupported
+from jaxkern.errors import NotARow, TooLargeForLane, Unsupported
 from jaxkern.frontend import accumulators, axes, elements, halves, rows, steps
 from jaxkern.frontend.arrays import Array, Filled, Stored, terms_of
 from jaxkern.frontend.elements import from_parts, lane_dtype, part_count, parts
@@ -40,13 +40,6 @@ _DEEPEST_FORMULA, _DEEPEST_ALONE = 40, 80
 _MOST_WAYS = 64
 
 
-class TooMuchScratch(Unsupported):
-    def __init__(self) -> None:
-        super().__init__(
-            f"an item in a lane would need over {MAX_SCRATCH_BYTES >> 20} MiB of scratch"
-        )
-
-
 def graph_of(call: Call, platform: str, alone: bool = False) -> Graph:
     """For an item in each lane, or if it runs `alone`, with nests for the scheduler to place."""
     # Only an item's own array is built in another way when it is summed.
@@ -74,7 +67,7 @@ def _graph_of(
     verify(graph)
     storages = memory_of(graph).scratch()
     if not alone and sum(x.size * x.dtype.itemsize for x in storages) > MAX_SCRATCH_BYTES:
-        raise TooMuchScratch
+        raise TooLargeForLane
     return graph
 
 

@@ -34,6 +34,10 @@ LONG_SUM = 64
 MOST_REPEATED_TERMS = 2 * SUM_BLOCK
 # Where a result has this many entries, vectors run along it, and so many terms are unrolled.
 _LONG_RESULT, _FEW_TERMS = 128, 32
+# Unless it is a product of so many terms, whose smaller operand has so many entries.
+_TILED_TERMS, _TILED_ENTRIES = 8, 96
+# A product with a side of up to this many entries is little more than arithmetic on the others.
+NARROW = 16
 
 Step = Callable[[Element | None, Index, Index], Element]
 
@@ -54,7 +58,7 @@ class Fold:
         where the term is the first.
       cost: that of one step.
       op: what joins a term to the total, if that is one operation. The terms may then be grouped.
-      is_product: it is a product of matrices, whose tiles need it to be made all at once.
+      sides: for a product of matrices, its rows and its columns.
       in_order: its terms are not to be grouped, as another kernel must get the same bits.
     """
 
@@ -63,12 +67,17 @@ class Fold:
     step: Step
     cost: int
     op: Op | None = None
-    is_product: bool = False
+    sides: tuple[int, int] = (1, 1)
     in_order: bool = False
 
     @property
     def is_sum(self) -> bool:
         return self.op is Op.ADD and parts(self.start)[0].dtype.kind == "f"
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it is a product that is best made all at once, in tiles, however large it is."""
+        return min(*self.sides, math.prod(self.shape)) > NARROW
 
     def array(
         self,
@@ -80,7 +89,8 @@ class Fold:
         count = math.prod(self.shape)
         if count > MAX_ENTRIES:
             raise too_long(count)
-        is_nest = self._is_nest(scope, like)
+        is_vast = scope.is_vast(like.shape, max((x.footprint for x in operands), default=0))
+        is_nest = self._is_nest(scope, like, is_vast)
         totals = self._nest if is_nest else self._totals
         if scope.unrolls(like.shape):
             found = totals(scope if is_nest else scope.in_lane(), list(np.ndindex(like.shape)))
@@ -93,17 +103,19 @@ class Fold:
 
         x = Lazy(like.shape, like.dtype, entry, operands, count * self.cost)
         # Two readers of a formula might group its terms in two ways.
-        x.is_blocked = is_nest and self.is_product
-        is_vast = scope.is_vast(x) and not x.is_blocked
+        x.is_blocked = is_nest and self.is_wide
+        is_vast &= not x.is_blocked
         return scope.stored(x) if is_nest and not is_vast else x
 
-    def _is_nest(self, scope: Scope, like: Any) -> bool:
+    def _is_nest(self, scope: Scope, like: Any, is_vast: bool) -> bool:
         count, is_complex = math.prod(self.shape), isinstance(self.start, Pair)
         if not scope.alone or not self.op or (self.op is Op.MUL and is_complex):
             return False
-        if self.is_product:
+        if self.is_wide:
             return True
+        has_tiles = count >= _TILED_TERMS and count * min(self.sides) >= _TILED_ENTRIES
         is_short = count <= _FEW_TERMS and math.prod(like.shape) >= _LONG_RESULT
+        is_short &= not has_tiles or is_vast
         is_repeated = scope.repeats and self.op in (Op.ADD, Op.MUL) and count < LONG_SUM
         return not (scope.unrolls(self.shape) or is_short or is_repeated)
 
@@ -203,7 +215,7 @@ def sum_of_products(
     factors: Callable[[Index, Index], tuple[Element, Element]],
     finish: Callable[[Element], Element] = lambda total: total,
     tile: Shape = (),
-    is_product: bool = False,
+    sides: tuple[int, int] = (1, 1),
 ) -> Array:
     """`factors` takes the result's index and one of `shape`, and gives an entry of `x` and `y`."""
     b = scope.b
@@ -215,16 +227,16 @@ def sum_of_products(
     def add(total: Element | None, index: Index, summed: Index) -> Element:
         p, q = (elements.convert(b, factor, dtype) for factor in factors(index, summed))
         if total and parts(p)[0].dtype.kind == "f":
-            return _multiply_add(b, p, q, total)
+            return multiply_add(b, p, q, total)
         product = combine(b, Op.MUL, p, q)
         return combine(b, Op.ADD, total, product) if total else product
 
     def finished(total: Element) -> Element:
         return elements.convert(b, finish(total), like.dtype)
 
-    in_order = is_product and scope.repeats and math.prod(shape) <= MOST_REPEATED_TERMS
-    fold = sum_of(scope, shape, dtype, add, x.cost + y.cost + 1)
-    fold = dataclasses.replace(fold, is_product=is_product, in_order=in_order)
+    fold = dataclasses.replace(sum_of(scope, shape, dtype, add, x.cost + y.cost + 1), sides=sides)
+    if fold.is_wide and scope.repeats and math.prod(shape) <= MOST_REPEATED_TERMS:
+        fold = dataclasses.replace(fold, in_order=True)
     return (
         fold.tiled(scope, like, tile, finished)
         if tile
@@ -232,7 +244,7 @@ def sum_of_products(
     )
 
 
-def _multiply_add(b: Builder, p: Element, q: Element, total: Element) -> Element:
+def multiply_add(b: Builder, p: Element, q: Element, total: Element) -> Element:
     if not (isinstance(p, Pair) and isinstance(q, Pair) and isinstance(total, Pair)):
         return b(Op.FMA, *parts(p), q, total)
     real = b(Op.FMA, b(Op.NEG, p.imag), q.imag, b(Op.FMA, p.real, q.real, total.real))

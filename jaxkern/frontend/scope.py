@@ -93,9 +93,9 @@ class Scope:
         """For what one index of a nest computes, in step with the others."""
         return self.replace(alone=False) if self.alone else self
 
-    def is_vast(self, x: Array) -> bool:
-        """Whether it is like the array of all pairs of two clouds."""
-        return x.size >= max(_VAST, _EXPANSION * x.footprint) and x.footprint > 0
+    def is_vast(self, shape: Shape, footprint: int) -> bool:
+        """Whether it is like the array of all pairs of two clouds. `footprint` is as in `Array`."""
+        return math.prod(shape) >= max(_VAST, _EXPANSION * footprint) and footprint > 0
 
     def is_unrolled(self, x: Array) -> bool:
         """Whether it is small, and has not been put in scratch to be written to."""
@@ -280,9 +280,10 @@ class Scope:
 
     def reusable(self, x: Array) -> Array:
         """The array, for a reader that takes each entry several times."""
-        ladder = _WORTH_STORING_ALONE if self.alone and not self.is_vast(x) else _WORTH_STORING
+        is_vast = self.is_vast(x.shape, x.footprint)
+        ladder = _WORTH_STORING_ALONE if self.alone and not is_vast else _WORTH_STORING
         worth = next(cost for size, cost in ladder if x.size <= size or x.is_blocked)
-        is_endless = self.alone and self.is_vast(x) and x.size > MAX_ENTRIES
+        is_endless = self.alone and is_vast and x.size > MAX_ENTRIES
         return self.settled(x) if x.cost > worth and not (self.pulls or is_endless) else x
 
     def invariant(self, x: Array) -> Array:

@@ -291,11 +291,11 @@ def is_scores(eqn: JaxprEqn) -> bool:
 
 
 def _splits_a_product(loop: Step, thread: Thread) -> bool:
-    """Whether each position along it would be left with a vector, to multiply a shared matrix."""
+    """Whether each position along it would go through a whole matrix that they all share."""
     inner = (x for body in loop.bodies for x in body.every_step() if x.name == "dot_general")
     for step in inner:
         has = [any((x, d) in thread.inner for d in range(x.ndim)) for x in step.inputs]
         *sides, terms = product_sides(step)
-        if has.count(True) == 1 and min(sides[has.index(False)], terms) > TINY:
+        if any(min(side, terms) > TINY for side, own in zip(sides, has, strict=True) if not own):
             return True
     return False

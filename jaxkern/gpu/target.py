@@ -22,6 +22,7 @@ _GROUPS = GroupTarget(
     small_nodes=200,
     merged_nodes=2000,
     merged_totals=24,
+    epilogue_nodes=100,
     # A block of a large product should fit in shared memory.
     block_bytes=32 << 10,
     block_rows=16,
@@ -33,7 +34,7 @@ _GROUPS = GroupTarget(
     packed_pitch=1,
     tiles=((150, 4), (400, 2)),
     tile_side=4,
-    busy_totals=1,
+    busy_totals=8,
     registers=64,
     gathered_run=1,
     # Steps that a thread takes together, so that several loads are in flight.

@@ -101,6 +101,8 @@ class Nest(Region):
 
     It means the loops over its axes, in row-major order, or nothing unless its first argument
     holds. But a total's terms may be regrouped, and only writes that collide keep their order.
+
+    The first argument of a sum in order over one axis may instead be the number of steps to take.
     """
 
     axes: tuple[Node, ...]

@@ -158,7 +158,9 @@ def _check_region(graph: Graph, node: Node) -> None:
     region, first = node.attr, node.args[0]
     _require(bool(region.head) == (node.op in (Op.FOR, Op.WHILE)), node, "has the wrong variables")
     _require(bool(region.test) == (node.op is Op.WHILE), node, "has the wrong test")
-    _require(first.dtype.kind == ("i" if node.op is Op.FOR else "b"), node, "has the wrong head")
+    may_count = node.op is Op.NEST and region.traits.in_order and len(region.shape) == 1
+    kinds = "i" if node.op is Op.FOR else "bi" if may_count else "b"
+    _require(first.dtype.kind in kinds, node, "has the wrong head")
     heads = [(region.head, first, region.test or first)] * bool(region.head)
     for flow in (*heads, *zip(region.carries, node.args[1:], region.results, strict=False)):
         _require(len(set(map(_type, flow))) == 1, node, "changes the type of a carry")

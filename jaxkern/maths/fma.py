@@ -14,7 +14,11 @@ fma_p = Primitive("jaxkern_fma")
 
 def fma(a: jax.Array, b: ArrayLike, c: ArrayLike) -> jax.Array:
     """`a * b + c` in the dtype of `a`. SSE2 rounds twice, so no result may depend on the fusion."""
-    return fma_p.bind(*jnp.broadcast_arrays(*(jnp.asarray(x, a.dtype) for x in (a, b, c))))
+    p, q, r = jnp.broadcast_arrays(*(jnp.asarray(x, a.dtype) for x in (a, b, c)))
+    if a.dtype.kind != "c":
+        return fma_p.bind(p, q, r)
+    real = fma(-p.imag, q.imag, fma(p.real, q.real, r.real))
+    return jax.lax.complex(real, fma(p.imag, q.real, fma(p.real, q.imag, r.imag)))
 
 
 def horner(x: jax.Array, coefficients: Sequence[float]) -> jax.Array:

@@ -31,6 +31,7 @@ class GroupTarget:
     small_nodes: int
     merged_nodes: int
     merged_totals: int
+    epilogue_nodes: int
     block_bytes: int
     block_rows: int
     # Axes and layouts.

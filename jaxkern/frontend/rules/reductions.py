@@ -35,8 +35,6 @@ from jaxkern.jaxprs import compat
 _TILE = 3, 4
 # With fewer terms, or more entries, a result is better computed in the loop that reads it.
 _FEWEST_TERMS, _MOST_TILED = 16, 2**12
-# A product with a side of up to this many entries is little more than arithmetic on the others.
-NARROW = 16
 # An operand is stored if a product reads each entry this many times.
 _MANY_READS = 8
 
@@ -190,8 +188,6 @@ def _dot(scope: Scope, step: Step, x: Array, y: Array) -> Array:
         # An operand of the kernel is read lane by lane, so only once.
         x, y = (scope.settled(z) if z.cost or not z.reads else z for z in (x, y))
 
-    is_product = min(sides) > NARROW
-
     def factors(index: Index, summed: Index) -> tuple[Element, Element]:
         return x.at(first(index[:split], summed)), y.at(
             second(index[:batch], index[split:], summed)
@@ -201,14 +197,14 @@ def _dot(scope: Scope, step: Step, x: Array, y: Array) -> Array:
         is_row = step.inputs[0].row in left[2]
         return partwise(functools.partial(rows.reduce, b, Op.ADD), total) if is_row else total
 
-    return sum_of_products(scope, result, x, y, shape, factors, finish, tile, is_product)
+    return sum_of_products(scope, result, x, y, shape, factors, finish, tile, sides[:2])
 
 
 def _packed(scope: Scope, x: Array, reads: int) -> Array:
     """An operand whose entries are each read so often, with no arithmetic left in a read."""
     is_narrow = is_half(x.dtype) and not x.reads
     is_worth = reads >= _MANY_READS and (x.cost or is_narrow or x.ways > 1)
-    return scope.settled(x) if is_worth and not scope.is_vast(x) else x
+    return scope.settled(x) if is_worth and not scope.is_vast(x.shape, x.footprint) else x
 
 
 def _tile(scope: Scope, step: Step, terms: int, free: Sequence[range]) -> Shape:

@@ -1,7 +1,7 @@
-"""JAX's linear algebra primitives in simpler operations, for one small real matrix in each lane.
+"""JAX's linear algebra primitives in simpler operations, for one small matrix in each lane.
 
 A form is called as `FORMS[name](*operands, **eqn.params)` on float32 or float64 operands with no
-batch dimensions, and returns a tuple where the primitive has multiple results. If
+batch dimensions, or for one of `COMPLEX` on complex ones, and returns a tuple where the primitive has multiple results. If
 `REFUSALS[name](**eqn.params)` exists and gives a cause, the form must not be called. If
 `SIGNS[name]` exists, the results then go through it.
 
@@ -11,7 +11,7 @@ The forms are not meant to be differentiated: they replace primitives after JAX'
 from collections.abc import Callable
 from typing import Any
 
-from jaxkern.maths.linalg import cholesky, eigh, lu, qr, svd, triangular, tridiagonal
+from jaxkern.maths.linalg import blocked, cholesky, eigh, lu, qr, svd, triangular, tridiagonal
 from jaxkern.maths.linalg.signs import SIGNS
 
 FORMS: dict[str, Callable[..., Any]] = {
@@ -33,4 +33,6 @@ REFUSALS: dict[str, Callable[..., str | None]] = {
     "tridiagonal_solve": tridiagonal.refusal,
 }
 
-__all__ = ["FORMS", "REFUSALS", "SIGNS"]
+COMPLEX = ("lu", "triangular_solve")
+
+__all__ = ["COMPLEX", "FORMS", "REFUSALS", "SIGNS", "blocked"]

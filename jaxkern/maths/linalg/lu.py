@@ -26,8 +26,7 @@ def lu(a: Array) -> _Triple:
         order = put(jnp.where(displaced, take(order, k), order), k, origin)
 
         pivot, column = take(pivot_row, k), take(a, k, axis=1)
-        inverse = jnp.where(abs(pivot) > 0, 1 / pivot, 1)
-        column = jnp.where(rows(column) > k, column * inverse, column)
+        column = jnp.where(rows(column) > k, column * reciprocal(pivot), column)
         trailing = (rows(a) > k) & (columns(a) > k)
         a = jnp.where(trailing, fma(-column[:, None], pivot_row[None, :], a), a)
         return put(a, k, column, axis=1), put(pivots, k, chosen), order
@@ -37,9 +36,18 @@ def lu(a: Array) -> _Triple:
     return for_each(range(count), eliminate, start, entries=a.size)
 
 
+def pivot_size(x: Array) -> Array:
+    """What LAPACK compares."""
+    return abs(x.real) + abs(x.imag) if x.dtype.kind == "c" else abs(x)
+
+
+def reciprocal(pivot: Array) -> Array:
+    return jnp.where(pivot_size(pivot) > 0, 1 / pivot, 1)
+
+
 def _find_pivot(a: Array, order: Array, k: Array) -> _Triple:
     """The index of step `k`'s pivot row, that row, and its entry in `order`."""
-    sizes = abs(take(a, k, axis=1))
+    sizes = pivot_size(take(a, k, axis=1))
 
     def candidate(i: Array) -> tuple[Array, ...]:
         return take(sizes, i), i, take(a, i), take(order, i)

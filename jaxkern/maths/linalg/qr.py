@@ -4,7 +4,9 @@ Reflector `k` is `I - tau v v.T`, where `v` is 0 above row `k` and 1 in it. The 
 stored below the diagonal, in column `k`.
 """
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -22,13 +24,22 @@ from jaxkern.maths.linalg.steps import (
     upwards_or_down,
 )
 
+# From a column and a row's number, to a total over the rows from about there on.
+_Total = Callable[[Array, Array], Array]
+
 
 def refusal(*, pivoting: bool, **_: object) -> str | None:
     return "qr has no form with column pivoting" if pivoting else None
 
 
-def qr(
-    a: Array, *, pivoting: bool, full_matrices: bool, use_magma: bool | None
+def factors_by(
+    geqrf: Callable[..., tuple[Array, Array]],
+    form_q: Callable[..., Array],
+    a: Array,
+    *,
+    pivoting: bool,
+    full_matrices: bool,
+    use_magma: bool | None,
 ) -> tuple[Array, Array]:
     """Q and R. Past the rank of `a`, rounding decides the columns of Q, as it does in LAPACK."""
     del use_magma  # It chooses a library on GPU, and not a result.
@@ -45,7 +56,7 @@ def geqrf(a: Array) -> tuple[Array, Array]:
 
     def eliminate(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         a, taus = state
-        column, tau = _reflector(take(a, k, axis=1), k)
+        column, tau = reflector(take(a, k, axis=1), k, _largest_below, _squares_from)
         a = jnp.where(columns(a) > k, _reflect(a, column, tau, k), a)
         return put(a, k, column, axis=1), put(taus, k, tau)
 
@@ -82,13 +93,15 @@ def ormqr(a: Array, taus: Array, c: Array, *, left: bool, transpose: bool) -> Ar
     return product if left else product.T
 
 
-def _reflector(column: Array, k: Array) -> tuple[Array, Array]:
+def reflector(
+    column: Array, k: Any, largest_below: _Total, squares_from: _Total
+) -> tuple[Array, Array]:
     """The reflector that clears `column` below row `k`: the column as it is stored, and `tau`."""
     head = take(column, k)
-    tail = _fold_below(k, lambda size, x: lax.max(size, abs(x)), jnp.zeros_like(head), column)
+    tail = largest_below(column, k)
     scale, unscale = scaling.factors(lax.max(abs(head), tail))
     x, head = column * scale, head * scale
-    norm = lax.sqrt(_fold_below(k, lambda total, x: fma(x, x, total), head * head, x))
+    norm = lax.sqrt(squares_from(x, k))
     # With the head's own sign, the sum cannot cancel.
     norm = copy_sign(norm, head)
     lead = head + norm
@@ -97,6 +110,16 @@ def _reflector(column: Array, k: Array) -> tuple[Array, Array]:
     clear = tail == 0
     stored = jnp.where(rows(x) >= k, jnp.where(clear, column, stored), column)
     return stored, jnp.where(clear, 0, lead / norm)
+
+
+def _largest_below(column: Array, k: Array) -> Array:
+    return _fold_below(
+        k, lambda size, x: lax.max(size, abs(x)), jnp.zeros((), column.dtype), column
+    )
+
+
+def _squares_from(column: Array, k: Array) -> Array:
+    return _fold_below(k, lambda total, x: fma(x, x, total), take(column, k) ** 2, column)
 
 
 def _reflect(c: Array, v: Array, tau: Array, k: Array) -> Array:
@@ -115,3 +138,6 @@ def _fold_below(k: Array, combine: Callable[..., Array], start: Array, *arrays: 
         return jnp.where(i > k, combine(total, *(take(x, i) for x in arrays)), total)
 
     return for_each(range(1, len(arrays[0])), step, start, entries=start.size)
+
+
+qr = functools.partial(factors_by, geqrf, form_q)

@@ -1,5 +1,8 @@
 """Forward and back substitution."""
 
+import functools
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -21,7 +24,8 @@ from jaxkern.maths.linalg.steps import (
 _HEIGHT, _WIDTH = 4, 3
 
 
-def triangular_solve(
+def solved_by(
+    forwards: Callable[[Array, Array, bool], Array],
     a: Array,
     b: Array,
     *,
@@ -32,15 +36,15 @@ def triangular_solve(
     unit_diagonal: bool,
 ) -> Array:
     """Solves `a x = b` or `x a = b`. A zero on the diagonal gives infinities and NaN."""
-    del conjugate_a  # The matrix is real.
+    a = a.conj() if conjugate_a else a
     # x a = b is a.T x.T = b.T.
     if transpose_a == left_side:
         a, lower = a.T, not lower
     b = b if left_side else b.T
     x = (
-        _forwards(a, b, unit_diagonal)
+        forwards(a, b, unit_diagonal)
         if lower
-        else _forwards(a[::-1, ::-1], b[::-1], unit_diagonal)[::-1]
+        else forwards(a[::-1, ::-1], b[::-1], unit_diagonal)[::-1]
     )
     return x if left_side else x.T
 
@@ -83,3 +87,6 @@ def substitute(a: Array, b: Array, unit_diagonal: bool = False) -> Array:
         return put(jnp.where(rows(x) > k, fma(-column[:, None], solved[None, :], x), x), k, solved)
 
     return for_each(range(len(a)), eliminate, b, entries=b.size)
+
+
+triangular_solve = functools.partial(solved_by, _forwards)

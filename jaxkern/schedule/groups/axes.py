@@ -136,6 +136,8 @@ class Axes:
                 runs.append((x, d, steps))
             elif moving or x.shape:
                 cost += self._target.scattered_access * self.width
+            elif self._is_scattered_operand(x, steps):
+                runs.append((x, last_axis(x.args[0]), steps))
         return inner + _Way(turns * cost, runs=tuple(runs))
 
     def _lies_last(self, buffer: Node, d: int) -> bool:
@@ -160,6 +162,13 @@ class Axes:
         if reuse and reuse >= target.worth_turning:
             return _TIE + target.turned_access * self.width / reuse
         return None
+
+    def _is_scattered_operand(self, load: Node, steps: float) -> bool:
+        """Whether it is much read, and has others' entries between its rows, as a head has."""
+        buffer = load.args[0]
+        has_gaps = self._pitches.get(buffer, 0) > buffer.shape[last_axis(buffer)]
+        is_input = buffer.op is Op.INPUT and has_gaps
+        return is_input and self._reuse(load, steps) >= self._target.worth_packing
 
     def _is_packed(self, access: Node, d: int, steps: float) -> bool:
         buffer, target = access if access.shape else access.args[0], self._target

@@ -15,6 +15,7 @@ from jaxkern.ir.graph import Graph, Node, ordered
 from jaxkern.ir.ops import I32, Op
 from jaxkern.ir.rewriting import Rewriter
 from jaxkern.schedule.groups.dependence import accesses, index_of, is_parallel
+from jaxkern.schedule.groups.tiles import is_product
 from jaxkern.schedule.target import GroupTarget
 
 
@@ -35,7 +36,7 @@ class _Chain:
     """Nests that go through an axis together.
 
     Attributes:
-      axes: the nests in order, each with its axis, which is either its own or that of the sum inside it.
+      axes: the nests in order, each with an axis of its own or of the sum inside it.
       inner: the arrays that only the chain reads, and the axis of each that is cut.
       outer: its other results.
       rows: the size of a block.
@@ -93,10 +94,10 @@ class _Body:
                 self._users[x].append(node)
 
     def chain(self) -> _Chain | None:
-        """The best for the first large product that has one."""
-        for x in self._nodes:
+        """The best for the largest product that has one."""
+        for x in sorted(self._nodes, key=_bytes, reverse=True):
             is_large = x.op is Op.GET and _bytes(x) > 2 * self._target.block_bytes
-            if is_large and self._is_private(x) and _sum_in(x.args[0].attr):
+            if is_large and self._is_private(x) and is_product(x.args[0].attr, self._target):
                 nests = self._with_those_between(self._linked(x))
                 chains = filter(None, (self._along(nests, x, d) for d in range(len(x.shape))))
                 if best := min(chains, key=_added_entries, default=None):

@@ -37,9 +37,13 @@ class Lowering(Rewriter, abc.ABC):
         if self._is_inside:
             return self.inner_nest(x)
         self._is_inside = True
-        results = self.lowered(x)
+        results = self.lowered(x) if x.args[0].dtype == BOOL else self._counted(x)
         self._is_inside = False
         return results
+
+    def _counted(self, x: Node) -> list[Node]:
+        count = self.b.clamp(self.value(x.args[0]), x.attr.most)
+        return self.b.for_loop(count, self.starts(x), lambda i, totals: self.step(x, [i], totals))
 
     def inner_nest(self, x: Node) -> list[Node]:
         return super().nest(x)

@@ -18,6 +18,7 @@ from jaxkern.ir.memory import overwritten, readers_first
 from jaxkern.ir.ops import Form, Op
 from jaxkern.ir.rewriting import Rewriter
 from jaxkern.schedule.groups.dependence import Access, accesses, is_parallel, meeting
+from jaxkern.schedule.groups.tiles import is_product
 from jaxkern.schedule.target import GroupTarget
 
 Users = dict[Node, list[Node]]
@@ -96,6 +97,7 @@ class _Planner:
                 self.users[arg].append(node)
         self._times: dict[Node, int] = {}
         self._parties: dict[Hashable, list[_Party]] = collections.defaultdict(list)
+        self._party_of: dict[Node, _Party] = {}
         self._units: list[tuple[int, Node | _Party]] = []
         for node in readers_first(nodes, self.users):
             self._place(node)
@@ -119,15 +121,39 @@ class _Planner:
             self._units.append((self._times[node], node))
             return
         alike = self._parties[self._kind(node)]
-        party = next((x for x in alike if x.time >= time and self._may_join(node, x, before)), None)
+        wanted = [] if self._is_product(node) else [*self._products_read(node), *alike]
+        party = next(
+            (x for x in wanted if x.time >= time and self._may_join(node, x, before)), None
+        )
         if not party:
-            alike.append(party := _Party(time + 1 + time % 2))
+            party = _Party(time + 1 + time % 2)
+            alike += [party] * (not self._is_product(node))
             party.is_open = party.admits(node) and (
                 all(node.attr.traits.folds) or not self._only_totals
             )
             self._units.append((party.time, party))
         party.add(node, self.users[node])
+        self._party_of[node] = party
         self._times[node] = party.time
+
+    def _is_product(self, node: Node) -> bool:
+        """Its tile needs all the registers, so no other sum may join it."""
+        return not self._only_totals and is_product(node.attr, self._target)
+
+    def _products_read(self, node: Node) -> list[_Party]:
+        """Those whose entries a short nest could take while they are still in registers."""
+        nest = node.attr
+        if any(x.region for x in nest.nodes) or any(nest.traits.folds) or self._only_totals:
+            return []
+        makers = (self._party_of.get(x.args[0]) for x in node.args if x.op is Op.GET)
+        return [
+            x
+            for x in makers
+            if x
+            and self._is_product(first := x.members[0])
+            and (first.attr.shape, first.args[0]) == (nest.shape, node.args[0])
+            and x.size + len(nest.nodes) <= self._target.epilogue_nodes
+        ]
 
     def _kind(self, node: Node) -> Hashable:
         """A nest with nests inside may want its lanes there, where one without has none."""

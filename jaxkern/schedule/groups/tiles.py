@@ -25,6 +25,13 @@ class Tile:
     width: int
 
 
+def is_product(nest: Nest, target: GroupTarget) -> bool:
+    """Whether it is one of matrices, with nothing but loads and multiply-adds in its sums."""
+    folds = [x.attr for x in nest.nodes if x.op is Op.NEST]
+    maths = {x.op for fold in folds for x in fold.nodes if x.dtype.kind == "f"} - {Op.LOAD, Op.NEG}
+    return maths == {Op.FMA} and sum(n >= target.busy_totals for n in nest.shape) > 1
+
+
 def best_tile(nest: Nest, units: Sequence[int], room: int, target: GroupTarget) -> Tile:
     """The one of up to `room` steps that takes the least time, with what is left at the edges.
 

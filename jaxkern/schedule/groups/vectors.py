@@ -164,11 +164,13 @@ class _Plan:
         target = self._target
         if self.cost * math.prod(x.units for x in self.axes) < target.least_shared:
             return
+        # The first that will do, so that from nest to nest a thread has the same rows. But with
+        # few rows, each thread would read all of a product's much larger operand.
         free = [x for x in self.axes if x.number in self.free]
-        if axis := next(
-            (x for x in free if x.turns >= target.least_tasks),
-            max(free, key=lambda x: x.turns, default=None),
-        ):
+        if free and free[0].size < target.least_tasks * free[-1].size:
+            free.sort(key=lambda x: (x.lanes > 1, x.number))
+        enough = (x for x in free if x.turns * (1 + (x.copies > 1)) >= target.least_tasks)
+        if axis := next(enough, max(free, key=lambda x: x.turns, default=None)):
             axis.is_shared = True
             self.axes.sort(key=lambda x: x is not axis)
 

@@ -53,9 +53,12 @@ GROUPS = {
     "group": ({}, 128),
     # Its edges stay in the one body, and no nest is unrolled or merged.
     "plain": ({"cut_nodes": (0, 0), "unrolled_nodes": 0, "merged_nodes": 0, "small_nodes": 0}, 32),
-    "machine": ({"worth_sharing": 1, "least_shared": 0, "least_tasks": 2}, None),
+    "machine": ({"worth_sharing": 1, "least_shared": 0, "shared_part": 0, "least_tasks": 2}, None),
     # Some nests are shared, and the rest is cut into functions.
-    "pieces": ({"worth_sharing": 300, "least_shared": 300, "least_tasks": 2}, 512),
+    "pieces": (
+        {"worth_sharing": 300, "least_shared": 300, "shared_part": 0, "least_tasks": 2},
+        512,
+    ),
     # Every axis of 2 or more is in a nest.
     "short": ({"long_rest": 1, "worth_turning": 0}, 256),
 }

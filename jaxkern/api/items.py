@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from jaxkern import config, jaxprs, primitive
+from jaxkern import config, fusion, jaxprs, primitive
 from jaxkern.errors import ByDesign, Unsupported
 from jaxkern.frontend import gain, sharing, steps
 from jaxkern.frontend.program import Call, Origin
@@ -98,7 +98,11 @@ class Item:
         splits_loops = self.count is None or self.count >= _WORTH_SPLITTING_LOOPS
         split = sharing.Split(jaxpr, is_mapped, self._alone if splits_loops else None)
         own = split.own()
-        self._check(own)
+        self._check_shapes(own)
+        if _is_better_fused(own, self.count, mapped, backend):
+            return fusion.run(self.origin, backend, jaxpr, args)
+        if cause := steps.why_not(own):
+            raise cause
         operands, shared = split.shared(args)
         leads = [
             (axis or 0) % (aval.ndim + 1)
@@ -128,14 +132,12 @@ class Item:
         # The user may change an array of NumPy's before a derivative reads it.
         return jaxpr, [jnp.array(x) if isinstance(x, np.ndarray) else x for x in values] + numbers
 
-    def _check(self, jaxpr: ClosedJaxpr) -> None:
+    def _check_shapes(self, jaxpr: ClosedJaxpr) -> None:
         sizes = (n for aval in (*jaxpr.in_avals, *jaxpr.out_avals) for n in aval.shape)
         if not all(isinstance(n, int) for n in sizes):
             raise ByDesign(
                 "its items have a symbolic shape", "compile it in the process that runs it"
             )
-        if error := steps.why_not(jaxpr) or gain.large_product(jaxpr, self.count):
-            raise error
 
     def _bind(
         self, jaxpr: ClosedJaxpr, operands: Sequence[Any], leads: Sequence[int], backend: str
@@ -147,14 +149,23 @@ class Item:
     def _alone(self, function: Callable[[], Any]) -> Any:
         """The shared part of a loop is as slow in XLA as the whole was."""
         found = trace(function, [])
-        jaxpr, operands = self._opened(found)
-        if not jaxpr.out_avals or steps.why_not(jaxpr) or gain.large_product(jaxpr, 1):
+        (jaxpr, operands), backend = self._opened(found), config.current_backend()
+        if (
+            not jaxpr.out_avals
+            or steps.why_not(jaxpr)
+            or _is_better_fused(jaxpr, 1, operands, backend)
+        ):
             results = jaxprs.run(jaxpr, operands)
         else:
-            results = self._bind(
-                jaxpr, operands, [0] * len(jaxpr.out_avals), config.current_backend()
-            )
+            results = self._bind(jaxpr, operands, [0] * len(jaxpr.out_avals), backend)
         return jax.tree.unflatten(found.result_tree, results)
+
+
+def _is_better_fused(
+    jaxpr: ClosedJaxpr, items: int | None, own: Sequence[Any], backend: str
+) -> bool:
+    entries, on_cpu = max(map(np.size, own), default=0), jax.default_backend() == "cpu"
+    return backend == "auto" and gain.is_better_fused(jaxpr, items or 1, entries, on_cpu)
 
 
 def _types(mapped: Sequence[Any]) -> list[Any]:

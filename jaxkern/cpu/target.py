@@ -63,6 +63,8 @@ _GROUPS = GroupTarget(
     # one nest is shared, so are those of the second cost.
     worth_sharing=36_000,
     least_shared=6000,
+    # They must be this part of their loop's work.
+    shared_part=0.5,
     least_tasks=16,
 )
 

@@ -7,10 +7,12 @@ XLA's is from the JAX version that does best, so a kernel is taken only if it be
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxkern.errors import Unsupported
+from jaxkern.frontend.gain import MOST_ORDER
+from jaxkern.frontend.rules.linalg import UNROLLED_ORDER
 from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.maths import linalg
@@ -60,7 +62,7 @@ _KINDS = {
     ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"): Price(4, 0.4, 100),
     ("sort",): Price(4.3, 0.5, 100),
     ("top_k",): Price(2.3, 1, 100),
-    tuple(linalg.FORMS): Price(0.13, 0.3, 150),
+    tuple(linalg.FORMS): Price(0.13, 0.3, 300),
     ("eigh", "svd"): Price(8, 0.8, 1000),
 }
 _PRICES = {name: price for names, price in _KINDS.items() for name in names}
@@ -72,8 +74,8 @@ _TRANSPOSED_BYTE = 0.06
 # An entry of a table that the items add to. Two threads keep it as a double each, in new pages.
 _SUM, _SUM_BYTES = 4, 16
 _SMALL_PRODUCT = 1.0
-# A product or a decomposition of one item takes this many times as long as a tuned one.
-_PLAIN_TILE = 1
+# An element of a decomposition that has vectors along its rows.
+_BLOCKED = 0.04
 _MANY_PAIRS, _PAIRS_EACH = 2**20, 64
 _CALL = 3000
 # A kernel's figures are for this many lanes, in all threads.
@@ -100,6 +102,16 @@ def _is_product(step: Step) -> bool:
     return step.name == "dot_general" and min(product_sides(step)) > 8
 
 
+def _has_vectors(step: Step) -> bool:
+    """Whether it is a decomposition that is fast for one matrix alone."""
+    most = MOST_ORDER.get(step.name, math.inf)
+    return step.name in linalg.blocked.FORMS and min(step.inputs[0].shape[-2:]) <= most
+
+
+def _is_blocked(step: Step) -> bool:
+    return _has_vectors(step) and max(step.inputs[0].shape[-2:]) > UNROLLED_ORDER
+
+
 def is_costly(step: Step) -> bool:
     return step.name in (*REDUCTIONS, "dot_general") or _PRICES.get(step.name, _CHEAP).ours > 0.1
 
@@ -112,7 +124,8 @@ def _elements(step: Step) -> float:
     if name == "dot_general":
         return step.output.size * product_sides(step)[2]
     if name in linalg.FORMS:
-        return max(x.size for x in step.inputs) * min(first.shape[-2:])
+        matrix = step.inputs[-1] if name in ("triangular_solve", "ormqr") else first
+        return matrix.size * (1 if name == "lu_pivots_to_permutation" else min(first.shape[-2:]))
     if name == "sort":
         return first.size * math.log2(max(first.shape[step.params["dimension"]], 2))
     if name.startswith("scatter") or name == "dynamic_update_slice":
@@ -131,7 +144,7 @@ def _runs(step: Step) -> float:
 
 def _ours(steps: Iterable[Step]) -> float:
     return sum(
-        _PRICES.get(x.name, _CHEAP).ours * _elements(x) * (_PLAIN_TILE if _is_product(x) else 1)
+        _PRICES.get(x.name, _CHEAP).ours * _elements(x)
         + _runs(x) * sum(_ours(body.steps) for body in x.bodies)
         for x in steps
     )
@@ -145,9 +158,12 @@ def _alone(steps: Iterable[Step]) -> float:
     total = 0.0
     for x in steps:
         price = _PRICES.get(x.name, _CHEAP)
-        own = price.ours * _PLAIN_TILE if _is_product(x) else min(price.ours, price.xla)
-        is_scalar = x.name in ("sort", "top_k", *linalg.FORMS)
-        total += _elements(x) * (price.ours * _LANES / 2 if is_scalar else own)
+        own = min(price.ours, price.xla)
+        if _has_vectors(x):
+            own = _BLOCKED
+        elif x.name in ("sort", "top_k", *linalg.FORMS):
+            own = price.ours * _LANES / 2
+        total += _elements(x) * own
         total += _runs(x) * sum(_alone(body.steps) for body in x.bodies)
     return total
 
@@ -213,11 +229,15 @@ def _has_pairs(loop: Step) -> bool:
     return max(made, default=0) >= max([_MANY_PAIRS, *(_PAIRS_EACH * x.size for x in loop.inputs)])
 
 
+def _may_run_alone(step: Step) -> bool:
+    return _is_blocked(step) or (step.is_control and not _has_pairs(step))
+
+
 def check_alone(step: Step, threads: Sequence[int]) -> None:
     """Refuses a loop, or a decomposition, that a kernel would be slower at."""
     items = math.prod(threads)
     xla = _xla([step])
-    alone = _alone([step]) if step.is_control and not _has_pairs(step) else math.inf
+    alone = _alone([step]) if _may_run_alone(step) else math.inf
     if not Estimate(xla, _CALL + min(_ours([step]) * _idle(items), alone)).wins:
         raise Unsupported("XLA runs it as fast")
 
@@ -226,7 +246,9 @@ def estimate(cut: Cut, flow: Flow, readers: dict[Var, list[Step]]) -> Estimate:
     """`readers` has the steps that read each value."""
     ports, is_loop = cut.operands + cut.results, any(x.is_control for x in cut.steps)
     has_scores = any(map(flow.has_scores, cut.steps))
-    is_alone = has_scores or (is_loop and cut.items < _LANES)
+    is_alone = (
+        has_scores or any(map(_is_blocked, _every(cut.steps))) or (is_loop and cut.items < _LANES)
+    )
     shared = sum(x.var.nbytes * _BYTE for x in ports)
     is_row = _is_one_row(cut)
     work = _ours(cut.item.steps) * (1 if is_row else _idle(cut.items))
@@ -253,6 +275,10 @@ def estimate(cut: Cut, flow: Flow, readers: dict[Var, list[Step]]) -> Estimate:
     # A loop of XLA's works on its carries where they lie.
     xla = wanted * (_xla(cut.whole) + max(shared - 2 * _BYTE * _carried(cut) * is_alone, 0))
     return Estimate(xla, ours + _SUM * sums, sum(copies) * (not has_scores) + _SUM_BYTES * sums)
+
+
+def _every(steps: Iterable[Step]) -> Iterator[Step]:
+    return Block([], list(steps), []).every_step()
 
 
 def _stacked(step: Step) -> list[Var]:

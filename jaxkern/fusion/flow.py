@@ -7,6 +7,7 @@ the n x m distances between two clouds are. No region owns it, and it is never i
 import dataclasses
 import math
 from collections.abc import Iterator
+from itertools import compress
 
 import numpy as np
 from jax.extend.core import JaxprEqn
@@ -15,7 +16,7 @@ from jaxkern import jaxprs
 from jaxkern.errors import Unsupported
 from jaxkern.frontend import steps
 from jaxkern.frontend.elements import is_half
-from jaxkern.frontend.folding import MOST_REPEATED_TERMS
+from jaxkern.frontend.gain import SCORES_EXPANSION, are_scores
 from jaxkern.frontend.regrouping import sides_of
 from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.steps import Block, Step, Var
@@ -23,14 +24,15 @@ from jaxkern.fusion import costs, twice
 from jaxkern.fusion.opening import KEPT_WHOLE
 from jaxkern.fusion.threads import Thread, threads_of
 from jaxkern.jaxprs import compat
+from jaxkern.maths.linalg import blocked
 from jaxkern.primitive.core import kernel_p
 
 # An axis up to this long is unrolled, and one up to the second is too short to fill lanes.
 SHORT, TINY = 64, 16
 # A formula is this many times as large as its sources, and has this many entries.
 EXPANSION, LEAST_FORMULA = 16, 4096
-# The same for a product of matrices, which is made in blocks that stay in the cache.
-SCORES_EXPANSION, _LEAST_SCORES = 4, 2**17
+# Fewer scores than this fit in the cache as they are.
+_LEAST_SCORES = 2**17
 _MOST_FORMULA_STEPS = 200
 _LARGE_PRODUCT = "it is a large matrix product"
 _FREE = ("broadcast_in_dim", "squeeze", "transpose", "stop_gradient", "copy", "name")
@@ -171,7 +173,7 @@ class Flow:
         threads = threads_of(step)
         if step.is_control or step.name in KEPT_WHOLE:
             costs.check_alone(step, [x.size for x in threads])
-            threads = [x for x in threads if not _splits_a_product(step, x)]
+            threads = [x for x in threads if not _repeats_a_matrix(step, x)]
         elif step.name not in _ALONG_AXES and max(_others(step, threads), default=0) > SHORT:
             raise Unsupported("it moves entries along a long axis")
         return threads
@@ -279,23 +281,24 @@ def _others(step: Step, threads: list[Thread]) -> Iterator[int]:
 
 
 def is_scores(eqn: JaxprEqn) -> bool:
-    """Whether it is a product of matrices that is much larger than they are, as in attention."""
+
     if eqn.primitive.name != "dot_general":
         return False
     shapes = [jaxprs.type_of(x).shape for x in (*eqn.invars, *eqn.outvars)]
     if not all(isinstance(n, int) for shape in shapes for n in shape):
         return False
-    *sides, terms = sides_of(shapes[:2], eqn.params["dimension_numbers"])
-    is_large = min(sides) >= SCORES_EXPANSION * terms and math.prod(shapes[2]) >= _LEAST_SCORES
-    return is_large and TINY < terms <= MOST_REPEATED_TERMS
+    sides = sides_of(shapes[:2], eqn.params["dimension_numbers"])
+    return are_scores(*sides) and math.prod(shapes[2]) >= _LEAST_SCORES
 
 
-def _splits_a_product(loop: Step, thread: Thread) -> bool:
+def _repeats_a_matrix(loop: Step, thread: Thread) -> bool:
     """Whether each position along it would go through a whole matrix that they all share."""
-    inner = (x for body in loop.bodies for x in body.every_step() if x.name == "dot_general")
-    for step in inner:
-        has = [any((x, d) in thread.inner for d in range(x.ndim)) for x in step.inputs]
-        *sides, terms = product_sides(step)
-        if any(min(side, terms) > TINY for side, own in zip(sides, has, strict=True) if not own):
+    for step in (x for body in loop.bodies for x in body.every_step()):
+        is_shared = [all((x, d) not in thread.inner for d in range(x.ndim)) for x in step.inputs]
+        if step.name == "dot_general":
+            *sides, terms = product_sides(step)
+            if any(min(side, terms) > TINY for side in compress(sides, is_shared)):
+                return True
+        elif step.name in blocked.FORMS and is_shared[0] and step.inputs[0].shape[-1] > TINY:
             return True
     return False

@@ -12,8 +12,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jaxkern import jaxprs
 from jaxkern.frontend import registry
+from jaxkern.frontend.gain import SCORES_EXPANSION
 from jaxkern.fusion import twice
-from jaxkern.fusion.flow import EXPANSION, LEAST_FORMULA, SCORES_EXPANSION, TINY, is_scores
+from jaxkern.fusion.flow import EXPANSION, LEAST_FORMULA, TINY, is_scores
 from jaxkern.fusion.opening import is_plain_call
 from jaxkern.ir.ops import MATHS
 from jaxkern.jaxprs import compat, slicing

@@ -160,6 +160,8 @@ def cost(nodes: Iterable[Node]) -> int:
 def steps_of(node: Node) -> int:
     """How often a region's body runs, roughly."""
     most, is_sure = node.attr.most, node.op is not Op.FOR or node.args[0].op is Op.CONST
+    if node.op is Op.NEST and node.args[0].dtype.kind == "i":
+        return most // 2
     return most if most is not None and (is_sure or most <= _LOOSE_BOUND) else _GUESSED_STEPS
 
 

@@ -14,7 +14,7 @@ from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call
 from jaxkern.gpu import groups
 from jaxkern.gpu.target import TARGET
-from jaxkern.primitive import entries, forms
+from jaxkern.primitive import blocks, entries, forms
 from jaxkern.schedule import choice
 from jaxkern.schedule.groups.item import Item
 
@@ -40,6 +40,9 @@ def launch(call: Call, operands: Sequence[Any], platform: str) -> Launch:
             return found
     if call.axes:
         return forms.row_in_each_lane(of_items, call, operands)
+    with contextlib.suppress(Unsupported):
+        if not on_gpu and (found := blocks.in_blocks(of_items, call, operands)):
+            return found
     return of_items(call, operands)
 
 

@@ -2,6 +2,7 @@
 
 from jaxkern.frontend import steps
 from jaxkern.frontend.program import Call
+from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.scope import VECTOR_AXIS
 from jaxkern.ir.graph import Node, ordered, steps_of
 from jaxkern.ir.loops import WARP
@@ -20,7 +21,11 @@ def may_gain_alone(call: Call, target: Target) -> bool:
     variables = (x for step in every for x in (*step.inputs, *step.outputs))
     longest = max((n for x in variables for n in x.shape), default=0)
     if call.size >= target.groups.enough_items:
-        return longest >= target.groups.long_axis and len(every) <= target.groups.priced_steps
+        products = (product_sides(x) for x in every if x.name == "dot_general")
+        has_tiles = any(min(sides) > target.groups.busy_totals for sides in products)
+        return (longest >= target.groups.long_axis or has_tiles) and len(
+            every
+        ) <= target.groups.priced_steps
     is_scalar_loop = call.size <= target.groups.scalar_items and any(x.is_control for x in every)
     return longest >= VECTOR_AXIS or (is_scalar_loop and len(every) <= target.groups.priced_steps)
 

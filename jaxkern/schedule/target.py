@@ -51,6 +51,7 @@ class GroupTarget:
     cut_nodes: tuple[int, int]
     worth_sharing: int
     least_shared: int
+    shared_part: float
     least_tasks: int
 
 

@@ -32,9 +32,14 @@ from jaxkern.maths.linalg.blocked.strips import leading_product_p
 # Past these, LAPACK's routines are faster: than a blocked form, and than any other.
 MAX_BLOCKED_ORDER, MAX_ORDER = 256, 64
 # A matrix with a longer side has one form in a lane and another alone.
-_UNROLLED_ORDER = 8
+UNROLLED_ORDER = 8
 # The first operand of these is a vector. That of the others is a matrix.
 _OF_VECTORS = ("lu_pivots_to_permutation", "tridiagonal_solve")
+
+
+def _own_shape(name: str, first: Any) -> tuple[int, ...]:
+    """That of the first operand, less its batch axes."""
+    return first.shape[-1 if name in _OF_VECTORS else -2 :]
 
 
 def _refusal(eqn: JaxprEqn) -> str | None:
@@ -83,7 +88,7 @@ def _inlined(eqn: JaxprEqn) -> ClosedJaxpr | None:
         return None
     name, avals = eqn.primitive.name, tuple(jaxprs.bare(x.aval) for x in eqn.invars)
     has_entries = all(x.size for x in avals)
-    if name in blocked.FORMS and has_entries and max(avals[0].shape[-2:]) > _UNROLLED_ORDER:
+    if name in blocked.FORMS and has_entries and max(_own_shape(name, avals[0])) > UNROLLED_ORDER:
         return None
     return _traced(name, avals, _understood(eqn), False)
 
@@ -92,7 +97,7 @@ _opened = functools.lru_cache(256)(steps.flatten)
 
 
 def _expand(scope: Scope, step: Step, *args: Array) -> list[Array]:
-    if not scope.alone and math.prod(args[0].shape[-2:]) > MAX_ORDER**2:
+    if not scope.alone and math.prod(_own_shape(step.name, args[0])) > MAX_ORDER**2:
         raise TooLargeForLane
     avals = tuple(ShapedArray(x.shape, x.dtype) for x in args)
     block = _opened(_traced(step.name, avals, _understood(step.eqn), scope.alone))

@@ -1,9 +1,9 @@
 """JAX's linear algebra primitives in simpler operations, for one small matrix in each lane.
 
-A form is called as `FORMS[name](*operands, **eqn.params)` on float32 or float64 operands with no
-batch dimensions, or for one of `COMPLEX` on complex ones, and returns a tuple where the primitive has multiple results. If
-`REFUSALS[name](**eqn.params)` exists and gives a cause, the form must not be called. If
-`SIGNS[name]` exists, the results then go through it.
+A form is called as `FORMS[name](*operands, **eqn.params)` on operands with no batch dimensions, and
+returns a tuple where the primitive has multiple results. They are float32 or float64, or for one of
+`COMPLEX`, complex too. If `REFUSALS[name](**eqn.params)` exists and gives a cause, the form must
+not be called. If `SIGNS[name]` exists, the results then go through it.
 
 The forms are not meant to be differentiated: they replace primitives after JAX's own rules ran.
 """

@@ -24,7 +24,7 @@ from jaxkern.schedule.groups.on_vectors import item_on_each_thread
 from jaxkern.schedule.groups.reshaping import factor_axes, unroll_short_axes
 from jaxkern.schedule.groups.threads import spread
 from jaxkern.schedule.groups.tiles import park_totals
-from jaxkern.schedule.groups.vectors import is_worth_sharing, sharers, vectorise, widest_lane
+from jaxkern.schedule.groups.vectors import sharers, vectorise, widest_lane
 from jaxkern.schedule.items import Domain
 from jaxkern.schedule.outlining import outline_maths
 from jaxkern.schedule.pieces import cut_into_pieces
@@ -50,10 +50,7 @@ def on_vectors(
 ) -> Kernel:
     groups, widest = target.groups, widest_lane(graph)
     graph = lay_out(graph, axes)
-    is_shared = math.prod(domain.shape) <= target.few_items and is_worth_sharing(
-        graph, axes.width, groups
-    )
-    graph = vectorise(graph, axes.width, groups, is_shared)
+    graph = vectorise(graph, axes.width, groups, math.prod(domain.shape) <= target.few_items)
     graph = _without_nests(graph, lambda graph: vectorise(graph, axes.width, groups, False), groups)
     threads = sharers(graph, groups)
     vectors = Vectors(widest, None, int(axes.cost), lanes=axes.width, sharers=threads)

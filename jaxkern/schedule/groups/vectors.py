@@ -12,7 +12,7 @@ from jaxkern.ir.graph import Graph, Node, flattened, steps_of
 from jaxkern.ir.ops import I32, Op
 from jaxkern.schedule.groups.dependence import accesses, free_axes
 from jaxkern.schedule.groups.edges import edges
-from jaxkern.schedule.groups.item import instructions
+from jaxkern.schedule.groups.item import instructions, runs_of
 from jaxkern.schedule.groups.lowering import Lowering, State, Totals, Turn
 from jaxkern.schedule.groups.tiles import best_tile
 from jaxkern.schedule.target import GroupTarget, climb
@@ -40,9 +40,26 @@ def _work(nodes: Sequence[Node], width: int) -> int:
     return total
 
 
-def is_worth_sharing(graph: Graph, width: int, target: GroupTarget) -> bool:
-    """If one nest is, then so are the lesser ones: each thread's arrays stay in its own cache."""
-    return any(_work([x], width) >= target.worth_sharing for x in graph.every if x.op is Op.NEST)
+def _shared_nests(graph: Graph, width: int, target: GroupTarget) -> set[Node]:
+    """If one nest is worth it, so are the lesser ones in its loop, whose arrays then stay put.
+
+    None is, if most of that loop is serial: its arrays would go back and forth between the cores.
+    """
+    nodes, found = graph.nodes(), set[Node]()
+    loops = [[x] for x in nodes if x.region and x.op is not Op.NEST]
+    for part in ([x for x in nodes if x.op is Op.NEST], *loops):
+        runs = (pair for pair in runs_of(part, inside_nests=False) if pair[0].op is Op.NEST)
+        nests = [(x, count, _work([x], width)) for x, count in runs if not _has_traced_count(x)]
+        shared = sum(count * work for _, count, work in nests if work >= target.least_shared)
+        is_worth = any(work >= target.worth_sharing for *_, work in nests)
+        if is_worth and shared >= target.shared_part * _work(part, width):
+            found.update(x for x, *_ in nests)
+    return found
+
+
+def _has_traced_count(node: Node) -> bool:
+    """As in a decomposition, where the next step waits for this one."""
+    return any(x.op is Op.NEST and x.args[0].dtype.kind == "i" for x in node.attr.nodes)
 
 
 def sharers(graph: Graph, target: GroupTarget) -> int:
@@ -182,13 +199,14 @@ def _even_share(units: int, most: int) -> int:
 class _Vectors(Lowering):
     def __init__(self, graph: Graph, width: int, target: GroupTarget, has_threads: bool) -> None:
         super().__init__(graph, width)
-        self._target, self._has_threads = target, has_threads
+        self._target = target
+        self._shared = _shared_nests(graph, width, target) if has_threads else set()
 
     def lane(self) -> Node:
         return self.b.lane(self.width)
 
     def lowered(self, x: Node) -> list[Node]:
-        plan = _Plan(x.attr, self.width, self._target, self._has_threads)
+        plan = _Plan(x.attr, self.width, self._target, x in self._shared)
         totals = Totals(self, x, plan.sets)
         state = totals.guarded(functools.partial(self._loops, x, plan, totals, {}))
         return totals.results(state, self._finished(x.attr, totals, state))

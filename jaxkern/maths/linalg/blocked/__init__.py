@@ -14,6 +14,7 @@ FORMS: dict[str, Callable[..., Any]] = {
     "geqrf": qr.geqrf,
     "householder_product": qr.householder_product,
     "lu": lu.lu,
+    "lu_pivots_to_permutation": lu.lu_pivots_to_permutation,
     "ormqr": qr.ormqr,
     "qr": qr.qr,
     "triangular_solve": triangular.triangular_solve,

@@ -20,7 +20,7 @@ from jaxkern.maths.linalg.blocked.strips import (
     width_of,
 )
 from jaxkern.maths.linalg.lu import pivot_size, reciprocal
-from jaxkern.maths.linalg.steps import columns, in_blocks, put, rows, take, tile, with_tile
+from jaxkern.maths.linalg.steps import columns, in_blocks, put, repeat, rows, take, tile, with_tile
 
 
 class _Rows(NamedTuple):
@@ -91,3 +91,16 @@ def lu(a: Array) -> tuple[Array, Array, Array]:
         for x in (lower, upper)
     )
     return jnp.where(rows(a) > columns(a), lower, upper), pivots, order
+
+
+def lu_pivots_to_permutation(pivots: Array, *, permutation_size: int) -> Array:
+    def swap(k: Array, order: Array) -> Array:
+        other = take(pivots, k)
+        other = jnp.where(other < 0, other + permutation_size, other)
+        moved, is_inside = (
+            put(order, k, take(order, other)),
+            (other >= 0) & (other < permutation_size),
+        )
+        return put(moved, other, jnp.where(is_inside, take(order, k), take(moved, other)))
+
+    return repeat(0, len(pivots), swap, lax.iota(np.int32, permutation_size))

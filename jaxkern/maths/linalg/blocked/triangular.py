@@ -17,7 +17,7 @@ from jaxkern.maths.linalg.blocked.strips import (
 )
 from jaxkern.maths.linalg.steps import columns, rows, tile, with_tile
 
-# With up to so many right-hand sides, vectors run along the matrix, of which a strip has so many rows.
+# With so few right-hand sides, vectors run along the matrix, and a strip has the second height.
 _FEW_SIDES, _TALL = 2, 8
 
 

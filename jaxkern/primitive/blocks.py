@@ -1,0 +1,66 @@
+"""Makes a block of items one item, so that their vectors meet a shared matrix as one product."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jax import lax
+
+from jaxkern import jaxprs
+from jaxkern.frontend import gain, steps
+from jaxkern.frontend.launch import Launch
+from jaxkern.frontend.program import Call, Layout, Program
+from jaxkern.primitive import inline
+from jaxkern.primitive.forms import Launcher, through
+
+# A block is best about this share of the items, so that threads have several, within these sizes.
+_BLOCKS, _FEWEST, _MOST = 4, 16, 48
+
+
+def _thin_work(program: Program) -> int:
+    return gain.thin_work(steps.opened(program))
+
+
+def _block_size(items: int) -> int:
+    best = min(max(items // _BLOCKS, _FEWEST), _MOST)
+    sizes = (n for n in range(_FEWEST // 2, 2 * _MOST + 1) if not items % n)
+    return min(sizes, key=lambda n: abs(math.log(n / best)), default=items)
+
+
+def in_blocks(launch: Launcher, call: Call, operands: Sequence[Any]) -> Launch | None:
+    """None unless that leaves it with far fewer products of vectors."""
+    if call.size == 1 or not (thin := _thin_work(call.program)) or steps.has_checks(call.program):
+        return None
+    axis = max(d for d, n in enumerate(call.shape) if n > 1)
+    size = _block_size(call.shape[axis])
+
+    def cut(domain: Sequence[int], n: int) -> tuple[int, ...]:
+        return (*domain[:axis], n if domain[axis] > 1 else 1, *domain[axis + 1 :])
+
+    def own(layout: Layout) -> tuple[int, ...]:
+        return (*layout.before, min(layout.domain[axis], size), *layout.after)
+
+    def split(x: Any, layout: Layout) -> Any:
+        item = Layout.of(
+            own(layout), len(layout.before), cut(layout.domain, layout.domain[axis] // size)
+        )
+        return lax.reshape(x, item.shape)
+
+    layouts = call.operand_layouts(operands)
+    block = call.replace(shape=(size,), summed=tuple((0,) * (axis in x) for x in call.summed))
+    avals = [jaxprs.bare(x, own(layout)) for x, layout in zip(operands, layouts, strict=True)]
+    program = call.program.derive(functools.partial(inline.run, block), avals)
+    if 2 * _thin_work(program) > size * thin:
+        return None
+    inner = call.replace(
+        program=program, shape=cut(call.shape, call.shape[axis] // size), donated=()
+    )
+
+    def before(args: Sequence[Any]) -> list[Any]:
+        return list(map(split, args, layouts))
+
+    def after(results: Sequence[Any]) -> list[Any]:
+        return [lax.reshape(y, x.shape) for y, x in zip(results, call.results(), strict=True)]
+
+    return through(launch, inner, operands, before, after).noted(f"in blocks of {size} items")

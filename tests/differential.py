@@ -90,7 +90,7 @@ def rules():
     return [
         (name, is_complex)
         for name, is_complex in found
-        if name in PRIMITIVES and not (is_complex and name in CASES and not CASES[name].has_complex)
+        if name in PRIMITIVES and name in CASES and (CASES[name].has_complex or not is_complex)
     ]
 
 

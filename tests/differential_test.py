@@ -11,7 +11,7 @@ import forcing
 import harness
 from absl.testing import absltest, parameterized
 from differential import Trial
-from rule_cases import CASES
+from rule_cases import CASES, ONLY_IN_FORMS
 
 from jaxkern import jaxprs
 from jaxkern.frontend import expand, registry, steps
@@ -33,7 +33,7 @@ def equations(trial):
 
 class CasesTest(harness.TestCase):
     def test_every_rule_has_a_case(self):
-        self.assertSameElements(CASES, {name for name, _ in registry._RULES})
+        self.assertSameElements([*CASES, *ONLY_IN_FORMS], {name for name, _ in registry._RULES})
 
     def test_every_case_has_its_primitive(self):
         for name, is_complex in differential.rules():

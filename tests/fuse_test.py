@@ -69,7 +69,7 @@ FOUND = {
     ),
     "solves": (solves, "small arrays|rows"),
     "loop": (lambda x, w: jax.vmap(swing, (0, None))(x[:, :2], w), "loop"),
-    "layers": (layers, "rows"),
+    "layers": (layers, "loop"),
 }
 TRANSFORMS = {
     "inside": lambda fuse, f: fuse(lambda *args: harness.with_gradients(f, args)),

@@ -51,6 +51,8 @@ class Case:
 
 
 CASES = {}
+# No program has these, but the forms of other primitives do.
+ONLY_IN_FORMS = ("jaxkern_leading_product",)
 
 
 def case(name, *functions, **fields):

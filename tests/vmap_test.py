@@ -469,7 +469,6 @@ class FallbackTest(Checks):
     @parameterized.parameters(
         (lambda x: abs(jnp.fft.fft(x)), "fft"),
         (lambda x: x - lax.pmean(x, "items"), "collectives"),
-        (lambda x: jnp.tanh(jnp.ones((256, 256)) @ jnp.tile(x, 64)), "XLA is faster"),
     )
     def test_it_runs_as_jax_vmap_after_one_warning(self, function, cause):
         x, mapped = self.normal((5, 4), F64), jk.vmap(function, axis_name="items")

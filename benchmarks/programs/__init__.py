@@ -2,7 +2,7 @@
 
 To add a program, give it a row in `cases.py`, and a function of the same name in `inputs.py` and
 `with_jax.py`, `with_long_axes.py` or `with_libraries.py`. A peer runs it if the peer's module has
-that name too. A single simulation is a function of `simulations.py` or `chains.py` alone.
+that name too. One of `simulations.py`, `chains.py`, `networks.py` or `matrices.py` needs no inputs.
 
 The functions here are the factories that `benchmarks.worker` calls. Each imports its own library,
 as a contender's interpreter need not have the others.
@@ -58,7 +58,8 @@ def older_xla(case: Case) -> Run | None:
     """Many keep JAX 0.4.30 for single simulations, as its loops are faster."""
     # It aborts on the flag that holds XLA to AVX2, so it keeps the machine's widest vectors.
     os.environ.pop("XLA_FLAGS", None)
-    return xla(case) if case.copies and not case.missing_library else None
+    is_simulation = case.copies and case.compared == 1
+    return xla(case) if is_simulation and not case.missing_library else None
 
 
 def keops(case: Case) -> Run | None:
@@ -71,7 +72,7 @@ def mujoco(case: Case) -> Run | None:
 
 def torch(case: Case) -> Run | None:
     function = getattr(_module("with_torch"), case.program, None)
-    return function and function(case.items, case.steps)
+    return function and function(case.items, case.steps, **case.statics)
 
 
 def _on_numpy(module: str, case: Case) -> Run | None:

@@ -12,10 +12,10 @@ from benchmarks.programs import inputs
 NO_LOSS = 0.95
 # The programs that import each optional library.
 _LIBRARIES = {
-    "diffrax": ("tsit5", "tsit5_gradient", "kvaerno5", "adaptive"),
+    "diffrax": ("tsit5", "tsit5_gradient", "kvaerno5", "adaptive", "stiff"),
     "blackjax": ("nuts", "blackjax_logistic"),
     "optimistix": ("levenberg_marquardt",),
-    "gymnax": ("rollout",),
+    "gymnax": ("rollout", "ppo"),
     "numpyro": (
         "count_density",
         "count_nuts",
@@ -23,7 +23,15 @@ _LIBRARIES = {
         "numpyro_hierarchy",
         "numpyro_volatility",
     ),
-    "flax": ("encoder", "encoder_with_dropout", "perceptron", "convolutional"),
+    "flax": (
+        "encoder",
+        "encoder_with_dropout",
+        "perceptron",
+        "convolutional",
+        "lstm",
+        "dropped_attention",
+    ),
+    "optax": ("training", "physics_informed"),
     "mujoco": ("robot_rollout", "robot_step", "robot_gradient"),
     "huggingface_hub": ("gpt2",),
 }
@@ -47,7 +55,7 @@ class Case:
         draw or a step is accepted.
       compared: how many of the results are compared, if chaos parts the others from XLA's.
       robot: the model in benchmarks/robots, for a program of `with_robots`.
-      copies: for a program of `simulations` or `chains`, how many of it run. `items` is its size.
+      copies: for a program that makes its own arguments, how many of it run. `items` is its size.
       gradient: whether such a program's gradient is taken.
     """
 
@@ -104,9 +112,8 @@ def _simulated(
 ) -> Case:
     """One is fused, and several are mapped."""
     twin, title = ("fuse", f"one: {title}") if copies == 1 else ("vmap", f"{copies}: {title}")
-    return Case(
-        title, program, size, steps, target=target, twin=twin, copies=copies, compared=1, **more
-    )
+    more = {"compared": 1, **more}
+    return Case(title, program, size, steps, target=target, twin=twin, copies=copies, **more)
 
 
 def _lorenz(items: int, steps: int, target: float = 5) -> Case:
@@ -176,13 +183,13 @@ CASES = [
     _fused("jax.vmap of filters", "filters", 1024, 200, 20),
     _fused("jax.random.normal", "normal", 2**20, 0, 5),
     _fused("Langevin dynamics", "langevin", 20_000, 100, 4),
-    _fused("Flax encoder step, dropout", "encoder_with_dropout", 8, 128, 1.4, compared=1),
-    _fused("Flax encoder step", "encoder", 8, 128, 1.2, compared=1),
-    _fused("GPT-2 fine-tuning step", "gpt2", 2, 128, 1.15),
+    _fused("Flax encoder step, dropout", "encoder_with_dropout", 8, 128, 1.3),
+    _fused("Flax encoder step", "encoder", 8, 128, 1.3),
+    _fused("GPT-2 fine-tuning step", "gpt2", 2, 128, 1.3),
     _fused("three built-ins", "chain_of_built_ins", 2**20, 0, 1.3, xla="chain"),
     _fused("denoising step", "denoise", 600, 512, 3),
-    _fused("small MLP step", "perceptron", 128, 0, NO_LOSS, compared=1),
-    _fused("convolutional net step", "convolutional", 32, 32, NO_LOSS, compared=1),
+    _fused("small MLP step", "perceptron", 128, 0, NO_LOSS),
+    _fused("convolutional net step", "convolutional", 32, 32, NO_LOSS),
     _fused("heat stencil", "heat", 512, 50, NO_LOSS),
     _fused("GARCH scan", "garch", 1, 10_000, NO_LOSS),
     _fused("small arrays", "tiny", 100, 0, NO_LOSS),
@@ -223,6 +230,61 @@ CASES += [
     for title, program, sizes in _CHAINS
     for size in sizes
     for copies in (1, 4)
+]
+
+
+def _with_matrices(
+    title: str, program: str, size: int, steps: int, target: float, **more: Any
+) -> Case:
+    return _simulated(f"matrices, {title}", program, size, steps, target, compared=None, **more)
+
+
+CASES += [
+    _with_matrices(
+        f"{name}, batch {n}, gradient",
+        name.lower(),
+        size,
+        100,
+        2,
+        statics={"batch": n},
+        gradient=True,
+    )
+    for name in ("GRU", "LSTM")
+    for size, n in [(32, 1), (32, 32), (50, 7), (128, 1), (128, 32)]
+]
+CASES += [
+    *(_with_matrices("PPO update", "ppo", size, 128, 2) for size in (50, 64)),
+    *(_with_matrices("Optax steps", "training", size, 100, 2) for size in (32, 50, 128)),
+    *(_with_matrices("physics-informed", "physics_informed", size, 20, 2) for size in (20, 32, 64)),
+    *(
+        _with_matrices(f"{title}, gradient", program, *size, 2.5, statics=statics, gradient=True)
+        for title, program, statics, sizes in [
+            (
+                "attention",
+                "attention",
+                {},
+                [(512, 32), (512, 128), (1001, 40), (2048, 64), (4096, 32), (4096, 128)],
+            ),
+            ("causal attention", "attention", {"is_causal": True}, [(2048, 64)]),
+            ("attention with bias and dropout", "dropped_attention", {}, [(1024, 64)]),
+        ]
+        for size in sizes
+    ),
+    *(_with_matrices("implicit steps", "stiff", size, 20, 2) for size in (32, 50, 128)),
+    *(_with_matrices("Kalman smoother", "smoother", size, 200, 2) for size in (16, 21, 32)),
+    *(
+        _with_matrices(title, program, size, 0, target, copies=256)
+        for title, program, target, sizes in [
+            ("product", "products", NO_LOSS, (8, 16, 33, 64, 128)),
+            ("Cholesky", "cholesky_factor", 2, (16, 33, 64)),
+            ("Cholesky solve", "positive_solve", 2, (16, 33, 64)),
+            ("LU solve", "general_solve", 2, (16, 33, 64)),
+            ("inverse", "matrix_inverse", NO_LOSS, (16, 33, 64)),
+            ("QR", "qr_factors", NO_LOSS, (16, 33, 64)),
+            ("complex expm", "propagator", NO_LOSS, (4, 12)),
+        ]
+        for size in sizes
+    ),
 ]
 
 # The items and steps of the programs that are timed on a GPU. The slowest to compile come first.

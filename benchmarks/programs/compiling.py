@@ -15,6 +15,8 @@ import numpy as np
 from benchmarks.programs import (
     Run,
     chains,
+    matrices,
+    networks,
     simulations,
     unchanged,
     with_jax,
@@ -45,8 +47,9 @@ def function_of(case: Case, name: str, twin: Callable[..., Any]) -> unchanged.Pr
     if case.robot:
         return getattr(importlib.import_module("benchmarks.programs.with_robots"), name)(twin, case)
     if case.copies:
-        make = getattr(simulations, name, None) or getattr(chains, name)
-        function, args = make(np.random.default_rng(0), case.items, case.steps)
+        modules = simulations, chains, networks, matrices
+        make = next(getattr(module, name) for module in modules if hasattr(module, name))
+        function, args = make(np.random.default_rng(0), case.items, case.steps, **case.statics)
         return simulations.run_by(twin, function, args, case.copies, case.gradient)
     if case.twin != "fuse":
         return functools.partial(_program(name), twin, **case.statics), tuple(case.operands())

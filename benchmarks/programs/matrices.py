@@ -44,10 +44,6 @@ def qr_factors(rng: Generator, size: int, steps: int) -> Program:
     return jnp.linalg.qr, (_positive(rng, size),)
 
 
-def spectrum(rng: Generator, size: int, steps: int) -> Program:
-    return jnp.linalg.eigvalsh, (_positive(rng, size),)
-
-
 def propagator(rng: Generator, size: int, steps: int) -> Program:
     return lambda h: jax.scipy.linalg.expm(-1j * h).real, (_positive(rng, size),)
 

@@ -17,7 +17,7 @@ from benchmarks.worker import Prepared, Worker
 COLD, WARM = f"{OURS}, cold cache", f"{OURS}, warm cache"
 OURS_NEWEST, OLDER = f"{OURS}, newest", "JAX 0.4.30"
 # Their results are not checked: one has other weights, and the other its own solver.
-TORCH, MUJOCO = "torch.compile", "MuJoCo"
+TORCH, MUJOCO = "PyTorch", "MuJoCo"
 
 _ROUNDS = 7
 _TURN_SECONDS = 0.05

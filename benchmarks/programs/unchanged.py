@@ -134,7 +134,8 @@ def langevin(rng: Generator, items: int, steps: int) -> Program:
 def _training(model: Any, x: np.ndarray, labels: np.ndarray) -> Program:
     import optax
 
-    optimiser = optax.adamw(1e-3)
+    # The keys' bias has a gradient of rounding errors alone, which a tiny `eps` makes a full step.
+    optimiser = optax.adamw(1e-3, eps=1e-4)
 
     def step(weights: Any, state: Any, x: Array, labels: Array, key: Array) -> Any:
         def loss(weights: Any) -> Array:

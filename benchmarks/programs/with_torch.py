@@ -86,3 +86,14 @@ def convolutional(items: int, steps: int) -> Callable[[], Any]:
     model = nn.Sequential(*stages[0], *stages[1], nn.Flatten(), nn.Linear(2 * steps**2, 10))
     images = torch.randn(items, 3, steps, steps)
     return _training(model, images, torch.randint(10, (items,)), torch.optim.AdamW)
+
+
+def attention(tokens: int, size: int, is_causal: bool = False) -> Callable[[], Any]:
+    """PyTorch's own fused kernel, and its gradient. There is nothing to compile."""
+    operands = [torch.randn(1, 4, tokens, size, requires_grad=True) for _ in range(3)]
+
+    def step() -> Any:
+        mixed = F.scaled_dot_product_attention(*operands, is_causal=is_causal)
+        return torch.autograd.grad(((mixed - 1) ** 2).mean(), operands)[0].numpy()
+
+    return step

@@ -130,6 +130,13 @@ struct Arrays {
     }
   }
 
+  // No two lanes' runs overlap.
+  template <class T, class Index, class... Rows>
+  static JK_INLINE void scatter_runs(T, T* to, Index index, Rows... rows) {
+    store_transposed<sizeof...(Rows)>([&](int i) JK_BODY { return to + index[i]; },
+                                      Square<Vec<T, N>>{{rows...}});
+  }
+
   template <class T, class Index, class V>
   static JK_INLINE void scatter_add(T* to, Index index, V x, Mask mask) {
     if (__builtin_expect(all(mask), 1)) {

@@ -146,6 +146,9 @@ class GroupPrinter(Printer):
 
     def write(self, x: loops.Store | loops.Sum) -> None:
         array, shared, own = self._entry(x)
+        if isinstance(x, loops.Store) and len(x.values) > 1:
+            rows, place = ", ".join(map(self.vector, x.values)), f"{array} + {shared}"
+            return self.line(f"G::scatter_runs({place}, {own}, {rows});")
         (value,), adds = (x.values, x.adds) if isinstance(x, loops.Store) else ((x.value,), True)
         place = f"{self.names[x.buffer] if adds else array} + {shared}"
         if x.pattern is Pattern.NEXT:

@@ -50,7 +50,7 @@ _GROUPS = GroupTarget(
     tile_side=4,
     busy_totals=8,
     registers=16,
-    # So many gathers of neighbouring entries are one transposition in registers.
+    # So many gathers or scatters of neighbouring entries are one transposition in registers.
     gathered_run=4,
     # Up to each cost for a term, a total has so many parts, which do not wait for each other.
     sets_of_totals=((16, 4), (48, 2)),

@@ -1,7 +1,5 @@
 """A CPU's kernel in which a thread takes one item, and each nest has vectors of its own."""
 
-import collections
-import itertools
 from collections.abc import Iterator, Sequence
 
 from jaxkern.errors import Unsupported
@@ -25,6 +23,7 @@ from jaxkern.ir.loops import (
 from jaxkern.ir.memory import Storage
 from jaxkern.ir.offsets import Offset, offset_of
 from jaxkern.ir.ops import F32, I32, Op, is_half
+from jaxkern.schedule.groups.neighbours import Neighbours
 from jaxkern.schedule.groups.statements import GroupStatements
 from jaxkern.schedule.items import Domain, ItemArguments
 from jaxkern.schedule.statements import View
@@ -50,9 +49,9 @@ class _Group(GroupStatements):
     ) -> None:
         super().__init__(graph, lambda _: False)
         self.arguments, self._lanes, self._target = arguments, lanes, target
-        self._gathers: dict[tuple[Node, int], list[Node]] = collections.defaultdict(list)
-        for x in (x for x in graph.every if x.op is Op.LOAD and x in self.varying):
-            self._gathers[x.args[0], x.level].append(x)
+        self._neighbours = Neighbours(graph, self.varying)
+        # Each scatter that is still to be made with others, and all of those.
+        self._waiting: dict[Node, list[Node]] = {}
         # A lane's own loop might never end on a value from beyond an array's ends.
         self._may_stray = not any(x.op is Op.WHILE and self.diverges(x) for x in graph.every)
 
@@ -164,9 +163,10 @@ class _Group(GroupStatements):
         view, index = self.view(node.args[0]), node.args[1:]
         run = self._run(view, index)
         if not run or (run[2] and not self._may_stray):
-            together = self._neighbours(node, view)
-            offset, count = self.offset(view, together[0].args[1:]), len(together)
-            values = self.code.load(view.buffer, offset, node in self.varying, count)
+            most = self._run_length(view) if node in self.varying else 1
+            together = self._neighbours.of_load(node, view.strides, most, self.known)
+            offset = self.offset(view, index) + -together.index(node)
+            values = self.code.load(view.buffer, offset, node in self.varying, len(together))
             self.known.update(zip(together, values, strict=True))
             return self.known[node]
         offset, direction, astray = run
@@ -175,22 +175,28 @@ class _Group(GroupStatements):
         )
         return x if direction > 0 else self._reversed(x)
 
-    def _neighbours(self, node: Node, view: View) -> list[Node]:
-        """The gathers that lie beside one in each lane. They are transposed together."""
-        real = view.buffer.real
-        if node not in self.varying or real.itemsize < I32.itemsize:
-            return [node]
-        own, most = offset_of(node.args[1:], view.strides), self._target.run_bytes // real.itemsize
-        others = (x for x in self._gathers[node.args[0], node.level] if x not in self.known)
-        offsets = ((offset_of(x.args[1:], view.strides), x) for x in others)
-        places = {y.constant: x for y, x in offsets if set(y.terms) == set(own.terms)}
-        places[first := own.constant] = node
-        while first - 1 in places:
-            first -= 1
-        first += (own.constant - first) // most * most
-        return list(itertools.takewhile(bool, map(places.get, range(first, first + most))))  # type: ignore[arg-type]
+    def _run_length(self, view: View) -> int:
+        size = view.buffer.real.itemsize
+        return self._target.run_bytes // size if size >= I32.itemsize else 1
+
+    def _scattered_together(self, node: Node) -> bool:
+        """Whether it is one of a run of scatters. The last of them makes them all."""
+        view, index = self.view(node), node.args[3:]
+        is_whole = node.op is Op.STORE and node.args[1].op is Op.CONST
+        is_apart = any(x in self.varying for x in index) and not self._run(view, index)
+        if node not in self._waiting and is_whole and is_apart:
+            run = self._neighbours.of_store(node, view.strides, self._run_length(view))
+            self._waiting.update(dict.fromkeys(run[: len(run) * (len(run) > 1)], run))
+        if not (run := self._waiting.pop(node, [])):
+            return False
+        if self._waiting.keys().isdisjoint(run):
+            values, offset = (self.value(x.args[2]) for x in run), self.offset(view, index)
+            self.code.add(Store(tuple(values), view.buffer, offset + -run.index(node)))
+        return True
 
     def write(self, node: Node) -> None:
+        if self._scattered_together(node):
+            return
         code, tests = self.code, list(_conjuncts(node.args[1]))
         counts = {x: int(x.args[1].attr) for x in tests if _is_first_lanes(x)}
         with code.only_if(code.all_of(*(self.value(x) for x in tests if x not in self.varying))):

@@ -41,7 +41,7 @@ def _work(nodes: Sequence[Node], width: int) -> int:
 
 
 def _shared_nests(graph: Graph, width: int, target: GroupTarget) -> set[Node]:
-    """If one nest is worth it, so are the lesser ones in its loop, whose arrays then stay put.
+    """If one nest is worth it, so are the others in its loop, whose arrays then stay put.
 
     None is, if most of that loop is serial: its arrays would go back and forth between the cores.
     """
@@ -154,9 +154,9 @@ class _Plan:
             self.axes.sort(key=lambda x: x is rows)
 
     def _gathered_axis(self) -> _Axis | None:
-        """One along which a gather's entries are neighbours."""
+        """One along which a gather's or a scatter's entries are neighbours."""
         *others, last = self.axes
-        for x in (x for x in accesses(self._nest) if not x.writes):
+        for x in accesses(self._nest):
             *outer, inner = ({k for k, _ in y.steps.terms} if y else set() for y in x.index)
             for axis in (axis for axis in others if axis.number in self.free):
                 if inner == {axis.number} and any(last.number in y for y in outer):

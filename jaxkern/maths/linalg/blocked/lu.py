@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxkern.maths.fma import fma
 from jaxkern.maths.linalg.blocked.strips import (
     HEIGHT,
+    WIDTH,
     leading_product,
     over_tiles,
     some_columns,
@@ -21,6 +22,9 @@ from jaxkern.maths.linalg.blocked.strips import (
 )
 from jaxkern.maths.linalg.lu import pivot_size, reciprocal
 from jaxkern.maths.linalg.steps import columns, in_blocks, put, repeat, rows, take, tile, with_tile
+
+# With more rows than this, it pays to skip the first few if they are all done.
+_FEW_ROWS = 48
 
 
 class _Rows(NamedTuple):
@@ -48,12 +52,25 @@ class _Rows(NamedTuple):
 State = tuple[Array, Array, _Rows]
 
 
+def _column_sums(upper: Array, lower: Array, positions: Array, i: ArrayLike) -> Array:
+    """What the first `i` steps take from a strip's columns, in all rows that are not done."""
+    size = len(positions)
+    if size <= _FEW_ROWS:
+        return leading_product(upper, lower, i)
+
+    def add(j: Array, _: Array, total: Array) -> Array:
+        return with_tile(total, (0, j), leading_product(upper, some_columns(lower, j, WIDTH), i))
+
+    first = jnp.min(jnp.where(positions >= i, rows(positions), size - 1))
+    return over_tiles(first & -WIDTH, size, add, jnp.zeros((upper.shape[1], size), lower.dtype))
+
+
 def lu(a: Array) -> tuple[Array, Array, Array]:
     count, width = min(a.shape), width_of(a.shape[1])
 
     def factor_strip(i: ArrayLike, height: int, state: State) -> State:
         lower, upper, order = state
-        total = leading_product(some_columns(upper, i, height), lower, i)
+        total = _column_sums(some_columns(upper, i, height), lower, order.positions, i)
         factors, chosen = list[Array](), list[Array]()
 
         def corner(row: int, column: int) -> Array:

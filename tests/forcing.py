@@ -99,9 +99,9 @@ def _alone(name):
     return [
         *_NO_ROWS,
         (choice, "may_gain_alone", _always(True)),
-        (choice, "alone_on_vectors", _always(True)),
+        (choice, "in_vector_lanes", _always(math.inf)),
         (launcher, "TARGET", target),
-        (choice, "in_lanes", _always(math.inf)),
+        (choice, "in_threads", _always(math.inf)),
         (choice, "in_groups", lambda item, axes, count, target: 1 + (count != threads)),
         (choice, "on_grids", _always(3 if threads else 0)),
         (groups, "as_xla", _always(math.inf)),

@@ -60,7 +60,11 @@ class TileTest(ProductTest):
         got = self.alone(jk.vmap(lambda a, b: jnp.einsum(subscripts, a, b)), a, b)
         want = [np.einsum(subscripts, *map(harness.exact, pair)) for pair in zip(a, b, strict=True)]
         self.assertClose(
-            got, np.array(want), 16 if got.dtype.itemsize > 2 else 1, harness.typical(np.array(want)))
+            got,
+            np.array(want),
+            16 if got.dtype.itemsize > 2 else 1,
+            harness.typical(np.array(want)),
+        )
 
     @harness.cpu_only
     def test_a_tile_fills_the_registers_and_takes_its_epilogue(self):

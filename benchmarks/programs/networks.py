@@ -161,7 +161,8 @@ def dropped_attention(rng: Generator, tokens: int, size: int) -> Program:
     from flax import linen as nn
 
     def run(operands: Sequence[Array], bias: Array, key: Array) -> Array:
-        return nn.dot_product_attention(*operands, bias, dropout_rng=key, dropout_rate=0.1)
+        q, k, v = operands
+        return nn.dot_product_attention(q, k, v, bias, dropout_rng=key, dropout_rate=0.1)
 
     bias = rng.normal(size=(1, 4, 1, tokens))
     return run, (attention_operands(rng, tokens, size), bias, jax.random.key(0))

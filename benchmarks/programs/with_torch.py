@@ -90,10 +90,10 @@ def convolutional(items: int, steps: int) -> Callable[[], Any]:
 
 def attention(tokens: int, size: int, is_causal: bool = False) -> Callable[[], Any]:
     """PyTorch's own fused kernel, and its gradient. There is nothing to compile."""
-    operands = [torch.randn(1, 4, tokens, size, requires_grad=True) for _ in range(3)]
+    q, k, v = operands = [torch.randn(1, 4, tokens, size, requires_grad=True) for _ in range(3)]
 
     def step() -> Any:
-        mixed = F.scaled_dot_product_attention(*operands, is_causal=is_causal)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
         return torch.autograd.grad(((mixed - 1) ** 2).mean(), operands)[0].numpy()
 
     return step

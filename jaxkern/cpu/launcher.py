@@ -1,9 +1,8 @@
 """A call as an XLA custom call."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ from jaxkern import _runtime, config, schedule
 from jaxkern.cpu import cache, compiler, dispatch, handler, plans, printer
 from jaxkern.cpu.plans import Plan
 from jaxkern.cpu.target import TARGET
-from jaxkern.errors import NotARow, TooLargeForLane, Unsupported, UnsupportedHere
+from jaxkern.errors import NotARow, UnsupportedHere
 from jaxkern.frontend.expand import graph_of
 from jaxkern.frontend.launch import ITEM_IN_EACH_LANE, Launch
 from jaxkern.frontend.program import Call, Flags, Program, per_program
@@ -94,16 +93,18 @@ def _launch(call: Call, operands: Sequence[Any], make: Callable[..., tuple[Plan,
 
 
 def _cheaper(call: Call, operands: Sequence[Any]) -> tuple[Plan, str]:
-    """An item that is too large for one way, as for a lane's scratch, goes the other."""
-    with contextlib.suppress(Unsupported):
-        if choice.may_gain_alone(call, TARGET) and (found := _alone(call, operands, False)):
-            return found
-    try:
-        return _in_lanes(call, operands)
-    except TooLargeForLane:
-        found = _alone(call, operands, True)
-    assert found
-    return found
+    in_lanes = functools.partial(_in_lanes, call, operands)
+
+    def priced() -> Iterator[choice.Offer[tuple[Plan, str]]]:
+        item = groups.item_of(call, operands, "cpu", TARGET.groups)
+        lanes = compiler.vector_bytes() // widest_lane(item.graph)
+        axes = Axes(item, lanes, lanes, TARGET.groups)
+        alone = functools.partial(_alone, call, item, axes)
+        yield choice.Offer(axes.cost, alone, lambda: choice.loses_on_vectors(item, axes, TARGET))
+        yield choice.Offer(choice.in_vector_lanes(item, lanes, TARGET), in_lanes)
+
+    (plan, source), loses = choice.cheapest(call, TARGET, in_lanes, priced)
+    return dataclasses.replace(plan, loses=loses), source
 
 
 def _in_lanes(call: Call, operands: Sequence[Any]) -> tuple[Plan, str]:
@@ -127,21 +128,15 @@ def _in_lanes(call: Call, operands: Sequence[Any]) -> tuple[Plan, str]:
     return Plan(key, call.shape, call.axes, (), is_long), source
 
 
-def _alone(call: Call, operands: Sequence[Any], at_any_price: bool) -> tuple[Plan, str] | None:
-    graph = groups.arranged(graph_of(call, "cpu", alone=True), TARGET.groups)
-    layouts = call.operand_layouts(operands), call.result_layouts()
-    item = Item(graph, [*layouts[0], *layouts[1]], call.size)
-    lanes = compiler.vector_bytes() // widest_lane(graph)
-    axes = Axes(item, lanes, lanes, TARGET.groups)
-    if not (at_any_price or choice.alone_on_vectors(item, axes, lanes, TARGET)):
-        return None
+def _alone(call: Call, item: Item, axes: Axes) -> tuple[Plan, str]:
+    graph, count = item.graph, len(item.graph.inputs)
+    layouts = item.layouts[:count], item.layouts[count:]
     domain = choose_lanes(call.shape, *layouts, passed_tables(graph, 0), TARGET)
     kernel = groups.on_vectors(graph, axes, domain, call.really_summed, TARGET)
     assert kernel.vectors
     who = "all threads for each item" if kernel.vectors.sharers else "a thread for each item"
     how = "vectors along its own axes" if axes.along else "scalar code"
-    plan, source = _of_items(kernel, domain, dispatch.is_long(call, graph), f"{who}, with {how}")
-    return dataclasses.replace(plan, loses=choice.loses_on_vectors(item, axes, TARGET)), source
+    return _of_items(kernel, domain, dispatch.is_long(call, graph), f"{who}, with {how}")
 
 
 def _of_items(kernel: Kernel, domain: Domain, is_long: bool, words: str) -> tuple[Plan, str]:

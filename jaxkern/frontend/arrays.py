@@ -128,23 +128,12 @@ def one_of(like: Any, formula: Callable[[Index], Element], pieces: Sequence[Arra
 
 
 class Stored(Array):
-    """A buffer for each part of its entries.
+    """A buffer for each part of its entries."""
 
-    Attributes:
-      base: the buffers that it equals in every lane that has been idle since they were made.
-    """
-
-    def __init__(
-        self,
-        b: Builder,
-        dtype: np.dtype,
-        buffers: Sequence[Node],
-        base: tuple[Node, ...] | None = None,
-    ) -> None:
+    def __init__(self, b: Builder, dtype: np.dtype, buffers: Sequence[Node]) -> None:
         super().__init__(buffers[0].shape, dtype)
         self._b = b
         self.buffers = tuple(buffers)
-        self.base = base or self.buffers
         self.footprint = self.size
         self.reads = frozenset(self.buffers if self.is_scratch else ())
 

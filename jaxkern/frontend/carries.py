@@ -2,13 +2,14 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from jaxkern.frontend.arrays import Array, Stored
 from jaxkern.frontend.elements import from_parts, part_count, parts
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Block, Var
 from jaxkern.ir.graph import Node
+from jaxkern.ir.updates import same_outside
 
 # An array of more entries than this is a buffer if a loop writes to it at some position. Unrolled,
 # each write would cost a select for every entry.
@@ -63,22 +64,15 @@ def unpacked(scope: Scope, nodes: Sequence[Node], like: Sequence[Array]) -> list
     return list(map(array, like))
 
 
-def is_update(new: Array, old: Array) -> bool:
-    """Whether `new` was made from `old` by writes that left idle lanes alone."""
-    return isinstance(new, Stored) and isinstance(old, Stored) and new.base == old.buffers
-
-
-def updates(new: Sequence[Array], old: Sequence[Array]) -> list[list[int]]:
-    """For each of `new`, the positions in `old` for which `is_update` holds."""
+def updates(new: Sequence[Array], old: Sequence[Array], lanes: Node) -> list[list[int]]:
+    """For each of `new`, the positions of those of `old` that it differs from only in `lanes`."""
     places = collections.defaultdict(list)
     for j, x in enumerate(old):
         if isinstance(x, Stored):
             places[x.buffers].append(j)
-    return [places[x.base] if isinstance(x, Stored) else [] for x in new]
 
+    def versions(x: Array) -> Iterator[tuple[Node, ...]]:
+        buffers = x.buffers if isinstance(x, Stored) else ()
+        return zip(*(same_outside(y, lanes) for y in buffers), strict=False)
 
-def rebased(scope: Scope, final: Array, start: Array) -> Array:
-    """`final`, which is known to equal `start` in idle lanes."""
-    if isinstance(final, Stored) and isinstance(start, Stored):
-        return Stored(scope.b, final.dtype, final.buffers, start.base)
-    return final
+    return [[j for each in versions(x) for j in places.get(each, ())] for x in new]

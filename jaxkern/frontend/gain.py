@@ -21,7 +21,7 @@ SCORES_EXPANSION = 4
 # XLA wins from this many features into a convolution, and out of it.
 _MANY_FEATURES = 16
 # Past these orders, LAPACK is faster than Jacobi's rotations and than our reflectors.
-MOST_ORDER = {"eigh": 32, "svd": 24, "qr": 160, "geqrf": 160}
+_MOST_ORDER = {"eigh": 32, "svd": 24, "qr": 160, "geqrf": 160}
 # An element-wise step costs about this many multiply-adds for each entry.
 _OTHER_WORK = 2
 # The steps of up to so many items are worth keeping for a gradient, and not taking again.
@@ -89,7 +89,12 @@ def _is_for_a_library(eqn: JaxprEqn) -> bool:
     if name == "conv_general_dilated":
         shape = type_of(eqn.invars[1]).shape
         return min(shape[d] for d in eqn.params["dimension_numbers"].rhs_spec[:2]) >= _MANY_FEATURES
-    return name in MOST_ORDER and min(type_of(eqn.invars[0]).shape[-2:]) > MOST_ORDER[name]
+    return is_for_lapack(eqn)
+
+
+def is_for_lapack(eqn: JaxprEqn) -> bool:
+    most = _MOST_ORDER.get(eqn.primitive.name)
+    return bool(most and min(type_of(eqn.invars[0]).shape[-2:]) > most)
 
 
 def has_long_loops(jaxpr: ClosedJaxpr) -> bool:

@@ -12,6 +12,7 @@ from jaxkern.frontend.scope import Scope
 from jaxkern.ir.builder import Builder
 from jaxkern.ir.graph import Node
 from jaxkern.ir.ops import Form, Op
+from jaxkern.ir.updates import first_version
 
 
 def added(scope: Scope, x: Array, y: Array) -> Array | None:
@@ -25,7 +26,7 @@ def added(scope: Scope, x: Array, y: Array) -> Array | None:
         if isinstance(total, Stored) and total.is_scratch:
             if terms:
                 return scope.plus_terms(total, terms)
-            if total.base[0].op is Op.PARAM and not scope.alone:
+            if not scope.alone and first_version(total.buffers[0]).op is Op.PARAM:
                 return scope.plus_terms(total, [scope.whole(other)])
     return None
 
@@ -44,11 +45,11 @@ def either(scope: Scope, mask: Node, yes: Array, no: Array) -> Array:
             plain = _selected(scope, mask, yes, no)
             return scope.sparse(yes, terms, lambda: plain)
         for m, new, old in sides:
-            if isinstance(new, Stored) and isinstance(old, Stored) and new.base == old.base:
+            if isinstance(new, Stored) and isinstance(old, Stored):
                 pairs = zip(new.buffers, old.buffers, strict=True)
                 buffers = [x for pair in pairs if (x := _rewritten(b, m, *pair))]
                 if len(buffers) == len(old.buffers):
-                    return Stored(b, old.dtype, buffers, old.base)
+                    return Stored(b, old.dtype, buffers)
     return _selected(scope, mask, yes, no)
 
 

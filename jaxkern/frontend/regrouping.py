@@ -192,8 +192,9 @@ class _Scan:
         known = inputs | {x: y for x, y in zip(kept, stacked, strict=True) if isinstance(x, Var)}
         for k, (_, late) in enumerate(self._terms):
             carries[k] = sum((lax.reduce_sum(x, [0]) for x in for_all(known, late)), carries[k])
-        late = dict(zip(map(id, self._late), for_all(known, self._late), strict=True))
-        found = dict(zip(map(id, kept), stacked, strict=True)) | late
+        found = dict(
+            zip(map(id, (*kept, *self._late)), (*stacked, *for_all(known, self._late)), strict=True)
+        )
         return [*carries, *(found[id(x)] for x in self._outputs)]
 
 

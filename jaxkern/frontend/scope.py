@@ -265,7 +265,7 @@ class Scope:
         buffers: Sequence[Node] = x.buffers
         for term in terms:
             buffers = self.write(Op.ACCUMULATE, buffers, term, self.active)
-        return Stored(self.b, x.dtype, buffers, x.base)
+        return Stored(self.b, x.dtype, buffers)
 
     def sparse(
         self, like: Any, terms: Sequence[Writes], dense: Callable[[], Array] | None = None

@@ -10,6 +10,7 @@ from itertools import compress
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
@@ -63,9 +64,16 @@ class Split:
         def is_shared(eqn: JaxprEqn) -> bool:
             if not own.isdisjoint(eqn.outvars) or _is_free(eqn):
                 return False
-            # Small constants are left to the kernel, which folds them.
-            is_plain = registry.find(eqn) and not jaxprs.bodies(eqn.primitive.name, eqn.params)
-            return not (traced.isdisjoint(eqn.outvars) and is_plain and not _is_large(eqn.outvars))
+            # Small constants are left to the kernel, which folds them. So are masks of positions.
+            rule = registry.find(eqn)
+            if not (rule and traced.isdisjoint(eqn.outvars)) or jaxprs.bodies(
+                eqn.primitive.name, eqn.params
+            ):
+                return True
+            is_whole = all(
+                jaxprs.type_of(x).dtype in (bool, np.int32, np.int64) for x in eqn.outvars
+            )
+            return _is_large(eqn.outvars) and not (is_whole and rule.is_elementwise)
 
         self.is_own = [isinstance(x, Var) and x in own for x in inner.outvars]
         self._own = list(compress(inner.outvars, self.is_own))

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxkern.errors import Unsupported
-from jaxkern.frontend.gain import MOST_ORDER
+from jaxkern.frontend.gain import is_for_lapack
 from jaxkern.frontend.rules.linalg import UNROLLED_ORDER
 from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.steps import Block, Step, Var
@@ -76,6 +76,8 @@ _SUM, _SUM_BYTES = 4, 16
 _SMALL_PRODUCT = 1.0
 # An element of a decomposition that has vectors along its rows.
 _BLOCKED = 0.04
+# LAPACK's eigenvalues take this long for each entry, which from order 6 is less than that price.
+_LAPACK_SQUARE = 48
 _MANY_PAIRS, _PAIRS_EACH = 2**20, 64
 _CALL = 3000
 # A kernel's figures are for this many lanes, in all threads.
@@ -104,8 +106,7 @@ def _is_product(step: Step) -> bool:
 
 def _has_vectors(step: Step) -> bool:
     """Whether it is a decomposition that is fast for one matrix alone."""
-    most = MOST_ORDER.get(step.name, math.inf)
-    return step.name in linalg.blocked.FORMS and min(step.inputs[0].shape[-2:]) <= most
+    return step.name in linalg.blocked.FORMS
 
 
 def _is_blocked(step: Step) -> bool:
@@ -195,7 +196,9 @@ def _xla(steps: Iterable[Step]) -> float:
             price = price._replace(xla=_product_price(step))
         if name in linalg.FORMS:
             # LAPACK is called for each matrix.
-            price = price._replace(start=price.start * math.prod(step.inputs[0].shape[:-2]))
+            *batch, order = step.inputs[0].shape[:-1] or (1,)
+            xla = min(price.xla, _LAPACK_SQUARE / order) if name in ("eigh", "svd") else price.xla
+            price = Price(xla, price.ours, price.start * math.prod(batch))
         total += price.start + price.xla * _elements(step)
         total += _runs(step) * sum(_xla(body.steps) for body in step.bodies)
         if name in ("scan", "while") and step.output.size:
@@ -235,6 +238,8 @@ def _may_run_alone(step: Step) -> bool:
 
 def check_alone(step: Step, threads: Sequence[int]) -> None:
     """Refuses a loop, or a decomposition, that a kernel would be slower at."""
+    if any(is_for_lapack(x.eqn) for x in _every([step])):
+        raise Unsupported("XLA runs it as fast")
     items = math.prod(threads)
     xla = _xla([step])
     alone = _alone([step]) if _may_run_alone(step) else math.inf

@@ -1,15 +1,13 @@
 """A call whose item has a warp, a block or the whole grid, if that beats a thread for each."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax import lax
 
-from jaxkern.frontend.expand import graph_of
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call
 from jaxkern.gpu import launcher
@@ -19,6 +17,7 @@ from jaxkern.ir.graph import Graph, Node
 from jaxkern.ir.loops import WARP
 from jaxkern.ir.ops import Op
 from jaxkern.schedule import choice, groups
+from jaxkern.schedule.choice import Offer
 from jaxkern.schedule.groups.axes import Axes
 from jaxkern.schedule.groups.grids import Phase, fits_grids, phases_of
 from jaxkern.schedule.groups.item import Item
@@ -26,27 +25,18 @@ from jaxkern.schedule.groups.layouts import lay_out
 from jaxkern.schedule.groups.on_threads import Bound, Job
 
 
-@dataclasses.dataclass(frozen=True)
-class Offer:
-    """A schedule, with its price in cycles."""
-
-    price: float
-    launch: Callable[[], Launch]
-
-
 def item_of(call: Call, operands: Sequence[Any]) -> Item:
-    graph = groups.arranged(graph_of(call, launcher.platform_of(call), alone=True), TARGET.groups)
-    return Item(graph, [*call.operand_layouts(operands), *call.result_layouts()], call.size)
+    return groups.item_of(call, operands, launcher.platform_of(call), TARGET.groups)
 
 
 def _axes(item: Item, threads: int) -> Axes:
     return Axes(item, WARP, threads, TARGET.groups)
 
 
-def in_groups(call: Call, item: Item) -> Offer:
+def in_groups(call: Call, item: Item) -> Offer[Launch]:
     """The best. Items that share a block must go the same way, as they share its barriers too."""
 
-    def offer(threads: int) -> Offer:
+    def offer(threads: int) -> Offer[Launch]:
         axes = _axes(item, threads)
         price = choice.in_groups(item, axes, threads, TARGET)
         return Offer(price, functools.partial(_of_groups, call, item, axes, threads))
@@ -75,7 +65,7 @@ def as_xla(item: Item) -> float:
     )
 
 
-def on_grids(call: Call, item: Item) -> Offer | None:
+def on_grids(call: Call, item: Item) -> Offer[Launch] | None:
     """For a call of one item."""
     axes = _axes(item, TARGET.busy_threads)
     if not fits_grids(graph := lay_out(item.graph, axes)):

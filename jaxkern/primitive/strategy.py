@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxkern import cpu, gpu
@@ -16,10 +17,8 @@ from jaxkern.gpu import groups
 from jaxkern.gpu.target import TARGET
 from jaxkern.primitive import blocks, entries, forms
 from jaxkern.schedule import choice
+from jaxkern.schedule.choice import Offer
 from jaxkern.schedule.groups.item import Item
-
-# A price, and what gives the launch.
-_Way = tuple[float, Callable[[], Launch]]
 
 
 def launch(call: Call, operands: Sequence[Any], platform: str) -> Launch:
@@ -51,34 +50,25 @@ def _on_gpu(in_lanes: forms.Launcher, call: Call, operands: Sequence[Any]) -> La
         found = call.has_arrays and entries.without_tables(in_lanes, call, operands)
         return found or in_lanes(call, operands)
 
-    try:
-        if not choice.may_gain_alone(call, TARGET):
-            with contextlib.suppress(Unsupported):
-                return in_threads()
+    def priced() -> Iterator[Offer[Launch]]:
         item = groups.item_of(call, operands)
-    except Unsupported:
-        return in_threads()
-    ways = [
-        (choice.in_lanes(item, TARGET) * TARGET.sure_gain, in_threads),
-        *_alone(call, operands, item),
-    ]
-    # With this many items, or with the whole grid, a kernel has as many threads as XLA's would.
-    is_narrow = call.size < TARGET.few_blocks and gain.has_long_loops(call.program.jaxpr)
-    most, errors = groups.as_xla(item) * TARGET.sure_loss if is_narrow else math.inf, []
-    for price, way in sorted(ways, key=lambda way: way[0]):
-        try:
-            return dataclasses.replace(way(), loses=price > most)
-        except Unsupported as error:
-            errors.append(error)
-    raise errors[0]
+        # With more items, or with the whole grid, a kernel has as many threads as XLA's would.
+        is_narrow = call.size < TARGET.few_blocks and gain.has_long_loops(call.program.jaxpr)
+        most = groups.as_xla(item) * TARGET.sure_loss if is_narrow else math.inf
+        first = Offer(choice.in_threads(item, TARGET) * TARGET.sure_gain, in_threads)
+        for x in (first, *_alone(call, operands, item)):
+            yield dataclasses.replace(x, loses=functools.partial(operator.gt, x.price, most))
+
+    found, loses = choice.cheapest(call, TARGET, in_threads, priced)
+    return dataclasses.replace(found, loses=loses)
 
 
-def _alone(call: Call, operands: Sequence[Any], item: Item) -> Iterator[_Way]:
+def _alone(call: Call, operands: Sequence[Any], item: Item) -> Iterator[Offer[Launch]]:
     def in_group(inner: Call, operands: Sequence[Any]) -> Launch:
         own = item if inner is call else groups.item_of(inner, operands)
-        return groups.in_groups(inner, own).launch()
+        return groups.in_groups(inner, own).make()
 
-    yield (
+    yield Offer(
         groups.in_groups(call, item).price,
         lambda: forms.summed_by_xla(in_group, call, operands, scalars=True),
     )
@@ -87,4 +77,4 @@ def _alone(call: Call, operands: Sequence[Any], item: Item) -> Iterator[_Way]:
     with contextlib.suppress(Unsupported):
         whole = forms.as_one_item(call, operands)
         if offer := groups.on_grids(whole, groups.item_of(whole, operands)):
-            yield offer.price, offer.launch
+            yield offer

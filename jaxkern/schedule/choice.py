@@ -1,9 +1,15 @@
 """Chooses who runs an item: a lane, a group, or the machine. Prices are in rough instructions."""
 
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, TypeVar
+
+from jaxkern.errors import TooLargeForLane, Unsupported, UnsupportedHere
 from jaxkern.frontend import steps
 from jaxkern.frontend.program import Call
 from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.scope import VECTOR_AXIS
+from jaxkern.ir.builder import TooLarge
 from jaxkern.ir.graph import Node, ordered, steps_of
 from jaxkern.ir.loops import WARP
 from jaxkern.ir.memory import memory_of
@@ -13,6 +19,47 @@ from jaxkern.schedule.groups.dependence import index_of
 from jaxkern.schedule.groups.grids import writes_alone
 from jaxkern.schedule.groups.item import Item, instructions, runs_of
 from jaxkern.schedule.target import Target, ThreadTarget, VectorTarget, climb
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Offer(Generic[T]):
+    """A way to run a call.
+
+    Attributes:
+      make: schedules it, or raises `Unsupported`.
+      loses: XLA is expected to be faster.
+    """
+
+    price: float
+    make: Callable[[], T]
+    loses: Callable[[], bool] = lambda: False
+
+
+def cheapest(
+    call: Call, target: Target, in_lanes: Callable[[], T], priced: Callable[[], Iterable[Offer[T]]]
+) -> tuple[T, bool]:
+    """The first way that can be made, and whether it loses. `priced` gives all, with `in_lanes`."""
+
+    errors: dict[object, Unsupported] = {}
+
+    def offers() -> Iterator[Offer[T]]:
+        yield from [Offer(0, in_lanes)] * (not may_gain_alone(call, target))
+        try:
+            found = sorted(priced(), key=lambda x: x.price)
+        except Unsupported as error:
+            found, errors[priced] = [Offer(0, in_lanes)], error
+        yield from found
+
+    for offer in (x for x in offers() if x.make not in errors):
+        try:
+            return offer.make(), offer.loses()
+        except (UnsupportedHere, TooLarge):
+            raise
+        except Unsupported as error:
+            errors[offer.make] = error
+    raise min(errors.values(), key=lambda x: isinstance(x, TooLargeForLane))
 
 
 def may_gain_alone(call: Call, target: Target) -> bool:
@@ -30,7 +77,7 @@ def may_gain_alone(call: Call, target: Target) -> bool:
     return longest >= VECTOR_AXIS or (is_scalar_loop and len(every) <= target.groups.priced_steps)
 
 
-def alone_on_vectors(item: Item, axes: Axes, lanes: int, target: VectorTarget) -> bool:
+def in_vector_lanes(item: Item, lanes: int, target: VectorTarget) -> float:
     """Items in lanes are worth less than their number until every thread has several vectors."""
     filled = max(lanes * item.items / (item.items + target.least_groups * lanes), 1)
     slowing = [
@@ -40,7 +87,7 @@ def alone_on_vectors(item: Item, axes: Axes, lanes: int, target: VectorTarget) -
     work = item.work["instructions"]
     plain = target.plain_lanes if work >= target.long_nest * item.nests > 0 else 1
     in_lanes = work * plain * slowing[0] / slowing[1] / filled + apart
-    return axes.cost <= in_lanes * (1 if filled == 1 else target.sure_gain)
+    return in_lanes * (1 if filled == 1 else target.sure_gain)
 
 
 def loses_on_vectors(item: Item, axes: Axes, target: VectorTarget) -> bool:
@@ -72,7 +119,7 @@ def cycles(warps: float, instructions: float, target: ThreadTarget, block: int =
     )
 
 
-def in_lanes(item: Item, target: ThreadTarget) -> float:
+def in_threads(item: Item, target: ThreadTarget) -> float:
     work = item.work
     extra = work["apart"] * target.groups.scattered_access * WARP + work["sums"] * target.atomic
     return cycles(item.items / WARP, work["instructions"] + extra, target)

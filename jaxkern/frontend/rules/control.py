@@ -13,7 +13,7 @@ from jaxkern import jaxprs
 from jaxkern.frontend import axes, counters, elements, indices, merging, rows, unrolling
 from jaxkern.frontend.arrays import Array, Stored, Writes
 from jaxkern.frontend.axes import Axis
-from jaxkern.frontend.carries import held, is_update, packed, rebased, unpacked, updates
+from jaxkern.frontend.carries import held, packed, unpacked, updates
 from jaxkern.frontend.elements import parts
 from jaxkern.frontend.folding import Fold
 from jaxkern.frontend.indices import Index, Position
@@ -71,7 +71,7 @@ def _while(scope: Scope, step: Step, *args: Array) -> list[Array]:
         """A carry that nothing reads after the loop may go on changing in finished lanes."""
         if not isinstance(old, Stored):
             return merging.either(scope, running, new, old) if result.is_read else new
-        if is_update(new, old):
+        if any(updates([new], [old], running)):
             return new
         return Stored(b, old.dtype, scope.write(Op.STORE, old.buffers, scope.whole(new), running))
 
@@ -100,13 +100,13 @@ def _while(scope: Scope, step: Step, *args: Array) -> list[Array]:
     if scope.alone:
         entered = runs(start, scope.active)
         final = b.while_loop(entered, packed(scope, start, start), advance_alone)
-        return list(map(functools.partial(rebased, scope), unpacked(scope, final, start), start))
+        return unpacked(scope, final, start)
     # The body has its own copy of each counter, which goes on in finished lanes. All lanes then
     # share it, and what it indexes is one plain access.
     counts = [x.dtype.kind == "i" and x.shape == () and x.is_read for x in step.outputs]
     first = [*start, *compress(start, counts)]
     final = b.while_loop(runs(start, scope.active), packed(scope, first, first), advance)
-    return list(map(functools.partial(rebased, scope), unpacked(scope, final, start), start))
+    return unpacked(scope, final, start)
 
 
 def _counted_while(
@@ -117,18 +117,14 @@ def _counted_while(
     constants: Sequence[Array],
     start: Sequence[Array],
 ) -> list[Array]:
-    b, in_place = scope.b, [False] * len(start)
+    b = scope.b
 
     def advance(i: Node, nodes: list[Node]) -> list[Node]:
         old = counters.counted(b, unpacked(scope, nodes, start), known, i)
-        new = scope.run(body, [*constants, *old])
-        in_place[:] = map(is_update, new, old)
-        return packed(scope, new, start)
+        return packed(scope, scope.run(body, [*constants, *old]), start)
 
     nodes = b.for_loop(scope.count(count), packed(scope, start, start), advance)
-    final = unpacked(scope, nodes, start)
-    given = zip(final, start, in_place, strict=True)
-    return [rebased(scope, x, old) if kept else x for x, old, kept in given]
+    return unpacked(scope, nodes, start)
 
 
 def _while_counts(step: Step) -> tuple[int, int]:
@@ -225,7 +221,7 @@ def _scan_loop(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
     first, outputs = packed(scope, start, start), step.outputs[carries:]
     known = counters.counters_of(b, body, constants, start)
     empty = [scope.buffers(Op.EMPTY, y) for y in outputs]
-    reverse, in_place = step.params["reverse"], list[list[bool]]()
+    reverse = step.params["reverse"]
 
     def buffers_in(nodes: Sequence[Node]) -> list[list[Node]]:
         rest = iter(nodes[len(first) :])
@@ -233,11 +229,10 @@ def _scan_loop(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
 
     def steps_from(low: Position, taken: Position, count: int, nodes: Sequence[Node]) -> list[Node]:
         """Those whose inputs lie from `low` on. Their outputs are stored in the order of memory."""
-        carry = old = counters.counted(b, unpacked(scope, nodes, start), known, taken)
+        carry = counters.counted(b, unpacked(scope, nodes, start), known, taken)
         places, results = [indices.plus(b, low, k) for k in range(count)], {}
         for i in places[:: -1 if reverse else 1]:
             carry, results[i] = _scan_step(scope, step, args, carry, i)
-        in_place.append(list(map(is_update, carry, old)))
         following = packed(scope, carry, start)
         for k, buffers in enumerate(buffers_in(nodes)):
             for i in places:
@@ -262,16 +257,8 @@ def _scan_loop(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
     turns, left = divmod(length, width)
     final = loop(0, turns, width, [*first, *(x for buffers in empty for x in buffers)])
     final = loop(length - left, left, 1, final)
-    carry = zip(
-        unpacked(scope, final, start), start, map(all, zip(*in_place, strict=True)), strict=True
-    )
-    return [
-        *(rebased(scope, x, old) if kept else x for x, old, kept in carry),
-        *(
-            Stored(b, y.dtype, buffers)
-            for y, buffers in zip(outputs, buffers_in(final), strict=True)
-        ),
-    ]
+    given = zip(outputs, buffers_in(final), strict=True)
+    return unpacked(scope, final, start) + [Stored(b, y.dtype, buffers) for y, buffers in given]
 
 
 def _scan_carries(step: Step) -> Flows:
@@ -339,13 +326,14 @@ def _cond(scope: Scope, step: Step, index: Array, *args: Array) -> list[Array]:
         reached = elements.reaches(b, which, i) if i else b.true
         if (taken := b(Op.AND, reached, b(Op.NOT, beyond))) is b.false:
             continue
-        given = [Stored(b, x.dtype, x.buffers) if isinstance(x, Stored) else x for x in operands]
-        results = _branch(scope, block, taken, given)
-        for k, (new, updated) in enumerate(zip(results, updates(results, given), strict=True)):
+        results = _branch(scope, block, taken, operands)
+        for k, (new, updated) in enumerate(
+            zip(results, updates(results, operands, taken), strict=True)
+        ):
             if not merged and updated and updated[0] not in handed.values():
                 handed[k] = updated[0]
             if handed.get(k) in updated:
-                results[k] = operands[handed[k]] = rebased(scope, new, args[handed[k]])
+                operands[handed[k]] = new
             elif merged:
                 handed.pop(k, None)
                 results[k] = merging.either(scope, reached, new, merged[k])

@@ -146,9 +146,8 @@ def _updated(
             new = combine(Stored(b, x.dtype, buffers).at(position), new)
         return scope.put(Op.STORE, buffers, position, b(Op.AND, mask, wanted), new)
 
-    old = scope.stored(x)
-    buffers = inside.for_all(writes.shape, old.buffers, write, writes.cost + 8)
-    return Stored(b, x.dtype, buffers, old.base)
+    buffers = inside.for_all(writes.shape, scope.stored(x).buffers, write, writes.cost + 8)
+    return Stored(b, x.dtype, buffers)
 
 
 class _Windows:

@@ -7,8 +7,11 @@ give a graph again.
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from jaxkern.collector import paused_collector
+from jaxkern.frontend.expand import graph_of
+from jaxkern.frontend.program import Call
 from jaxkern.ir.graph import Graph
 from jaxkern.ir.loops import Kernel, Place, Vectors
 from jaxkern.ir.ops import Op
@@ -17,6 +20,7 @@ from jaxkern.ir.verify_loops import verify_loops
 from jaxkern.schedule.groups.axes import Axes
 from jaxkern.schedule.groups.barriers import add_barriers
 from jaxkern.schedule.groups.blocking import run_in_blocks
+from jaxkern.schedule.groups.item import Item
 from jaxkern.schedule.groups.layouts import lay_out
 from jaxkern.schedule.groups.merging import merge_nests
 from jaxkern.schedule.groups.on_threads import Bound, Job, item_on_each_group
@@ -34,14 +38,16 @@ from jaxkern.schedule.target import GroupTarget, Target, ThreadTarget, VectorTar
 
 
 @paused_collector()
-def arranged(graph: Graph, target: GroupTarget) -> Graph:
-    """The nests that are to run, before any is given lanes."""
+def item_of(call: Call, operands: Sequence[Any], platform: str, target: GroupTarget) -> Item:
+    """With the nests that are to run, before any is given lanes."""
+    graph = graph_of(call, platform, alone=True)
     graph = factor_axes(graph)
+    # Early, while each sum has a nest that only stores it.
+    graph = run_in_blocks(graph, target)
     # Before merging: an array of points, and one of a number for each point, then have one shape.
     graph = unroll_short_axes(graph, target)
-    # Before merging too, while each sum has a nest that only stores it.
-    graph = run_in_blocks(graph, target)
-    return merge_nests(graph, target)
+    graph = merge_nests(graph, target)
+    return Item(graph, [*call.operand_layouts(operands), *call.result_layouts()], call.size)
 
 
 @paused_collector()

@@ -15,6 +15,7 @@ from jaxkern.ir.graph import Graph, Node, ordered
 from jaxkern.ir.ops import I32, Op
 from jaxkern.ir.rewriting import Rewriter
 from jaxkern.schedule.groups.dependence import accesses, index_of, is_parallel
+from jaxkern.schedule.groups.layouts import copy_of
 from jaxkern.schedule.groups.tiles import is_product
 from jaxkern.schedule.target import GroupTarget
 
@@ -130,9 +131,14 @@ class _Body:
         return [x for x in self._nodes if x in after and x in before and x.op is not Op.GET]
 
     def _along(self, nests: Sequence[Node], seed: Node, axis: int) -> _Chain | None:
-        if not all(x.op is Op.NEST and _makes_arrays_anew(x) for x in nests):
+        if not all(x.op is Op.NEST and _only_writes(x) for x in nests):
             return None
         results = [y for x in nests for y in self._users[x]]
+        # Each array has one maker. That may be going on with it from a block around this one.
+        starts = [y for x in nests for y in x.starts if y.shape and y.op is not Op.EMPTY]
+        read = (y.buffer for x in nests for y in accesses(x.attr))
+        if len(set(starts)) < len(starts) or not set(starts).isdisjoint((*results, *read)):
+            return None
         axes: dict[Node, Node] = {}
         cut, pending, length = {seed: axis}, [seed], seed.shape[axis]
         while pending:
@@ -156,7 +162,9 @@ class _Body:
         inner = {
             x: d
             for x, d in cut.items()
-            if self._is_private(x) and set(self._users[x]) <= set(nests)
+            if self._is_private(x)
+            and set(self._users[x]) <= set(nests)
+            and x.args[0].starts[x.attr].op is Op.EMPTY
         }
         rows = self._rows(length, _bytes(seed), any(x not in y.attr.axes for y, x in axes.items()))
         if len(axes) < len(nests) or seed not in inner or rows >= length:
@@ -185,11 +193,9 @@ def _added_entries(chain: _Chain) -> int:
     return sum(math.prod(x.shape) for x in chain.outer if chain.sums(x))
 
 
-def _makes_arrays_anew(node: Node) -> bool:
-    """Whether each step stores entries of its own, and adds to nothing but totals."""
-    nest, arrays = node.attr, [x for x in node.starts if x.shape]
-    is_plain = is_parallel(nest) and not nest.traits.in_order
-    return is_plain and all(x.op is Op.EMPTY for x in arrays)
+def _only_writes(node: Node) -> bool:
+    """Whether each step writes entries of its own, and reads only those of its own arrays."""
+    return is_parallel(node.attr) and not node.attr.traits.in_order
 
 
 class _Blocking(Rewriter):
@@ -217,9 +223,10 @@ class _Blocking(Rewriter):
         b, (count, left) = self.b, divmod(chain.length, chain.rows)
 
         def start(x: Node) -> Node:
-            if not x.shape:
-                return self.value(x.args[0].starts[x.attr])
-            return b.fresh(Op.ZEROS if chain.sums(x) else Op.EMPTY, x.dtype, x.shape)
+            given = x.args[0].starts[x.attr]
+            return (
+                b.fresh(Op.EMPTY, x.dtype, x.shape) if given.op is Op.EMPTY else self.value(given)
+            )
 
         def block(first: Node, rows: int, carries: Sequence[Node]) -> list[Node]:
             self._first, self._rows = first, rows
@@ -234,7 +241,10 @@ class _Blocking(Rewriter):
             lambda i, state: block(b(Op.MUL, i, chain.rows), chain.rows, state),
         )
         state = block(b.const(count * chain.rows, I32), left, state) if left else state
-        self.known.update(zip(chain.outer, state, strict=True))
+        for x, y in zip(chain.outer, state, strict=True):
+            # A result is only written, and may have a half type, so no sum is kept in one.
+            is_sum = x in self.old.roots and x.shape and _sum_in(x.args[0].attr)
+            self.known[x] = copy_of(b, y, len(x.shape) - 1) if is_sum else y
 
     def _part(self, chain: _Chain, node: Node) -> None:
         """One block of a nest, which goes on from its results so far."""
@@ -288,5 +298,8 @@ class _Blocking(Rewriter):
         return self.b.load(self.value(x.args[0]), self._index(x))
 
     def write(self, x: Node) -> Node:
-        op = Op.ACCUMULATE if x in self._adding else x.op
-        return self.b.write(op, *self.values(x.args[:3]), self._index(x))
+        b, (buffer, mask, value), index = self.b, self.values(x.args[:3]), self._index(x)
+        if x in self._adding:
+            total = b(Op.ADD, b.load(buffer, index), value)
+            value = b.select(b(Op.EQ, self._first, 0), value, total)
+        return b.write(x.op, buffer, mask, value, index)

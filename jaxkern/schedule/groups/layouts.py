@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from jaxkern.ir.attributes import Traits
+from jaxkern.ir.builder import Builder
 from jaxkern.ir.graph import Graph, Node
 from jaxkern.ir.ops import I32, Op
 from jaxkern.ir.rewriting import Rewriter
@@ -63,23 +64,21 @@ class _Layouts(Rewriter):
         if (axis := self._axes.packed.get(x)) is None:
             return self.b.load(buffer, index)
         axis = _with_last(range(len(index)), last).index(axis)
-        return self.b.load(self._packed(buffer, axis), _with_last(index, axis))
+        if (buffer, axis) not in self._copies:
+            self._copies[buffer, axis] = copy_of(self.b, buffer, axis, has_lanes=True)
+        return self.b.load(self._copies[buffer, axis], _with_last(index, axis))
 
-    def _packed(self, operand: Node, axis: int) -> Node:
-        """A copy with this axis last. It reads nothing else, so it leaves all loops that it can."""
-        b, shape = self.b, _with_last(operand.shape, axis)
 
-        def step(axes: Sequence[Node], buffers: list[Node]) -> list[Node]:
-            rest = iter(axes)
-            index = [b.const(0, I32) if n == 1 else next(rest) for n in shape]
-            entry = b.load(operand, [*index[:axis], index[-1], *index[axis:-1]])
-            return [b.write(Op.STORE, buffers[0], b.true, entry, index)]
+def copy_of(b: Builder, array: Node, axis: int, has_lanes: bool = False) -> Node:
+    """A copy with this axis last. It reads nothing else, so it leaves all loops that it can."""
+    shape = _with_last(array.shape, axis)
+    sizes = tuple(n for n in shape if n != 1)
 
-        if (operand, axis) not in self._copies:
-            sizes, empty = (
-                tuple(n for n in shape if n != 1),
-                b.node(Op.EMPTY, operand.dtype, shape=shape),
-            )
-            traits = Traits((None,), along=len(sizes) - 1)
-            (self._copies[operand, axis],) = b.nest(sizes, b.true, [empty], step, traits)
-        return self._copies[operand, axis]
+    def step(axes: Sequence[Node], buffers: list[Node]) -> list[Node]:
+        rest = iter(axes)
+        index = [b.const(0, I32) if n == 1 else next(rest) for n in shape]
+        entry = b.load(array, [*index[:axis], index[-1], *index[axis:-1]])
+        return [b.write(Op.STORE, buffers[0], b.true, entry, index)]
+
+    traits = Traits((None,), along=len(sizes) - 1 if has_lanes else None)
+    return b.nest(sizes, b.true, [b.fresh(Op.EMPTY, array.dtype, shape)], step, traits)[0]

@@ -12,6 +12,7 @@ from jaxkern.ir.ops import I32, Op
 from jaxkern.ir.rewriting import Rewriter
 from jaxkern.schedule.groups.dependence import accesses, is_parallel, moving_with
 from jaxkern.schedule.groups.edges import edges
+from jaxkern.schedule.groups.tiles import is_product
 from jaxkern.schedule.target import GroupTarget
 
 
@@ -65,6 +66,8 @@ def unroll_short_axes(graph: Graph, target: GroupTarget) -> Graph:
 
 def _short_axes(nest: Nest, target: GroupTarget) -> list[int]:
     size, found = len(list(flattened(nest.nodes))), list[int]()
+    if is_product(nest, target):
+        return found
     for k in sorted(range(len(nest.shape)), key=nest.shape.__getitem__)[:-1]:
         n, rest = nest.shape[k], math.prod(x for d, x in enumerate(nest.shape) if d not in found)
         may_gain = n <= target.short_axis and rest >= n * target.long_rest

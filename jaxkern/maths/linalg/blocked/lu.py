@@ -98,10 +98,9 @@ def lu(a: Array) -> tuple[Array, Array, Array]:
         return lower, upper, order
 
     each = lax.iota(np.int32, len(a))
-    start = (jnp.zeros((count, n), a.dtype) for n in a.shape)
-    lower, upper, (pivots, order, _) = in_blocks(
-        count, HEIGHT, factor_strip, (*start, _Rows(each[:count], each, each))
-    )
+    lower, upper = (jnp.zeros((count, n), a.dtype) for n in a.shape)
+    start = lower, upper, _Rows(each[:count], each, each)
+    lower, upper, (pivots, order, _) = in_blocks(count, HEIGHT, factor_strip, start)
     lower = lower.T.at[order].get(mode="promise_in_bounds", wrap_negative_indices=False)
     lower, upper = (
         jnp.pad(x, [(0, n - m) for n, m in zip(a.shape, x.shape, strict=True)])

@@ -58,6 +58,8 @@ readme() {
 
 # All the exhaustive tests would take 20 minutes. A commit must give the same result each time.
 exhaustive() {
+  # Scratch memory is never zero, so a kernel that reads it before writing gives a wrong number.
+  export MALLOC_PERTURB_=128
   sample "$VENV" 1/1 -n auto -m 'slow and not exhaustive'
   sample "$VENV" 1/9 -n auto -m exhaustive
 }

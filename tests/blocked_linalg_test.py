@@ -121,6 +121,13 @@ class BlockedTest(harness.TestCase):
         self.assertClose(got, tuple(np.linalg.qr(a, mode)), 1024, 1)
 
     @harness.exhaustive
+    def test_a_nan_spoils_no_earlier_column_of_q(self):
+        a = self.normal((21, 10), float)
+        want = np.linalg.qr(a[:, :6])[0]
+        a[9, 6] = np.nan
+        self.assertClose(self.alone(lambda a: jnp.linalg.qr(a)[0], a)[:, :6], want, 1024, 1)
+
+    @harness.exhaustive
     def test_products_with_reflectors(self):
         a, c = self.normal((19, 10), float), self.normal((19, 18), float)
         (packed, taus), _ = scipy.linalg.qr(a, mode="raw")

@@ -97,12 +97,27 @@ class BlockTest(ProductTest):
         shapes = (queries, 17), (keys, 17), (keys, 19), (keys,)
         return [self.normal((heads, *shape), float) for shape in shapes]
 
-    @parameterized.parameters((96, 80), (97, 70), (131, 131))
-    def test_attention_with_a_last_block_of_any_size(self, queries, keys):
+    def use_small_blocks(self):
         groups = dataclasses.replace(cpu.TARGET.groups, block_bytes=8 << 10)
         self.enterContext(
             mock.patch.object(cpu, "TARGET", dataclasses.replace(launcher.TARGET, groups=groups))
         )
+
+    @parameterized.parameters("group", "machine")
+    def test_totals_of_all_the_blocks(self, form):
+        def totals(q, k, xp):
+            scores = xp.tanh(q @ k.T)
+            return scores.sum(), (1 + scores / 99).prod(), (scores > 0).sum(), scores.T @ q
+
+        self.use_small_blocks()
+        q, k, _, _ = self.operands(97, 70)
+        got = self.alone(jk.vmap(lambda q, k: totals(q, k, jnp)), q, k, form=form)
+        want = zip(*(totals(*x, np) for x in zip(q, k, strict=True)), strict=True)
+        self.assertAlike(got, tuple(map(np.array, want)), 4096)
+
+    @parameterized.parameters((96, 80), (97, 70), (131, 131))
+    def test_attention_with_a_last_block_of_any_size(self, queries, keys):
+        self.use_small_blocks()
         q, k, v, bias = args = self.operands(queries, keys)
         got = self.alone(lambda *args: harness.with_gradients(jk.vmap(attention), args), *args)
         scores = (

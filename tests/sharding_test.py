@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+import warnings
 from unittest import mock
 
 import harness
@@ -126,6 +127,22 @@ class FourDevicesTest(harness.TestCase):
         ours, theirs = (gradient(jax.shard_map(f, **specs)) for f in PAIRS[kind])
         used = self.check(ours, theirs, args, native=True)
         self.assertEqual(used, {"all-reduce": 1})
+
+    @parameterized.product(axis_type=[AxisType.Auto, AxisType.Explicit], falls_back=[False, True])
+    def test_items_that_are_left_to_fuse_or_to_xla(self, axis_type, falls_back):
+        def item(x, w):
+            return jnp.fft.fft(x * w).real if falls_back else jnp.tanh(x @ w)
+
+        self.use("auto")
+        self.enterContext(warnings.catch_warnings(action="ignore", category=jk.FallbackWarning))
+        mesh = self.mesh(axis_type)
+        x = jax.device_put(self.normal((4, 210, 210), float), NamedSharding(mesh, P("a")))
+        w = jax.device_put(self.normal((210, 210), float) / 15, NamedSharding(mesh, P()))
+        twins = [vmap(item, (0, None)) for vmap in (jk.vmap, jax.vmap)]
+        if axis_type is AxisType.Auto:
+            twins = [jax.shard_map(f, in_specs=(P("a"), P()), out_specs=P("a")) for f in twins]
+        got, want = (jax.jit(gradient(f))(x, w) for f in twins)
+        self.assertClose(got, want, eps=256, scale=harness.typical(want))
 
     @parameterized.parameters((AxisType.Auto, False), (AxisType.Explicit, True))
     def test_shard_map_over_some_axes(self, axis_type, native):

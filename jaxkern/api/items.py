@@ -4,6 +4,7 @@ The twins run this under `jax.vmap`, which checks the axes, and adds each to the
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
@@ -64,7 +65,7 @@ class Item:
         axes = tuple(self.out_axes(found.result_tree))
 
         def compiled(function: Callable[..., Any], args: Sequence[Any]) -> list[Any]:
-            return self._results(trace(function, _types(args)), args, axes, backend)
+            return self._results(function, trace(function, _types(args)), args, axes, backend)
 
         if self.is_eager and not found.error:
             settings = self.count, axes, backend
@@ -72,21 +73,31 @@ class Item:
                 self.origin.name, settings, found.jaxpr, mapped, compiled, self.floats
             )
         else:
-            results = self._results(found, mapped, axes, backend)
+            results = self._results(function, found, mapped, axes, backend)
         return jax.tree.unflatten(found.result_tree, results)
 
     def _results(
-        self, found: Trace, mapped: Sequence[Any], axes: OutAxes, backend: str
+        self,
+        function: Callable[..., Any],
+        found: Trace,
+        mapped: Sequence[Any],
+        axes: OutAxes,
+        backend: str,
     ) -> list[Any]:
+        plainly = functools.partial(_plainly, function, found, mapped)
         try:
-            return self._natively(found, mapped, axes, backend)
+            results = self._natively(found, mapped, axes, backend)
         except Unsupported as error:
             primitive.fall_back(self.origin, backend, error)
-            return jaxprs.run(found.jaxpr, mapped)
+            return plainly()
+        if results is None:
+            return fusion.run(self.origin, backend, jaxprs.trace_in_place(plainly, [])[0], ())
+        return results
 
     def _natively(
         self, found: Trace, mapped: Sequence[Any], axes: OutAxes, backend: str
-    ) -> list[Any]:
+    ) -> list[Any] | None:
+        """Gives None if `fuse` is to have the batched program."""
         if found.error:
             raise found.error
         if Repeats(found.jaxpr.jaxpr).size > MAX_OPERATIONS:
@@ -100,7 +111,7 @@ class Item:
         own = split.own()
         self._check_shapes(own)
         if _is_better_fused(own, self.count, mapped, backend):
-            return fusion.run(self.origin, backend, jaxpr, args)
+            return None
         if cause := steps.why_not(own):
             raise cause
         operands, shared = split.shared(args)
@@ -155,10 +166,17 @@ class Item:
             or steps.why_not(jaxpr)
             or _is_better_fused(jaxpr, 1, operands, backend)
         ):
-            results = jaxprs.run(jaxpr, operands)
+            results = _plainly(function, found, [])
         else:
             results = self._bind(jaxpr, operands, [0] * len(jaxpr.out_avals), backend)
         return jax.tree.unflatten(found.result_tree, results)
+
+
+def _plainly(function: Callable[..., Any], found: Trace, args: Sequence[Any]) -> list[Any]:
+    """The jaxpr lacks the casts that JAX adds on a mesh, so there the function is traced anew."""
+    if jax.sharding.get_abstract_mesh().empty:
+        return jaxprs.run(found.jaxpr, args)
+    return jax.tree.leaves(function(*args))
 
 
 def _is_better_fused(

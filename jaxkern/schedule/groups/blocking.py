@@ -257,14 +257,16 @@ class _Blocking(Rewriter):
         self._adding = () if self._axis in nest.axes else nest.results
         starts = self.starts(node)
         for k, x in results.items():
-            if (d := chain.inner.get(x)) is None:
+            if (d := chain.inner.get(x)) is not None:
+                shape = *x.shape[:d], self._rows, *x.shape[d + 1 :]
+                starts[k] = b.fresh(Op.EMPTY, x.dtype, shape)
+            elif x.shape:
                 starts[k] = self.known[x]
-            else:
-                starts[k] = b.fresh(
-                    Op.EMPTY, x.dtype, (*x.shape[:d], self._rows, *x.shape[d + 1 :])
-                )
         made = self._shortened(node, starts)
-        self.known.update((x, made[k]) for k, x in results.items())
+        for k, x in results.items():
+            # Every lane takes a total's start, so the blocks so far are joined afterwards.
+            op = nest.traits.folds[k]
+            self.known[x] = b(op, self.known[x], made[k]) if op else made[k]
         self._axis, self._cut, self._adding = None, {}, ()
 
     def nest(self, x: Node) -> list[Node]:

@@ -105,6 +105,11 @@ class Totals:
         self._buffers = [k for k, op in enumerate(folds) if not op]
         self._totals = [k for k, op in enumerate(folds) if op]
         self.ops = [op for op in folds if op]
+        for op, k in zip(self.ops, self._totals, strict=True):
+            is_neutral = starts[k].op is Op.CONST and starts[k].attr == identity(
+                op, starts[k].dtype
+            )
+            assert is_neutral or nest.traits.in_order, "each lane would add the start to its total"
         self.start: State = [starts[k] for k in self._buffers + self._totals * sets]
         self.first = len(self._buffers)
         is_sum = [

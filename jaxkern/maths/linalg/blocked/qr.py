@@ -60,19 +60,21 @@ def _apply_all(a: Array, taus: Array, c: Array, upwards: bool, skips: bool) -> A
         i = jnp.asarray(i if upwards else len(taus) - height - i, jnp.int32)
         strip = jnp.unstack(some_columns(a, i, height), axis=1)
         found = [(i + k, column, take(taus, i + k)) for k, column in enumerate(strip)]
-        return _apply(c, found if upwards else found[::-1], i * skips)
+        return _apply(c, found if upwards else found[::-1], i * skips, skips)
 
     return in_blocks(len(taus), HEIGHT, apply, c)
 
 
-def _apply(c: Array, reflectors: Sequence[Reflector], first: ArrayLike) -> Array:
-    """To the columns from `first` on."""
+def _apply(
+    c: Array, reflectors: Sequence[Reflector], first: ArrayLike, skips: bool = False
+) -> Array:
+    """To the columns from `first` on. With `skips`, none meets a column before its own."""
     vectors = _vectors(reflectors)
     overlaps = lax.dot(vectors, vectors.T)
 
     def reflect(j: Array, new: Array, c: Array) -> Array:
         old = some_columns(c, j, width_of(c.shape[1]))
-        changed = _reflected(old, reflectors, vectors, overlaps)
+        changed = _reflected(old, reflectors, vectors, overlaps, j if skips else None)
         return with_tile(c, (0, j), jnp.where(j + columns(old) >= new, changed, old))
 
     return over_tiles(first, c.shape[1], reflect, c)
@@ -87,19 +89,24 @@ def _reflected(
     reflectors: Sequence[Reflector],
     vectors: Array | None = None,
     overlaps: Array | None = None,
+    place: Array | None = None,
 ) -> Array:
-    """All meet `c` as it was. What the earlier would have changed follows from their overlaps."""
+    """All meet `c` as it was. What the earlier would have changed follows from their overlaps.
+
+    If `c` has a `place` among the columns, those before a reflector's get none of its NaNs.
+    """
     vectors = _vectors(reflectors) if vectors is None else vectors
     overlaps = lax.dot(vectors, vectors.T) if overlaps is None else overlaps
     is_met = rows(c) >= lax.min(*(jnp.asarray(reflectors[i][0], jnp.int32) for i in (0, -1)))
     changes, new = list[Array](), c
+    meets = [True if place is None else place + columns(c)[0] >= k for k, _, _ in reflectors]
     for i, along in enumerate(jnp.unstack(lax.dot(vectors, jnp.where(is_met, c, 0)))):
         for k, change in enumerate(changes):
-            along = fma(change, overlaps[i, k], along)
+            along = jnp.where(meets[k], fma(change, overlaps[i, k], along), along)
         tau = reflectors[i][2]
         # A tau of zero means the identity, even for an infinite entry.
         changes.append(jnp.where(tau == 0, 0, -tau * along))
-        new = fma(vectors[i][:, None], changes[i][None], new)
+        new = jnp.where(meets[i], fma(vectors[i][:, None], changes[i][None], new), new)
     return jnp.where(is_met, new, c)
 
 

@@ -44,6 +44,13 @@ cubins() {
   rm -rf "$folder"
 }
 
+# The compiler's options for the runtime's third-party headers, one on each line.
+headers() {
+  "$VENV/bin/python" -c 'import sysconfig, jax.ffi, pybind11
+for path in sysconfig.get_path("include"), jax.ffi.include_dir(), pybind11.get_include():
+    print("-isystem", path, sep="\n")'
+}
+
 system() {
   local cross=g++-aarch64-linux-gnu
   if [[ $(uname -m) == aarch64 ]]; then cross=g++-x86-64-linux-gnu; fi
@@ -85,9 +92,7 @@ lint() {
   "$VENV/bin/mypy"
   git ls-files -z '*.cc' '*.h' | xargs -0 "$VENV/bin/clang-format" --dry-run --Werror
   local includes
-  mapfile -t includes < <("$VENV/bin/python" -c 'import sysconfig, jax.ffi, pybind11
-for path in sysconfig.get_path("include"), jax.ffi.include_dir(), pybind11.get_include():
-    print("-isystem", path, sep="\n")')
+  mapfile -t includes < <(headers)
   g++ -std=c++17 -fsyntax-only "${WARNINGS[@]}" "${includes[@]}" csrc/runtime/*.cc
 }
 
@@ -140,6 +145,15 @@ print(jax.grad(lambda x: jaxkern.softmax(x)[0])(jax.numpy.ones(2)))'
   grep -q 'ziglang/zig' "$CI_WORK/zig.txt"
   "$VENV/bin/pytest" -q -p no:cacheprovider tests/cache_test.py -k ziglang
   PATH=$CI_WORK/empty sample "$VENV" 4/16 tests/{binary,rows,special}_test.py
+}
+
+# Nothing here can run what is built for macOS. Linux with no /proc takes the same paths.
+macos() {
+  local includes zig=("$VENV/bin/python" -m ziglang c++ -target aarch64-macos)
+  mapfile -t includes < <(headers)
+  ZIG_GLOBAL_CACHE_DIR=$CI_WORK/zig "${zig[@]}" -std=c++17 "${WARNINGS[@]}" "${includes[@]}" \
+    -shared -undefined dynamic_lookup csrc/runtime/*.cc -o "$CI_WORK/_runtime.dylib"
+  "$VENV/bin/pytest" -q -p no:cacheprovider -m '' tests/platform_test.py
 }
 
 examples() {

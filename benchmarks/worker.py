@@ -1,6 +1,7 @@
 """One contender in a process of its own. It is stopped while the others run."""
 
 import contextlib
+import ctypes
 import dataclasses
 import importlib
 import os
@@ -21,6 +22,7 @@ import numpy as np
 _SAMPLED = 512
 _WARM_UP_SECONDS = 0.003
 _POLL_SECONDS = 0.1
+_HIDER = "BENCHMARK_HIDES_AVX512_WITH"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +48,17 @@ def hold_to_avx2() -> None:
         NUMBA_CPU_NAME="haswell",
         NUMBA_CPU_FEATURES="+avx2,+fma",
     )
+    library = Path("build/hide_avx512.so").resolve()
+    library.parent.mkdir(exist_ok=True)
+    source = Path(__file__).with_name("hide_avx512.cc")
+    subprocess.run(["c++", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
+    os.environ[_HIDER] = str(library)
+    if not _hide_avx512():
+        print("This processor cannot hide AVX-512, so XLA's products use it.", file=sys.stderr)
+
+
+def _hide_avx512() -> bool:
+    return _HIDER in os.environ and bool(ctypes.CDLL(os.environ[_HIDER]).hide_avx512())
 
 
 class Worker:
@@ -149,6 +162,7 @@ def _peak_bytes() -> int:
 
 
 def _serve(factory: str, cores: int) -> None:
+    _hide_avx512()
     if cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     # Libraries print, so the answers get a descriptor of their own.

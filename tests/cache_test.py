@@ -19,7 +19,7 @@ from machine import X, new_kernel
 
 import jaxkern as jk
 from jaxkern import config
-from jaxkern.cpu import cache, compiler, store
+from jaxkern.cpu import cache, compiler, platform, store
 from jaxkern.primitive import route
 
 NOBODY = 65534
@@ -30,15 +30,6 @@ class CacheTest(machine.TestCase):
     def assertWorks(self):
         kernel, want = new_kernel()
         self.assertSame(kernel(X), want)
-
-    def plant(self, kernel, change=lambda source: source):
-        """Caches a kernel without loading it, as another process would have."""
-        target, source = compiler.target(), machine.source_of(kernel, X)
-        key, library = cache.key_of(source, target), self.folder / "planted.so"
-        compiler.build([change(cache.translation_unit([source], target))], target, library)
-        with store.user_folder() as folder:
-            store.put(folder, f"{key}.so", library.read_bytes())
-        return self.cache / f"{key}.so"
 
     def plant_forgery(self, kernel):
         """A well-formed entry that subtracts where it should add."""
@@ -97,7 +88,7 @@ class CacheTest(machine.TestCase):
         entry.write_bytes(damage(entry.read_bytes()))
         self.assertIsNone(store.fetch(self.cache, entry.name))
         self.assertSame(kernel(X), want)
-        self.assertEqual(store.fetch(self.cache, entry.name), entry.read_bytes())
+        self.assertEqual(store.fetch(self.cache, entry.name), entry.read_bytes()[:-32])
 
     @parameterized.named_parameters(
         ("group_entry", lambda entry: entry.chmod(0o660)),
@@ -129,6 +120,7 @@ class CacheTest(machine.TestCase):
         entry.write_bytes(b"")
         self.assertSame(kernel(X), want)
 
+    @machine.needs_proc
     def test_a_kernel_takes_few_mappings_and_no_descriptor(self):
         self.assertWorks()
         kernel, want = new_kernel()
@@ -138,11 +130,15 @@ class CacheTest(machine.TestCase):
         self.assertEqual(os.listdir("/proc/self/fd"), descriptors)
 
     def test_kernels_stop_loading_before_the_mappings_run_out(self):
-        (limit := self.folder / "max_map_count").write_text("50\n")
-        self.enterContext(mock.patch.multiple(cache, _MAPPING_LIMIT=limit, _FEW_KERNELS=0))
+        for name, text in ("sys/vm/max_map_count", "50\n"), ("self/maps", "a mapping\n" * 46):
+            (self.folder / name).parent.mkdir(parents=True)
+            (self.folder / name).write_text(text)
+        self.enterContext(mock.patch.object(platform, "PROC", self.folder))
+        self.enterContext(mock.patch.object(cache, "_FEW_KERNELS", 0))
         with self.assertRaisesRegex(NotImplementedError, "limit of 50 .*vm.max_map_count"):
             self.assertWorks()
 
+    @machine.needs_proc
     def test_an_interrupt_stops_the_compiler_and_its_children(self):
         self.script_compiler("sleep 600 & echo $! >child; sleep 0.5; kill -INT $PPID; wait")
         # A shell makes what it runs in the background ignore the signal.
@@ -152,6 +148,7 @@ class CacheTest(machine.TestCase):
         with contextlib.suppress(FileNotFoundError):
             self.assertIn("zombie", status.read_text())
 
+    @machine.needs_proc
     def test_the_folder_cannot_be_swapped_after_its_check(self):
         with store.user_folder() as folder:
             self.cache.rename(self.folder / "moved")

@@ -243,6 +243,7 @@ class EagerTest(Checks):
 
     @harness.slow
     @parameterized.parameters("vmap", "fuse")
+    @machine.needs_proc
     def test_memory_stays_flat(self, tool):
         def resident_after(calls):
             for i in range(calls):

@@ -116,7 +116,7 @@ class FindsTest(Checks):
     def test_regions(self, name):
         function, kind = FOUND[name]
         text = jk.fuse(function).explain(*self.args)
-        self.assertRegex(text, rf"\n  1 +({kind})  .*fuse_test.py:\d+")
+        self.assertRegex(text, rf"\n\d\. ({kind}) in .*fuse_test.py:\d+")
         self.assertNotIn("bug", text)
         self.assertFuses(lambda fuse: fuse(function), *self.args)
 
@@ -177,7 +177,7 @@ class FindsTest(Checks):
             return x
 
         text = jk.explain(jk.fuse(function), *self.args)
-        self.assertIn("5 regions, in 1 kernel.", text)
+        self.assertRegex(text, r"^It calls 1 kernel.\n1\. rows .* in 5 places\n")
         self.assertRegex(text, r"dot_general \(fuse_test.py:\d+\): it is a large matrix product")
 
     def test_what_gains_nothing_is_left_alone(self):
@@ -196,7 +196,7 @@ class FindsTest(Checks):
                 x = lax.rev(lax.sin(lax.add(lax.mul(x, x), lax.cos(x))), [1])
             return x
 
-        self.assertIn("10000 regions, in 1 kernel", jk.fuse(function).explain(*self.args))
+        self.assertIn("in 10,000 places", jk.fuse(function).explain(*self.args))
 
 
 class PromisesTest(Checks):
@@ -376,7 +376,7 @@ class PromisesTest(Checks):
 
     def test_interpreted(self):
         self.use("interpret")
-        self.assertIn("1 region", jk.fuse(norm).explain(*self.args))
+        self.assertIn("It calls 1 kernel.", jk.fuse(norm).explain(*self.args))
         self.assertAlike(jk.fuse(norm)(*self.args), norm(*self.args))
 
 

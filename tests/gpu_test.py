@@ -41,7 +41,7 @@ def with_gradients(function, argnums=None):
 
 
 def summaries(function, *args):
-    return [line for line in jk.explain(function, *args).splitlines() if " runs it as " in line]
+    return [line for line in jk.explain(function, *args).splitlines() if " runs as " in line]
 
 
 class LoweringTest(harness.TestCase):

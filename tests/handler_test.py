@@ -121,6 +121,7 @@ class OtherProcessTest(machine.TestCase):
             r"^10 6\nadd\(\) runs as plain XLA.* FFI 0\.0.*build jaxkern again[^(]*$",
         )
 
+    @machine.needs_proc
     def test_memory_is_flat_over_100_000_calls(self):
         code = """
             import resource

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import unittest
 from unittest import mock
 
 import harness
@@ -15,9 +16,10 @@ import jax
 import numpy as np
 
 import jaxkern as jk
-from jaxkern.cpu import compiler
+from jaxkern.cpu import cache, compiler, store
 
 TIMEOUT = 300
+needs_proc = unittest.skipUnless(os.path.isdir("/proc/self"), "needs Linux's /proc")
 X = np.arange(37, dtype=np.float32)
 
 _PRELUDE = "import jax, jax.numpy as jnp, numpy as np, jaxkern as jk\n"
@@ -34,7 +36,7 @@ def new_kernel():
 def source_of(kernel, *operands):
     """The C++ of a call, without compiling it."""
     with mock.patch("jaxkern.cpu.cache.load", return_value=""):
-        return kernel.explain(*operands).split("\n\n", 1)[1]
+        return kernel.explain(*operands).split("The source of kernel 1:\n")[1]
 
 
 class TestCase(harness.TestCase):
@@ -50,6 +52,15 @@ class TestCase(harness.TestCase):
     def entries(self):
         """The kernels, and any file that should not be there."""
         return sorted(x for x in self.cache.iterdir() if x.suffix != ".plan")
+
+    def plant(self, kernel, change=lambda source: source):
+        """Caches a kernel without loading it, as another process would have."""
+        target, source = compiler.target(), source_of(kernel, X)
+        key, library = cache.key_of(source, target), self.folder / "planted.so"
+        compiler.build([change(cache.translation_unit([source], target))], target, library)
+        with store.user_folder() as folder:
+            store.put(folder, f"{key}.so", library.read_bytes())
+        return self.cache / f"{key}.so"
 
     def remove_compiler(self):
         os.environ["CXX"] = str(self.folder / "missing")

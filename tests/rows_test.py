@@ -243,7 +243,7 @@ class StatisticsTest(harness.TestCase):
     def passes(self, function, x):
         """Of the kernel that gives the gradient."""
         text = jk.explain(jax.value_and_grad(lambda x: (function(x) ** 2).sum()), jnp.asarray(x))
-        return text.split("_vjp(")[1].count("row.reduce")
+        return text.split("The source of kernel")[-1].count("row.reduce")
 
     @harness.cpu_only
     def test_a_gradient_reuses_the_totals_of_its_value(self):

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import multiprocessing
+import os
 import threading
 
 import harness
@@ -69,6 +70,7 @@ def run_natively(kernels):
 
 class ThreadsTest(machine.TestCase):
     @harness.slow
+    @absltest.skipUnless(hasattr(os, "sched_setaffinity"), "needs to choose its cores")
     def test_the_same_bits_from_one_core_and_from_16_threads(self):
         def digests(callers, cores, **env):
             return self.python(DIGESTS, callers, cores, prelude="", **env).split()

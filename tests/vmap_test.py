@@ -520,10 +520,22 @@ class ExplainTest(Checks):
         mapped = functools.partial(jk.vmap(smooth, (0, None)), jnp.ones((5, 40)))
         text = jk.explain(jax.grad(lambda w: jk.softmax(mapped(w))[0, 0]), jnp.eye(2))
         self.assertEqual(
-            re.findall(r"^(\w+)\(float", text, re.MULTILINE),
+            re.findall(r"^\d\. (\w+)\(float.* \(vmap_test.py:\d+\)$", text, re.MULTILINE),
             ["smooth", "softmax", "softmax_vjp", "smooth_vjp"],
         )
         self.assertEqual(jk.explain(jnp.sin, 1.0), "It calls no kernel.")
+
+    def test_the_summary_counts_kernels_inside_a_loop_and_comes_before_any_source(self):
+        def function(x):
+            return lax.fori_loop(0, 3, lambda _, x: lax.lgamma(2 + jnp.fft.fft(x).real ** 2), x)
+
+        summary, source = jk.fuse(function).explain(jnp.ones(9999)).split("\n\n", 1)
+        self.assertRegex(
+            summary,
+            r"^It calls 1 kernel.\n1\. elements in function\(\) \(vmap_test.py:\d+\).*\n"
+            r"   It runs as .*\nWith XLA:\n- scan \(vmap_test.py:\d+\): it uses fft",
+        )
+        self.assertStartsWith(source, "The source of kernel 1:")
 
 
 if __name__ == "__main__":

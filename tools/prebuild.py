@@ -12,7 +12,6 @@ import concurrent.futures
 import functools
 import itertools
 import json
-import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +24,7 @@ from jax.interpreters import partial_eval
 
 import jaxkern as jk
 from jaxkern import jaxprs
-from jaxkern.cpu import cache, compiler, store
+from jaxkern.cpu import cache, compiler, platform, store
 from jaxkern.cpu.launcher import source_of
 from jaxkern.kernel import Kernel
 from jaxkern.primitive.core import kernel_p
@@ -107,24 +106,24 @@ def kernels() -> Iterator[tuple[str, str]]:
                 yield source, f"{found[source]}{args}, x64={x64}"
 
 
-def build_library(sources: Sequence[str], target: str, path: Path) -> dict[str, str]:
+def build_library(sources: Sequence[str], target: str, folder: Path) -> dict[str, str]:
     """Returns the library's entries for the index."""
     with tempfile.TemporaryDirectory() as scratch:
-        library = Path(scratch, path.name)
-        compiler.build([cache.translation_unit(sources, target)], target, library)
-        path.write_bytes(store.sealed(path.name, library.read_bytes()))
-    return {cache.key_of(source, target): path.name for source in sources}
+        path = Path(scratch, f"{target}.so")
+        compiler.build([cache.translation_unit(sources, target)], target, path)
+        library = path.read_bytes()
+    name = store.prebuilt_name(library)
+    (folder / name).write_bytes(library)
+    return {cache.key_of(source, target): name for source in sources}
 
 
 def build(sources: Iterator[str], targets: Sequence[str], folder: Path) -> None:
     """Compiles each batch while the next is traced."""
     folder.mkdir(parents=True, exist_ok=True)
     batches = iter(lambda: list(itertools.islice(sources, KERNELS_PER_LIBRARY)), [])
-    with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with concurrent.futures.ThreadPoolExecutor(platform.cores()) as pool:
         jobs = [
-            pool.submit(build_library, batch, target, folder / f"{target}-{number}.so")
-            for number, batch in enumerate(batches)
-            for target in targets
+            pool.submit(build_library, x, target, folder) for x in batches for target in targets
         ]
     index = {key: name for job in jobs for key, name in job.result().items()}
     (folder / store.INDEX).write_text(json.dumps(index, indent=0, sort_keys=True))

@@ -53,6 +53,7 @@ class Case:
       signed: false if the sign of a result is arbitrary.
       strays: the share of entries that may differ from XLA's, because rounding decides whether a
         draw or a step is accepted.
+      noise: differences up to this size are not counted, if a result is rounding errors alone.
       compared: how many of the results are compared, if chaos parts the others from XLA's.
       robot: the model in benchmarks/robots, for a program of `with_robots`.
       copies: for a program that makes its own arguments, how many of it run. `items` is its size.
@@ -70,6 +71,7 @@ class Case:
     xla: str | None = None
     signed: bool = True
     strays: float = 0
+    noise: float = 0
     compared: int | None = None
     robot: str | None = None
     copies: int = 0
@@ -183,8 +185,8 @@ CASES = [
     _fused("jax.vmap of filters", "filters", 1024, 200, 20),
     _fused("jax.random.normal", "normal", 2**20, 0, 5),
     _fused("Langevin dynamics", "langevin", 20_000, 100, 4),
-    _fused("Flax encoder step, dropout", "encoder_with_dropout", 8, 128, 1.3),
-    _fused("Flax encoder step", "encoder", 8, 128, 1.3),
+    _fused("Flax encoder step, dropout", "encoder_with_dropout", 8, 128, 1.3, noise=1e-7),
+    _fused("Flax encoder step", "encoder", 8, 128, 1.3, noise=1e-7),
     _fused("GPT-2 fine-tuning step", "gpt2", 2, 128, 1.3),
     _fused("three built-ins", "chain_of_built_ins", 2**20, 0, 1.3, xla="chain"),
     _fused("denoising step", "denoise", 600, 512, 3),

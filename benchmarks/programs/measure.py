@@ -98,5 +98,6 @@ def check(case: Case, prepared: Mapping[str, Prepared]) -> None:
         pairs = list(zip(prepared[name].samples, prepared[XLA].samples, strict=True))
         for got, want in pairs[: case.compared]:
             errors = abs(got - want if case.signed else abs(got) - abs(want))
-            if (strays := np.mean(~(errors <= _TOLERANCE * np.nanmax(abs(want))))) > case.strays:
+            most = _TOLERANCE * np.nanmax(abs(want)) + case.noise
+            if (strays := np.mean(~(errors <= most))) > case.strays:
                 raise AssertionError(f"{case.name}: {name} and XLA disagree on {strays:.1%}")

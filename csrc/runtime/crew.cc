@@ -4,6 +4,7 @@
 #include <chrono>
 #include <vector>
 
+#include "platform.h"
 #include "team.h"
 
 namespace jk {

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "crew.h"
+#include "platform.h"
 #include "sums.h"
 
 namespace jk {

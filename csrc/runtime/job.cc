@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "platform.h"
+
 namespace jk {
 namespace {
 

@@ -1,18 +1,14 @@
 #include "memory.h"
 
-#include <sys/mman.h>
-
-#include <atomic>
 #include <new>
 
 #include "domain.h"
+#include "platform.h"
 
 namespace jk {
 namespace {
 
-constexpr uintptr_t kHugePage = 2 << 20;
 constexpr int64_t kMostKept = 16 << 20;
-std::atomic<bool> huge_pages{true};
 
 }  // namespace
 
@@ -34,17 +30,5 @@ Scratch::Scratch(int64_t size) {
   }
   data_ = owned_ ? owned_.get() : kept.get();
 }
-
-void advise_huge_pages([[maybe_unused]] char* data, int64_t size) {
-  if (size < int64_t{2 * kHugePage} || !huge_pages.load(std::memory_order_relaxed)) return;
-#ifdef MADV_HUGEPAGE
-  // Only whole huge pages inside the buffer: its neighbours belong to someone else.
-  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, end = (start + size) & -kHugePage;
-  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-#endif
-}
-
-void enable_huge_pages(bool enabled) { huge_pages = enabled; }
 
 }  // namespace jk

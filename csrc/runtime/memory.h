@@ -1,4 +1,4 @@
-// Scratch, and advice to the operating system about large outputs.
+// Scratch memory.
 #pragma once
 
 #include <cstdint>
@@ -25,9 +25,5 @@ class Scratch {
   Bytes owned_;
   char* data_;
 };
-
-// Writing a large fresh output is mostly page faults, and a huge page takes one in place of 512.
-void advise_huge_pages(char* data, int64_t size);
-void enable_huge_pages(bool enabled);
 
 }  // namespace jk

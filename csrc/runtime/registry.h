@@ -14,9 +14,6 @@ namespace jk {
 // Throws std::runtime_error if the library does not load or speaks another ABI.
 void load_kernel(const std::string& key, const std::string& path, const std::string& symbol);
 
-// The same from a library's content, so that no later change to a file can reach the process.
-void load_copy(const std::string& key, std::string_view library, const std::string& symbol);
-
 // Null if there is none.
 const jk_kernel* find_kernel(std::string_view key);
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "../kernel/memory.h"
+#include "platform.h"
 #include "transfer.h"
 
 namespace jk {

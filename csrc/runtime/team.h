@@ -21,14 +21,6 @@ namespace jk {
 // How long an idle thread spins. It is several tasks' time: there is almost always work by then.
 constexpr std::chrono::microseconds kLinger{200};
 
-inline void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
 class Team {
  public:
   // `on_done` is told whether every task found the memory that it needed.

@@ -9,13 +9,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from jaxkern import _runtime
-from jaxkern.cpu import compiler, store
+from jaxkern.cpu import compiler, platform, store
 from jaxkern.cpu.statements import APART
 from jaxkern.errors import UnsupportedHere
 
-_MAPPING_LIMIT = Path("/proc/sys/vm/max_map_count")
-# Fewer kernels than this are not why mappings run out. Past it, they leave some to the others.
-_FEW_KERNELS, _SHARE_OF_MAPPINGS = 1000, 0.9
+# Fewer kernels than this are not why a process runs out of memory mappings.
+_FEW_KERNELS = 1000
 # About 30,000 operations.
 _UNIT_CHARACTERS = 1_500_000
 
@@ -83,24 +82,16 @@ def _loads_prebuilt(key: str) -> bool:
 
 def _loads_cached(key: str, folder: Path) -> bool:
     """From a copy: another host that shares the folder may replace the file."""
-    with contextlib.suppress(RuntimeError):
+    with contextlib.suppress(OSError, RuntimeError):
         if library := store.fetch(folder, f"{key}.so"):
-            _runtime.load_copy(key, library, _symbol(key))
+            platform.load_copy(key, library, _symbol(key))
             return True
     return False
 
 
 def _check_mappings() -> None:
-    """A kernel is never unloaded, and a process that runs out of mappings crashes."""
-    if len(_locks) < _FEW_KERNELS:
-        return
-    limit = int(_MAPPING_LIMIT.read_text())
-    if Path("/proc/self/maps").read_bytes().count(b"\n") > _SHARE_OF_MAPPINGS * limit:
-        raise UnsupportedHere(
-            f"this process has loaded so many kernels that it is near its limit of {limit:,} "
-            "memory mappings",
-            "pass the values that vary as operands, or raise the sysctl vm.max_map_count",
-        )
+    if len(_locks) >= _FEW_KERNELS:
+        platform.check_mappings()
 
 
 def _units(source: str) -> list[str]:
@@ -117,11 +108,11 @@ def _compile(source: str, key: str, folder: Path | None) -> None:
             path = Path(scratch, f"{key}.so")
             compiler.build([_exported(x, key) for x in _units(source)], compiler.target(), path)
             library = path.read_bytes()
-        _runtime.load_copy(key, library, _symbol(key))
+        platform.load_copy(key, library, _symbol(key))
     except (OSError, RuntimeError) as error:
         raise UnsupportedHere(
             f"its code cannot be built and loaded ({error})",
-            "check CXX, set TMPDIR to a folder that can be written, and mount /proc",
+            "check CXX, and set TMPDIR to a folder that can be written and is not mounted noexec",
         ) from error
     if folder:
         store.put(folder, f"{key}.so", library)

@@ -8,24 +8,21 @@ import itertools
 import os
 import shlex
 import shutil
-import signal
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
 from jaxkern import _runtime, config
+from jaxkern.cpu import platform
 from jaxkern.errors import BadSetting, OurFault, UnsupportedHere
 
 # A wheel carries a copy of the headers. A checkout and Bazel's runfiles have them in csrc/.
 _PACKAGED = Path(__file__).with_name("include")
 INCLUDE = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "csrc"
 
-# A library would take four, and a process has a limited number.
-_TWO_MAPPINGS = "-Wl,-z,noseparate-code,-z,norelro"
 _FLAGS = (
-    *("-std=c++17", "-O2", "-shared", "-fPIC", "-nostdlib", "-fno-exceptions", "-s", "-pipe"),
+    *("-std=c++17", "-O2", "-shared", "-fPIC", "-nostdlib", "-fno-exceptions", "-pipe"),
     "-fvisibility=hidden",
-    _TWO_MAPPINGS,
     # It comes after the words of CXX, and so undoes a -ffast-math there, or any part of one.
     "-fno-fast-math",
     # Integers wrap, and the user's a * b + c rounds twice.
@@ -36,7 +33,6 @@ _FLAGS = (
     "-fno-tree-slp-vectorize",
     *("-fno-tree-ter", "-Wno-ignored-optimization-argument"),
 )
-_FOR_ZIG = {"-march=x86-64": "-march=x86_64", _TWO_MAPPINGS: "-Wl,-z,norelro"}
 _SHOWN_OUTPUT = 4000
 # Each may take a few hundred megabytes.
 _MOST_PROCESSES = 8
@@ -65,8 +61,9 @@ def vector_bytes() -> int:
     return {"avx512": 64, "avx2": 32}.get(target(), 16)
 
 
-def flags(target: str) -> tuple[str, ...]:
-    return (*_FLAGS, *_TARGET_FLAGS.get(target, ()))
+def flags(target: str, is_zig: bool = False) -> tuple[str, ...]:
+    own = [x.replace("x86-64", "x86_64") if is_zig else x for x in _TARGET_FLAGS.get(target, ())]
+    return (*_FLAGS, *platform.linker_flags(is_zig), *own)
 
 
 def _chosen() -> list[str]:
@@ -113,7 +110,7 @@ def build(units: Sequence[str], target: str, library: Path) -> None:
 
 def processes() -> int:
     """How many compilers run at once."""
-    return min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
+    return min(platform.cores(), _MOST_PROCESSES)
 
 
 def _build(units: Sequence[str], target: str, library: Path) -> str | None:
@@ -129,17 +126,6 @@ def _build(units: Sequence[str], target: str, library: Path) -> str | None:
     return _run_all([(list(map(str, files)), library)], target)
 
 
-def _kill(process: int) -> None:
-    """With its children: the command is only a driver, which starts the compiler proper."""
-    children = []
-    with contextlib.suppress(OSError):
-        children = Path(f"/proc/{process}/task/{process}/children").read_text().split()
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(process, signal.SIGKILL)
-    for child in children:
-        _kill(int(child))
-
-
 def _run_all(jobs: Sequence[tuple[list[str], Path]], target: str) -> str | None:
     """Each job has some arguments and an output. Returns the first failure."""
     running: collections.deque[tuple[subprocess.Popen[bytes], Path]] = collections.deque()
@@ -153,15 +139,15 @@ def _run_all(jobs: Sequence[tuple[list[str], Path]], target: str) -> str | None:
     finally:
         for process, _ in running:
             if process.poll() is None:
-                _kill(process.pid)
+                platform.kill(process.pid)
                 process.wait()
     return None
 
 
 def _start(arguments: Sequence[str], target: str, output: Path) -> subprocess.Popen[bytes]:
-    command = [*find(), *flags(target), f"-I{INCLUDE}", *arguments, "-o", str(output)]
-    if Path(command[0]).name == "zig":
-        command = [_FOR_ZIG.get(word, word) for word in command]
+    command = find()
+    options = flags(target, is_zig=Path(command[0]).name == "zig")
+    command += [*options, f"-I{INCLUDE}", *arguments, "-o", str(output)]
     # Left alone, zig needs a home and keeps a second, unbounded cache there. And a compiler that
     # is killed leaves its temporary files.
     folders = ("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR", "TMPDIR")

@@ -1,7 +1,7 @@
 """Libraries and plans on disk: the user's cache folder, and the read-only one that the build fills.
 
-Loading a damaged library can crash the process, so each file ends with a digest of its name and
-content. The loader ignores that tail. Whatever goes wrong on disk, the outcome is a miss.
+Loading a damaged library can crash the process, so each is checked against a digest. That ends a
+file of the user's, and names a prebuilt one. Whatever goes wrong on disk, the outcome is a miss.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxkern import config
+from jaxkern.cpu import platform
 
 PREBUILT = Path(__file__).with_name("prebuilt")
 INDEX = "index.json"
@@ -26,12 +27,13 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 _OURS = re.compile(r"[0-9a-f]{32}\.(so|plan)(\.[0-9a-f]{16})?")
 
 
-def sealed(name: str, library: bytes) -> bytes:
-    return library + hashlib.sha256(name.encode() + library).digest()
+def _sealed(name: str, content: bytes) -> bytes:
+    return content + hashlib.sha256(name.encode() + content).digest()
 
 
-def _is_intact(name: str, content: bytes) -> bool:
-    return content == sealed(name, content[:-_DIGEST_BYTES])
+def prebuilt_name(library: bytes) -> str:
+    """It is loaded where it lies, and on macOS nothing may follow a library's signature."""
+    return f"{hashlib.sha256(library).hexdigest()[:32]}.so"
 
 
 def prebuilt(key: str) -> Path | None:
@@ -50,7 +52,7 @@ def _index(folder: Path) -> dict[str, str]:
 @functools.cache
 def _verified(path: Path) -> Path | None:
     with contextlib.suppress(OSError):
-        return path if _is_intact(path.name, path.read_bytes()) else None
+        return path if path.name == prebuilt_name(path.read_bytes()) else None
     return None
 
 
@@ -58,7 +60,6 @@ def _verified(path: Path) -> Path | None:
 def user_folder(is_needed: bool = True) -> Iterator[Path | None]:
     """The cache folder, or None unless it exists or can be made, and only this user can write it.
 
-    The path goes through the open folder, so whoever owns a parent cannot swap it after the check.
     One that is not needed is neither made nor missed.
     """
     chosen = config.cache_dir()
@@ -72,8 +73,7 @@ def user_folder(is_needed: bool = True) -> Iterator[Path | None]:
                 stack.callback(os.close, descriptor)
                 if not _is_private(os.fstat(descriptor)):
                     raise PermissionError("another user can write to it")
-                pinned = Path(f"/proc/self/fd/{descriptor}")
-                folder = pinned if pinned.is_dir() else Path(chosen).resolve()
+                folder = platform.pinned(chosen, descriptor)
             except OSError as error:
                 if is_needed:
                     _report(chosen, error.strerror or str(error))
@@ -101,12 +101,13 @@ def fetch(folder: Path, name: str) -> bytes | None:
         status = path.lstat()
         if not (stat.S_ISREG(status.st_mode) and _is_private(status)):
             return None
-        content = path.read_bytes()
+        sealed = path.read_bytes()
     except OSError:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)
-    return content if _is_intact(path.name, content) else None
+    content = sealed[:-_DIGEST_BYTES]
+    return content if sealed == _sealed(name, content) else None
 
 
 def put(folder: Path, name: str, content: bytes) -> None:
@@ -116,7 +117,7 @@ def put(folder: Path, name: str, content: bytes) -> None:
     try:
         _evict(folder, config.cache_bytes() - len(content))
         with open(partial, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
-            file.write(sealed(name, content))
+            file.write(_sealed(name, content))
         os.replace(partial, path)
     except OSError as error:
         _report(config.cache_dir(), error.strerror or str(error))

@@ -8,6 +8,6 @@ whether that beats XLA. `plan.py` puts the winners in place, when `core.py`'s pr
 from jaxkern.fusion import lowering, rules  # noqa: F401  (they register rules)
 from jaxkern.fusion.core import fused_p, run
 from jaxkern.fusion.plan import Plan
-from jaxkern.fusion.report import table
+from jaxkern.fusion.report import kernels_of, refusals_of
 
-__all__ = ["Plan", "fused_p", "run", "table"]
+__all__ = ["Plan", "fused_p", "kernels_of", "refusals_of", "run"]

@@ -4,13 +4,13 @@ import collections
 import concurrent.futures
 import dataclasses
 import heapq
-import os
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn
 
 from jaxkern import jaxprs
+from jaxkern.cpu import platform
 from jaxkern.errors import OurFault, Unsupported
 from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Program
@@ -111,7 +111,7 @@ class Plan:
                     alike[key].is_forced = is_forced
                 self.kernels[cut] = alike[key]
         # Each thread spends most of its time waiting for a compiler.
-        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        with concurrent.futures.ThreadPoolExecutor(platform.cores()) as pool:
             list(pool.map(self._compile, alike.values()))
         refused = []
         for group in groups:

@@ -1,8 +1,9 @@
-"""A plan as a table."""
+"""A plan in words."""
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence
 
+from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.steps import Step
 from jaxkern.fusion import costs
 from jaxkern.fusion.cuts import Cut
@@ -10,40 +11,37 @@ from jaxkern.fusion.flow import Stencil
 from jaxkern.fusion.plan import Plan
 
 _SHOWN = 3
-_HEADINGS: tuple[str, ...] = ("times", "kind", "items", "largest array", "lines", "runs as")
 
 
-def table(name: str, plan: Plan) -> str:
-    if plan.excuse:
-        return f"{name} stays with XLA, because {plan.excuse}.\n"
+def kernels_of(name: str, plan: Plan) -> Iterator[tuple[str, Launch]]:
+    """What each kernel computes, and how. Regions that are alike share one."""
     repeats = collections.defaultdict(list)
     for cut, kernel in plan.kernels.items():
         repeats[kernel].append(cut)
-    launches = [kernel.launch for kernel in repeats if kernel.launch]
-    rows = [_HEADINGS] * bool(repeats)
-    rows += [(*_row(cuts), x.summary) for cuts, x in zip(repeats.values(), launches, strict=True)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [f"{name} has {_counted(plan.kernels, 'region')}, in {_counted(repeats, 'kernel')}."]
-    lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    for kernel, (cut, *others) in repeats.items():
+        assert kernel.launch
+        largest = max((x for step in cut.whole for x in step.outputs), key=lambda x: x.size)
+        words = [f"{_kind(cut, largest.size)} in {name}() ({_lines(list(cut.whole))})"]
+        words += [f"over {_sizes(cut.domain)} items"] * (cut.items > 1)
+        words += [f"with arrays up to {_sizes(largest.shape)}"] * (largest.size > cut.items)
+        words += [f"in {1 + len(others):,} places"] * bool(others)
+        yield ", ".join(words), kernel.launch
+
+
+def refusals_of(name: str, plan: Plan) -> Iterator[str]:
+    """A line for each cause, with its largest steps."""
+    if plan.excuse:
+        yield f"all of {name}(): {plan.excuse}"
     causes = collections.defaultdict(list)
     for step, cause in plan.refusals.items():
         causes[cause].append(step)
-    lines += ["With XLA:"] * bool(causes)
     for cause, steps in causes.items():
         steps.sort(key=lambda step: -max((x.size for x in step.outputs), default=0))
-        lines.append(f"  {_some(x.name for x in steps)} ({_lines(steps)}): {cause}")
-    return "\n".join([*lines, ""])
+        yield f"{_some(x.name for x in steps)} ({_lines(steps)}): {cause}"
 
 
-def _counted(things: Sized, noun: str) -> str:
-    return f"{len(things)} {noun}{'s' * (len(things) != 1)}"
-
-
-def _row(cuts: Sequence[Cut]) -> tuple[str, ...]:
-    cut = cuts[0]
-    largest = max((x for step in cut.whole for x in step.outputs), key=lambda x: x.size)
-    sizes = (" x ".join(f"{n:,}" for n in shape) or "1" for shape in (cut.domain, largest.shape))
-    return str(len(cuts)), _kind(cut, largest.size), *sizes, _lines(list(cut.whole))
+def _sizes(shape: Sequence[int]) -> str:
+    return " x ".join(f"{n:,}" for n in shape)
 
 
 def _kind(cut: Cut, largest: int) -> str:

@@ -97,10 +97,9 @@ def our_fault(error: Exception) -> OurFault:
 def fall_back(origin: Origin, backend: str, error: Unsupported) -> None:
     """Raises under `native` and `interpret`. Otherwise warns, once for each cause."""
     if notes := _notes.value:
-        notes.lines += [
-            f'{origin.name}()\nbackend("{backend}") runs it as plain XLA, because {error}.',
-            f"To run it natively, {error.fix}.\n",
-        ]
+        notes.lines.append(
+            f"{origin.name}() runs as plain XLA, because {error}. To run it natively, {error.fix}."
+        )
         return
     if backend in ("native", "interpret"):
         raise NotImplementedError(
@@ -127,7 +126,7 @@ def plain(call: Call, reason: str) -> Launch:
         program = with_fixed_signs(widened(call.program))
         return inline.run_apart(call.replace(program=program), *operands)
 
-    return Launch(run, f"plain XLA, because {reason}", lambda: str(call.program.jaxpr), plain=True)
+    return Launch(run, f"plain XLA, because {reason}", str, plain=True)
 
 
 def _native(call: Call, operands: Sequence[Any], site: Site) -> Launch:

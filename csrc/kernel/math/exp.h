@@ -25,17 +25,19 @@ struct Exponential {
 // 2^(n - floor(n)), given the steps of n.
 template <class V>
 JK_INLINE V exp2_of_fraction([[maybe_unused]] Bits<V> steps) {
+  // Clang checks an asm statement's registers even in a branch that is discarded.
+#if defined(__x86_64__)
   [[maybe_unused]] const Lane<V>* table = Constants<V>::kExpTable;
-  if constexpr (kExpSteps<V> == 1) {
-    return splat<V>(1);
-  } else if constexpr (is_f32<V>) {
+  if constexpr (kExpSteps<V> > 1 && is_f32<V>) {
     V result;
     asm("vpermps %2, %1, %0" : "=v"(result) : "v"(steps), "v"(load<V>(table)));
     return result;
-  } else {
+  } else if constexpr (kExpSteps<V> > 1) {
     asm("vpermi2pd %2, %1, %0" : "+v"(steps) : "v"(load<V>(table)), "v"(load<V>(table + 8)));
     return bit_cast<V>(steps);
   }
+#endif
+  return splat<V>(1);
 }
 
 // x - n ln 2. The first step is exact.

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from jaxkern import cpu, gpu
 from jaxkern.cpu import launcher
 from jaxkern.frontend import expand, scope
-from jaxkern.frontend.launch import ITEM_IN_EACH_LANE, Launch
 from jaxkern.fusion import costs
 from jaxkern.gpu import groups
 from jaxkern.primitive import entries, forms, route, strategy
 from jaxkern.schedule import choice
+from jaxkern.schedule.launch import ITEM_IN_EACH_LANE, Launch
 
 # What a launch's summary says. That of passes over elements or rows says none of these.
 ITEM = ITEM_IN_EACH_LANE

@@ -361,8 +361,8 @@ class PromisesTest(Checks):
             return jnp.fft.fft(norm(x, w)).real + x.astype(jnp.float8_e4m3fn).astype(F64)
 
         want = jax.jit(function)(*self.args)
-        self.enterContext(mock.patch("jaxkern.fusion.plan.FORGIVEN", (Exception,)))
-        for place in ("jaxkern.cpu.printer.source_of", "jaxkern.fusion.plan.Regions"):
+        self.enterContext(mock.patch("jaxkern.fusion.offers.FORGIVEN", (Exception,)))
+        for place in ("jaxkern.cpu.printer.source_of", "jaxkern.fusion.choosing.Regions"):
             with mock.patch(place, side_effect=KeyError("planted")):
                 self.assertAlike(jax.jit(jk.fuse(function))(*self.args), want)
                 self.assertIn("planted", jk.fuse(function).explain(*self.args))

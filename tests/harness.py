@@ -38,7 +38,7 @@ class TestCase(parameterized.TestCase):
         # On a GPU, JAX's own products would have only 10 bits.
         if jax.default_backend() == "gpu":
             self.enterContext(jax.default_matmul_precision("highest"))
-        self.enterContext(mock.patch("jaxkern.fusion.plan.FORGIVEN", ()))
+        self.enterContext(mock.patch("jaxkern.fusion.offers.FORGIVEN", ()))
         self.use(self.backend)
         self.rng = np.random.default_rng(0)
 

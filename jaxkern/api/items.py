@@ -16,18 +16,23 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxkern import config, fusion, jaxprs, primitive
 from jaxkern.errors import ByDesign, Unsupported
-from jaxkern.frontend import gain, sharing, steps
+from jaxkern.frontend import products, sharing, steps
 from jaxkern.frontend.program import Call, Origin
 from jaxkern.frontend.repeats import Repeats
+from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.trace import Trace, item_type, program_of, trace
 from jaxkern.ir.builder import MAX_OPERATIONS, TooLarge
 from jaxkern.jaxprs import compat, dependence
 from jaxkern.primitive import eager
+from jaxkern.schedule.price import library, xla
+from jaxkern.schedule.price.steps import Batch
 
 OutAxes = Sequence[int | None]
 
 # With fewer items than this, a loop's shared part costs no more in each vector than once.
 _WORTH_SPLITTING_LOOPS = 32
+# The steps of up to so many items fit in the cache.
+_FEW_ITEMS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +115,7 @@ class Item:
         split = sharing.Split(jaxpr, is_mapped, self._alone if splits_loops else None)
         own = split.own()
         self._check_shapes(own)
-        if _is_better_fused(own, self.count, mapped, backend):
+        if _is_better_fused(own, self.count or 1, split.is_mapped, backend):
             return None
         if cause := steps.why_not(own):
             raise cause
@@ -164,7 +169,7 @@ class Item:
         if (
             not jaxpr.out_avals
             or steps.why_not(jaxpr)
-            or _is_better_fused(jaxpr, 1, operands, backend)
+            or _is_better_fused(jaxpr, 1, [True] * len(operands), backend)
         ):
             results = _plainly(function, found, [])
         else:
@@ -179,11 +184,22 @@ def _plainly(function: Callable[..., Any], found: Trace, args: Sequence[Any]) ->
     return jax.tree.leaves(function(*args))
 
 
-def _is_better_fused(
-    jaxpr: ClosedJaxpr, items: int | None, own: Sequence[Any], backend: str
-) -> bool:
-    entries, on_cpu = max(map(np.size, own), default=0), jax.default_backend() == "cpu"
-    return backend == "auto" and gain.is_better_fused(jaxpr, items or 1, entries, on_cpu)
+def _is_better_fused(jaxpr: ClosedJaxpr, items: int, mapped: Sequence[bool], backend: str) -> bool:
+    """Whether `fuse` should have the batched program, as it can leave single steps to XLA."""
+    names = {x.primitive.name for x in jaxprs.equations(jaxpr.jaxpr)}
+    if backend != "auto" or names.isdisjoint(library.NAMES):
+        return False
+    block, on_cpu = xla.Opener(rounds=False).block(jaxpr, ()), jax.default_backend() == "cpu"
+    batch = Batch((items,), dict.fromkeys(compress(block.inputs, mapped), frozenset([0])))
+    batch.spread(block)
+    every = list(block.every_step())
+    if library.has_any(every, batch, on_cpu):
+        return True
+    # A recurrent net of few items had better keep its steps for a gradient than take them again.
+    thin = (x for x in every if x.name == "dot_general" and products.is_thin(*product_sides(x)))
+    is_shared = any(not batch.of(max(x.inputs, key=lambda y: y.size)) for x in thin)
+    is_recurrent = on_cpu and is_shared and items <= _FEW_ITEMS and jaxprs.has_loops(jaxpr)
+    return is_recurrent and bool(products.thin_work(block))
 
 
 def _types(mapped: Sequence[Any]) -> list[Any]:

@@ -10,9 +10,9 @@ import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxkern import fusion, jaxprs
-from jaxkern.frontend.launch import Launch
 from jaxkern.primitive import route, sharding
 from jaxkern.primitive.core import kernel_p
+from jaxkern.schedule.launch import Launch
 
 
 def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:

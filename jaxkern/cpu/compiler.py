@@ -57,8 +57,8 @@ def target() -> str:
     return chosen
 
 
-def vector_bytes() -> int:
-    return {"avx512": 64, "avx2": 32}.get(target(), 16)
+def vector_bytes(name: str | None = None) -> int:
+    return {"avx512": 64, "avx2": 32}.get(name or target(), 16)
 
 
 def flags(target: str, is_zig: bool = False) -> tuple[str, ...]:

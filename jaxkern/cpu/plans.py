@@ -11,48 +11,48 @@ from jaxkern.cpu import cache, compiler, store
 from jaxkern.frontend.fingerprint import fingerprint
 from jaxkern.frontend.program import Call
 from jaxkern.ir.graph import Shape
+from jaxkern.schedule.price import Price
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A loaded kernel, and what the handler is told with it.
+    """A kernel, and what the handler is told with it.
 
     Attributes:
       axes: the row's axes, or for a kernel of items, the strides of every argument.
       tables: the constants that are passed after the operands.
       is_long: as in `dispatch.py`.
       schedule: who runs an item, in words.
-      loses: as in `Launch`.
+      key: that of its code, once it has been compiled.
     """
 
-    key: str
     shape: Shape
     axes: Shape
     tables: Sequence[np.ndarray]
     is_long: bool
+    price: Price
     schedule: str = ""
-    loses: bool = False
+    key: str = ""
 
 
 def name_of(call: Call, operands: Sequence[Any], form: str) -> str | None:
     """Covers all that decides the plan."""
     if not (program := fingerprint(call.program)):
         return None
-    fields = {key: x for key, x in vars(call).items() if key not in ("program", "backend")}
+    unseen = ("program", "backend", "is_chosen")
+    fields = {key: x for key, x in vars(call).items() if key not in unseen}
     text = repr((program, fields, form, [x.shape for x in operands]))
     return f"{cache.key_of(text, compiler.target(), compiler.users_flags())}.plan"
 
 
-def recall(name: str) -> Plan | None:
+def recall(name: str | None) -> Plan | None:
     """The folder is as trusted as the libraries in it, so it may hold pickles."""
     with store.user_folder(is_needed=False) as folder:
-        content = folder and store.fetch(folder, name)
-    plan = pickle.loads(content) if content else None
-    return plan if plan and cache.is_found(plan.key) else None
+        content = name and folder and store.fetch(folder, name)
+    return pickle.loads(content) if content else None
 
 
-def keep(name: str, plan: Plan) -> None:
-    if not store.prebuilt(plan.key):
-        with store.user_folder(is_needed=False) as folder:
-            if folder:
-                store.put(folder, name, pickle.dumps(plan))
+def keep(name: str | None, plan: Plan) -> None:
+    with store.user_folder(is_needed=False) as folder:
+        if name and folder and not store.prebuilt(plan.key):
+            store.put(folder, name, pickle.dumps(plan))

@@ -72,8 +72,6 @@ TARGET = VectorTarget(
     groups=_GROUPS,
     # Items leave their lanes only for a price that is this share of the lanes', as both are rough.
     sure_gain=0.8,
-    # XLA's price is that of perfect vectors, which it seldom reaches. So it must win by this much.
-    sure_loss=2,
     # How code slows, as its scratch leaves each cache.
     misses=(
         (32 << 10, 4),
@@ -89,8 +87,6 @@ TARGET = VectorTarget(
     plain_lanes=1.35,
     # Instructions to take one entry of an item into its lane, or back.
     transposed_access=0.8,
-    # Instructions that XLA takes to start each of its loops.
-    xla_start=100,
     long_maths=LIBRARY,
     # Inlining more maths functions than this costs more in the compiler than it gains.
     inlined_maths=24,

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 
 from jaxkern.frontend import registry, steps
 from jaxkern.frontend.elements import KEY
@@ -97,6 +97,8 @@ def _of_value(x: Any) -> Any:
         return x
     if isinstance(x, tuple | list):
         return [_of_value(each) for each in x]
+    if isinstance(x, Primitive) and registry.is_jaxs_own(x):
+        return x.name
     if isinstance(x, type):
         return x.__module__, x.__qualname__
     if isinstance(x, int | float | complex) or hasattr(x, "__array__"):

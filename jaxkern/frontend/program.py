@@ -178,6 +178,7 @@ class Call:
       operand_leads: for each operand, how many of its item's axes come before the domain's.
       result_leads: the same for each result.
       donated: the operands that a result may be written over, in the order that they are tried.
+      is_chosen: it is a kernel whatever its own price, as it has been priced with others.
     """
 
     program: Program
@@ -188,6 +189,7 @@ class Call:
     result_leads: tuple[int, ...]
     backend: str
     donated: tuple[int, ...] = ()
+    is_chosen: bool = False
 
     @classmethod
     def of(cls, program: Program, shape: Shape, axes: Axes, backend: str) -> Call:

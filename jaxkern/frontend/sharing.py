@@ -79,6 +79,7 @@ class Split:
         self._own = list(compress(inner.outvars, self.is_own))
         self._eqns, starts = slicing.needed(jaxpr, self._own, is_shared)
         self._taken = [x for x in starts if x in large or x not in inner.constvars]
+        self.is_mapped = [x in own for x in self._taken]
 
     def shared(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The operands of the item's part, and the outputs that it does not give."""

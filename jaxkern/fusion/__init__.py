@@ -1,8 +1,9 @@
 """`fuse`: finds the kernels in a jaxpr.
 
 `flow.py` opens the jaxpr into steps, and `threads.py` finds the axes that pass through each.
-`regions.py` groups the steps, `cuts.py` makes one item's program of a group, and `costs.py` says
-whether that beats XLA. `plan.py` puts the winners in place, when `core.py`'s primitive is lowered.
+`regions.py` groups the steps along those, and `pieces.py` without any. `cuts.py` makes one item's
+program of a group, `offers.py` prices it, and `choosing.py` takes the best. `plan.py` puts them in
+place, when `core.py`'s primitive is lowered.
 """
 
 from jaxkern.fusion import lowering, rules  # noqa: F401  (they register rules)

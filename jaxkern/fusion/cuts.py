@@ -1,4 +1,4 @@
-"""A region as one item's program, and the call that runs it on the whole arrays."""
+"""Some steps as one item's program, and the call that runs it on the whole arrays."""
 
 import dataclasses
 import math
@@ -74,74 +74,25 @@ class Port:
         return lax.reshape(lax.transpose(y, np.argsort(self.order).tolist()), self.var.shape)
 
 
+@dataclasses.dataclass(eq=False)
 class Cut:
-    """A region, with the formulas that it reads.
+    """Some steps of a block, as a kernel over a domain.
 
     Attributes:
-      item: its steps on one item, in which each batch axis has size 1.
-      whole: the same steps, as XLA would run them.
+      whole: its own steps, and those of the formulas that they read.
+      item: the same on one item, in which each batch axis has size 1.
     """
 
-    def __init__(
-        self, flow: Flow, regions: Regions, region: Region, order: dict[Step, int]
-    ) -> None:
-        batch = regions.narrowed(region)
-        self._flow = flow
-        self._values: dict[tuple[Var, Places], Var] = {}
-        self._steps: list[Step] = []
-        self.domain: Shape = tuple(x.size for x in batch)
-        self.whole: dict[Step, None] = {}
-        self.operands: list[Port] = []
-        self.results: list[Port] = []
-        self.steps = sorted(region.steps, key=order.__getitem__)
-        for step in self.steps:
-            found = regions.threads(step)
-            self._add(step, threads := [found[x] for x in batch])
-            is_summed = any(x.is_summed for x in threads)
-            self.results += [
-                Port(var, tuple(x.outputs[i] for x in threads), is_summed)
-                for i, var in enumerate(step.outputs)
-                if var in region.exported
-            ]
-        # JAX gives donated buffers to a function's results in their order.
-        self.results.sort(key=lambda port: flow.returned.get(port.var, len(flow.block.outputs)))
-        inputs, outputs = (
-            [self._values[x.var, x.places] for x in ports]
-            for ports in (self.operands, self.results)
-        )
-        self.item = Block(inputs, self._steps, outputs)
+    domain: Shape
+    steps: list[Step]
+    whole: list[Step]
+    operands: list[Port]
+    results: list[Port]
+    item: Block
 
     @property
     def items(self) -> int:
         return math.prod(self.domain)
-
-    def _add(self, step: Step, threads: Sequence[Thread | None]) -> None:
-        inputs = [
-            self._read(var, tuple(x.inputs[k] if x else None for x in threads))
-            for k, var in enumerate(step.inputs)
-        ]
-        outputs = []
-        for i, var in enumerate(step.outputs):
-            places = tuple(x.outputs[i] if x else None for x in threads)
-            outputs.append(self._values.setdefault((var, places), _shrunk(var, places)))
-        inner = frozenset[Axis]().union(*(x.inner for x in threads if x))
-        bodies = [_shrunk_body(x, inner) for x in step.bodies]
-        self._steps.append(dataclasses.replace(step, inputs=inputs, outputs=outputs, bodies=bodies))
-        self.whole[step] = None
-
-    def _read(self, var: Var, places: Places) -> Var:
-        if (var, places) in self._values:
-            return self._values[var, places]
-        if var in self._flow.formulas:
-            step = self._flow.producer[var]
-            threads = {x.outputs[0]: x for x in self._flow.threads[step]}
-            self._add(step, [None if d is None else threads[d] for d in places])
-        elif var.value is not None and var.size <= SHORT and set(places) <= {None}:
-            return var
-        else:
-            self._values[var, places] = dataclasses.replace(_shrunk(var, places), value=None)
-            self.operands.append(Port(var, places))
-        return self._values[var, places]
 
     def key(self) -> Hashable:
         """Equal for the regions of layers that repeat."""
@@ -187,6 +138,66 @@ class Cut:
         results = keys.bind(call, list(map(Port.laid_out, self.operands, args)))
         pairs = zip(self.results, results, strict=True)
         return [sharding.placed_as(port.restored(y), port.var.aval) for port, y in pairs]
+
+
+def cut_of(flow: Flow, regions: Regions, region: Region, order: dict[Step, int]) -> Cut:
+    batch, item, results = regions.narrowed(region), _Item(flow), list[Port]()
+    own = sorted(region.steps, key=order.__getitem__)
+    for step in own:
+        found = regions.threads(step)
+        item.add(step, threads := [found[x] for x in batch])
+        is_summed = any(x.is_summed for x in threads)
+        results += [
+            Port(var, tuple(x.outputs[i] for x in threads), is_summed)
+            for i, var in enumerate(step.outputs)
+            if var in region.exported
+        ]
+    # JAX gives donated buffers to a function's results in their order.
+    results.sort(key=lambda port: flow.returned.get(port.var, len(flow.block.outputs)))
+    inputs, outputs = (
+        [item.values[x.var, x.places] for x in xs] for xs in (item.operands, results)
+    )
+    domain, block = tuple(x.size for x in batch), Block(inputs, item.steps, outputs)
+    return Cut(domain, own, list(item.whole), item.operands, results, block)
+
+
+class _Item:
+    """Takes a region's steps one by one, with the formulas that they read."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self.values: dict[tuple[Var, Places], Var] = {}
+        self.steps: list[Step] = []
+        self.whole: dict[Step, None] = {}
+        self.operands: list[Port] = []
+
+    def add(self, step: Step, threads: Sequence[Thread | None]) -> None:
+        inputs = [
+            self._read(var, tuple(x.inputs[k] if x else None for x in threads))
+            for k, var in enumerate(step.inputs)
+        ]
+        outputs = []
+        for i, var in enumerate(step.outputs):
+            places = tuple(x.outputs[i] if x else None for x in threads)
+            outputs.append(self.values.setdefault((var, places), _shrunk(var, places)))
+        inner = frozenset[Axis]().union(*(x.inner for x in threads if x))
+        bodies = [_shrunk_body(x, inner) for x in step.bodies]
+        self.steps.append(dataclasses.replace(step, inputs=inputs, outputs=outputs, bodies=bodies))
+        self.whole[step] = None
+
+    def _read(self, var: Var, places: Places) -> Var:
+        if (var, places) in self.values:
+            return self.values[var, places]
+        if var in self._flow.formulas:
+            step = self._flow.producer[var]
+            threads = {x.outputs[0]: x for x in self._flow.threads[step]}
+            self.add(step, [None if d is None else threads[d] for d in places])
+        elif var.value is not None and var.size <= SHORT and set(places) <= {None}:
+            return var
+        else:
+            self.values[var, places] = dataclasses.replace(_shrunk(var, places), value=None)
+            self.operands.append(Port(var, places))
+        return self.values[var, places]
 
 
 def _own(port: Port) -> Shape:

@@ -16,16 +16,18 @@ from jaxkern import jaxprs
 from jaxkern.errors import Unsupported
 from jaxkern.frontend import steps
 from jaxkern.frontend.elements import is_half
-from jaxkern.frontend.gain import SCORES_EXPANSION, are_scores
+from jaxkern.frontend.products import SCORES_EXPANSION, are_scores
 from jaxkern.frontend.regrouping import sides_of
 from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.steps import Block, Step, Var
-from jaxkern.fusion import costs, twice
-from jaxkern.fusion.opening import KEPT_WHOLE
+from jaxkern.fusion import twice
 from jaxkern.fusion.threads import Thread, threads_of
 from jaxkern.jaxprs import compat
 from jaxkern.maths.linalg import blocked
 from jaxkern.primitive.core import kernel_p
+from jaxkern.schedule.price import library
+from jaxkern.schedule.price.steps import FUNCTIONS, REDUCTIONS, RUNNING, Batch
+from jaxkern.schedule.price.xla import KEPT_WHOLE
 
 # An axis up to this long is unrolled, and one up to the second is too short to fill lanes.
 SHORT, TINY = 64, 16
@@ -34,19 +36,22 @@ EXPANSION, LEAST_FORMULA = 16, 4096
 # Fewer scores than this fit in the cache as they are.
 _LEAST_SCORES = 2**17
 _MOST_FORMULA_STEPS = 200
+# A loop has pairs if it makes an array of this size, and this many times as large as its operands.
+_MANY_PAIRS, _PAIRS_EACH = 2**20, 64
 _LARGE_PRODUCT = "it is a large matrix product"
 _FREE = ("broadcast_in_dim", "squeeze", "transpose", "stop_gradient", "copy", "name")
 # These say where or when XLA does something.
 XLAS_OWN = ("device_put", "reshard", "optimization_barrier", "platform_index", steps.CALLBACK)
+SEQUENTIAL = (*RUNNING, "sort", "top_k")
 # Steps that may work along a long axis. XLA fuses any other into its neighbours, or does it well.
-_ALONG_AXES = (*costs.REDUCTIONS, *costs.SEQUENTIAL, "dot_general", "gather", "scatter-add")
+_ALONG_AXES = (*REDUCTIONS, *SEQUENTIAL, "dot_general", "gather", "scatter-add")
 
 # A value that a step reads, and for each axis of the operand that it is read through, its own axis.
 Source = tuple[Var, tuple[int | None, ...]]
 
 
-class Stencil(Step):
-    """A call whose one body is to be a kernel of one item. See `stencils.py`."""
+class Gathered(Step):
+    """Stands for the steps of a piece that has been chosen."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +79,7 @@ class Flow:
 
     Attributes:
       threads: those of each step that may go into a kernel.
+      native: those steps, and the ones that only a piece may have. See `pieces.py`.
       refusals: why each other step stays with XLA.
       remade: the steps that another plan computes too. See `twice.py`.
       apart: the steps that must each be a region by itself.
@@ -81,21 +87,23 @@ class Flow:
         from them. Each has the axes that an item may lack: it keeps both sides of the product.
     """
 
-    def __init__(self, block: Block, takes_scores: bool, keeps_remade_apart: bool = False) -> None:
-        self._takes_scores = takes_scores
+    def __init__(self, block: Block, on_cpu: bool, keeps_remade_apart: bool = False) -> None:
+        self._on_cpu = on_cpu
         self.scores: dict[Var, set[int]] = {}
         self.block = block
         self.remade = twice.marked(block)
-        self.apart: set[Step] = {x for x in block.steps if isinstance(x, Stencil)}
-        self.apart |= self.remade if keeps_remade_apart else set()
+        self.apart = self.remade if keeps_remade_apart else set()
+        self.native = set[Step]()
         self.returned = {x: i for i, x in enumerate(block.outputs)}
         self.producer = {x: step for step in block.steps for x in step.outputs}
         self.threads: dict[Step, list[Thread]] = {}
         self.refusals: dict[Step, str] = {}
         self.formulas: dict[Var, Formula] = {}
-        for step in block.steps:
+        for step in (x for x in block.steps if not isinstance(x, Gathered)):
             try:
-                self.threads[step] = self._threads(step)
+                _check(step, on_cpu)
+                self.native.add(step)
+                self.threads[step] = _threads(step)
             except Unsupported as error:
                 self.refusals[step] = error.cause
         for step in (x for x in block.steps if x in self.threads):
@@ -120,7 +128,7 @@ class Flow:
         return self._makes_scores(step) or any(x in self.scores for x in step.inputs)
 
     def _makes_scores(self, step: Step) -> bool:
-        return self._takes_scores and is_scores(step.eqn)
+        return self._on_cpu and is_scores(step.eqn)
 
     def _follow_scores(self, step: Step) -> None:
         given = [k for k, x in enumerate(step.inputs) if x in self.scores]
@@ -143,40 +151,6 @@ class Flow:
         formula = self.formulas.get(var)
         value = formula.sources[0][0].value if formula and formula.is_free else None
         return value is not None and not np.any(value)
-
-    def _threads(self, step: Step) -> list[Thread]:
-        if isinstance(step, Stencil):
-            return []
-        sizes = [x.size for x in (*step.inputs, *step.outputs)]
-        if step.name in XLAS_OWN or step.name in compat.CALLS:
-            raise Unsupported("it tells XLA where or when to compute")
-        if step.eqn.primitive is kernel_p and not _is_elementwise_kernel(step):
-            raise Unsupported("it is a kernel already")
-        steps.check_step(step)
-        if step.rule and not step.rule.expand and step.name not in KEPT_WHOLE:
-            raise Unsupported("XLA has a form of its own for it")
-        if step.name == "iota":
-            raise Unsupported("it is too small")
-        if (
-            not sizes
-            or 0 in sizes
-            or (max(sizes) < TINY and not step.bodies and not _is_free(step))
-        ):
-            raise Unsupported("it is too small")
-        inner = [x for body in step.bodies for x in body.every_step()]
-        if any(x.name == steps.CALLBACK for x in inner):
-            raise Unsupported("it calls back into Python")
-        if step.is_control and any(
-            not x.rounds and is_half(y.dtype) for x in inner for y in x.outputs
-        ):
-            raise Unsupported("it calls a kernel that computes half types in float32")
-        threads = threads_of(step)
-        if step.is_control or step.name in KEPT_WHOLE:
-            costs.check_alone(step, [x.size for x in threads])
-            threads = [x for x in threads if not _repeats_a_matrix(step, x)]
-        elif step.name not in _ALONG_AXES and max(_others(step, threads), default=0) > SHORT:
-            raise Unsupported("it moves entries along a long axis")
-        return threads
 
     def _in_memory(self) -> set[Var]:
         """What XLA or a loop reads whole, at once or through broadcasts."""
@@ -216,7 +190,7 @@ class Flow:
         if (
             len(step.outputs) > 1
             or step.is_control
-            or step.name in (*costs.SEQUENTIAL, *KEPT_WHOLE)
+            or step.name in (*SEQUENTIAL, *KEPT_WHOLE)
             or step in self.apart
             or (_is_long_sum(step) and not self._makes_scores(step))
         ):
@@ -245,12 +219,56 @@ class Flow:
             frozenset(range(result.ndim)) - threads.keys(),
             base,
             is_free=_is_free(step) and all(x.is_free for x in given),
-            is_costly=costs.is_costly(step) or any(x.is_costly for x in given),
+            is_costly=_is_costly(step) or any(x.is_costly for x in given),
             products=(
                 *dict.fromkeys(y for x in given for y in x.products),
                 *[step] * self._makes_scores(step),
             ),
         )
+
+
+def _check(step: Step, on_cpu: bool) -> None:
+    """Raises `Unsupported` for a step that no kernel may have."""
+    if step.name in XLAS_OWN or step.name in compat.CALLS:
+        raise Unsupported("it tells XLA where or when to compute")
+    if step.eqn.primitive is kernel_p and not _is_elementwise_kernel(step):
+        raise Unsupported("it is a kernel already")
+    steps.check_step(step)
+    if step.rule and not step.rule.expand and step.name not in KEPT_WHOLE:
+        raise Unsupported("XLA has a form of its own for it")
+    inner = [x for body in step.bodies for x in body.every_step()]
+    if any(x.name == steps.CALLBACK for x in inner):
+        raise Unsupported("it calls back into Python")
+    if step.is_control and any(not x.rounds and is_half(y.dtype) for x in inner for y in x.outputs):
+        raise Unsupported("it calls a kernel that computes half types in float32")
+    if step.name != "dot_general" and library.has_any([step, *inner], Batch(), on_cpu):
+        raise Unsupported("XLA's library runs it faster")
+
+
+def _threads(step: Step) -> list[Thread]:
+    sizes = [x.size for x in (*step.inputs, *step.outputs)]
+    is_tiny = max(sizes, default=0) < TINY and not step.bodies and not _is_free(step)
+    if step.name == "iota" or is_tiny or (0 in sizes and not step.is_control):
+        raise Unsupported("it is too small")
+    threads = [x for x in threads_of(step) if x.size]
+    if step.is_control or step.name in KEPT_WHOLE:
+        threads = [x for x in threads if not _repeats_a_matrix(step, x)]
+        if has_pairs(step) and math.prod(x.size for x in threads) < TINY:
+            raise Unsupported("its steps are better as kernels of their own")
+    elif step.name not in _ALONG_AXES and max(_others(step, threads), default=0) > SHORT:
+        raise Unsupported("it moves entries along a long axis")
+    return threads
+
+
+def has_pairs(loop: Step) -> bool:
+    """Its steps are then long, and as regions of their own keep a row of pairs in the cache."""
+    made = (x.size for body in loop.bodies for step in body.every_step() for x in step.outputs)
+    return max(made, default=0) >= max([_MANY_PAIRS, *(_PAIRS_EACH * x.size for x in loop.inputs)])
+
+
+def _is_costly(step: Step) -> bool:
+    is_slow = FUNCTIONS.get(step.name, "quotient") != "quotient" or step.name.startswith("scatter")
+    return is_slow or step.name in (*_ALONG_AXES, *KEPT_WHOLE)
 
 
 def _is_long_sum(step: Step) -> bool:
@@ -281,7 +299,6 @@ def _others(step: Step, threads: list[Thread]) -> Iterator[int]:
 
 
 def is_scores(eqn: JaxprEqn) -> bool:
-
     if eqn.primitive.name != "dot_general":
         return False
     shapes = [jaxprs.type_of(x).shape for x in (*eqn.invars, *eqn.outvars)]

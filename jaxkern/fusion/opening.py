@@ -14,11 +14,8 @@ from jaxkern.frontend import registry, steps
 from jaxkern.frontend.elements import is_half
 from jaxkern.fusion.core import fused_p
 from jaxkern.jaxprs import compat
-from jaxkern.maths import linalg
 from jaxkern.primitive.core import kernel_p
-
-# XLA has faster code for these than for the loops that they stand for.
-KEPT_WHOLE = frozenset({*linalg.FORMS, "random_gamma", "random_poisson"})
+from jaxkern.schedule.price import xla
 
 
 def block_of(jaxpr: ClosedJaxpr, platform: str) -> steps.Block:
@@ -39,7 +36,7 @@ def is_on_mesh(atoms: Iterable[Any]) -> bool:
     return any(not x.aval.sharding.mesh.empty for x in atoms)
 
 
-class _Opener(steps.Flattener):
+class _Opener(xla.Opener):
     """A loop's body is opened as a kernel would open it: XLA is given the original."""
 
     MAX_EQUATIONS = 300_000
@@ -52,8 +49,6 @@ class _Opener(steps.Flattener):
         name = eqn.primitive.name
         if eqn.primitive is fused_p:
             return eqn.params["program"].jaxpr
-        if name in KEPT_WHOLE:
-            return None
         if name == "cond" and (choices := eqn.params.get("branches_platforms")):
             return self._branch(eqn, choices)
         if depth or is_plain_call(eqn):

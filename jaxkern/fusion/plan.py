@@ -1,59 +1,32 @@
-"""Which regions of a fused function become kernels, and the function with those in place."""
+"""A fused function with its kernels in place."""
 
 import collections
-import concurrent.futures
-import dataclasses
 import heapq
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn
 
 from jaxkern import jaxprs
-from jaxkern.cpu import platform
-from jaxkern.errors import OurFault, Unsupported
-from jaxkern.frontend.launch import Launch
-from jaxkern.frontend.program import Call, Program
+from jaxkern.errors import Unsupported
+from jaxkern.frontend.program import Program
 from jaxkern.frontend.signs import fixed, has_free_signs
 from jaxkern.frontend.steps import Step, Var
-from jaxkern.fusion import costs, donation, opening, remaking, twice
+from jaxkern.fusion import donation, offers, opening, remaking
+from jaxkern.fusion.choosing import Choice
 from jaxkern.fusion.core import Wrapper, evaluate
 from jaxkern.fusion.cuts import Cut
-from jaxkern.fusion.flow import LEAST_FORMULA, Flow, Stencil
-from jaxkern.fusion.regions import Regions
-from jaxkern.fusion.stencils import Stencils
+from jaxkern.fusion.flow import LEAST_FORMULA
+from jaxkern.fusion.offers import Candidate, Market
 from jaxkern.primitive import route
-from jaxkern.primitive.core import kernel_p
-
-# A kernel may need copies of up to this share of the function's operands and results, or this size.
-_MORE_MEMORY, _LITTLE_MEMORY = 0.1, 24 << 20
-# After a fault of ours XLA runs the function, since `fuse` never refuses. The tests empty this.
-FORGIVEN: tuple[type[Exception], ...] = (Exception,)
-
-
-@dataclasses.dataclass(eq=False)
-class Candidate:
-    """What the regions that are alike share.
-
-    Attributes:
-      eqn: the primitive as the call binds it, with any keys as words.
-      refusal: why it is no kernel after all.
-      is_forced: XLA must not run it, even if that is faster.
-      launch: what runs it.
-    """
-
-    call: Call | None = None
-    eqn: JaxprEqn | None = None
-    refusal: str = ""
-    is_forced: bool = False
-    launch: Launch | None = None
+from jaxkern.schedule.price.xla import KEPT_WHOLE
 
 
 class Plan:
     """A fused function at one site.
 
     Attributes:
-      kernels: that of each region that becomes one.
+      kernels: that of each cut that becomes one.
       refusals: why each other step stays with XLA.
       excuse: why all of it does, if it was not looked into.
     """
@@ -72,7 +45,7 @@ class Plan:
                 self._find()
         except Unsupported as error:
             self.excuse = str(error)
-        except FORGIVEN as error:
+        except offers.FORGIVEN as error:
             self.excuse = str(route.our_fault(error))
         if self.excuse:
             self.kernels, self.refusals, self.steps = {}, {}, []
@@ -85,98 +58,10 @@ class Plan:
         # A loop's unread counter may be its one wide value, which would halve the lanes.
         every = [True] * len(self._program.jaxpr.out_avals)
         jaxpr = remaking.inside_loops(jaxprs.prune(self._program.jaxpr, every, keep_inputs=True)[0])
-        # A GPU's tensor cores, and its kernels for stencils, are left to XLA.
-        on_cpu = self._site.platform == "cpu"
-        stencils = Stencils(opening.block_of(jaxpr, self._site.platform), on_cpu)
-        while True:
-            self._block = stencils.gathered()
-            self.steps = self._block.steps
-            if not self._choose(Flow(self._block, on_cpu)):
-                self._choose(Flow(self._block, on_cpu, keeps_remade_apart=True))
-            # The steps of one that is refused may yet be in other regions.
-            if not (refused := stencils.found.keys() & self.refusals.keys()):
-                return
-            for stencil in refused:
-                del stencils.found[stencil]
-
-    def _choose(self, flow: Flow) -> bool:
-        """Sets the kernels. Returns whether they compute all that another plan computes too."""
-        self.refusals, self.kernels = flow.refusals, {}
-        groups, alike = list(self._winners(flow)), dict[Hashable, Candidate]()
-        for group in groups:
-            is_forced = any(not flow.remade.isdisjoint(cut.whole) for cut in group)
-            for cut in group:
-                if (key := (cut.key(), is_forced, len(group) > 1)) not in alike:
-                    alike[key] = self._kernel(cut, repeats=is_forced or len(group) > 1)
-                    alike[key].is_forced = is_forced
-                self.kernels[cut] = alike[key]
-        # Each thread spends most of its time waiting for a compiler.
-        with concurrent.futures.ThreadPoolExecutor(platform.cores()) as pool:
-            list(pool.map(self._compile, alike.values()))
-        refused = []
-        for group in groups:
-            if cause := next(filter(None, (self.kernels[x].refusal for x in group)), None):
-                self._refuse(group, cause)
-                refused += group
-        return all(flow.remade.isdisjoint(cut.whole) for cut in refused)
-
-    def _refuse(self, group: Sequence[Cut], cause: str) -> None:
-        for cut in group:
-            self.refusals.update(dict.fromkeys(cut.steps, cause))
-            self.kernels.pop(cut, None)
-
-    def _winners(self, flow: Flow) -> Iterator[list[Cut]]:
-        """The groups of regions that are to be kernels. See `twice.py`."""
-        regions, order = Regions(flow), {step: i for i, step in enumerate(self.steps)}
-        readers: dict[Var, list[Step]] = collections.defaultdict(list)
-        for step in (x for x in self.steps if x not in flow.threads):
-            for var in step.inputs:
-                readers[var].append(step)
-        held = sum(x.nbytes for x in (*self._block.inputs, *self._block.outputs) if x.shape)
-        cuts = [Cut(flow, regions, region, order) for region in regions.all()]
-        for group in twice.groups({cut: cut.whole for cut in cuts}):
-            estimates = [costs.estimate(cut, flow, readers) for cut in group]
-            estimate = costs.Estimate(*map(sum, zip(*estimates, strict=True)))
-            if any(x in flow.remade or isinstance(x, Stencil) for cut in group for x in cut.whole):
-                yield group
-            elif self._site.platform != "cpu" and not any(_is_sure_to_win(x, flow) for x in group):
-                self._refuse(group, "on a GPU, only loops and pairwise formulas are taken")
-            elif not estimate.wins:
-                self._refuse(group, "XLA runs it as fast")
-            elif estimate.extra_bytes > max(_MORE_MEMORY * held, _LITTLE_MEMORY):
-                self._refuse(group, "a kernel would need copies of large arrays")
-            else:
-                yield group
-
-    def _kernel(self, cut: Cut, repeats: bool) -> Candidate:
-        avals = [x.var.aval for x in cut.operands]
-        try:
-            call = cut.call(self._program.origin, self._backend)
-            call = call.replace(program=call.program.replace(repeats=repeats))
-            jaxpr, _ = jaxprs.trace_in_place(lambda *args: cut.run(call, args), avals)
-        except FORGIVEN as error:
-            return Candidate(refusal=f"it cannot be cut out: {error}")
-        types = [
-            [(x.shape, x.dtype, x.manual_axis_type) for x in each]
-            for each in (jaxpr.out_avals, (x.var.aval for x in cut.results))
-        ]
-        if types[0] != types[1]:
-            return Candidate(refusal="its results vary over other mesh axes than its operands")
-        (eqn,) = (x for x in jaxpr.jaxpr.eqns if x.primitive is kernel_p)
-        return Candidate(call, eqn)
-
-    def _compile(self, kernel: Candidate) -> None:
-        if eqn := kernel.eqn:
-            call, operands = eqn.params["call"], [x.aval for x in eqn.invars]
-            with call.program.settings():
-                # Whether XLA is better is settled here, for a whole group of regions.
-                forced = call.replace(backend="native") if call.backend == "auto" else call
-                launch, error = route.choose(forced, operands, self._site)
-            if isinstance(error, OurFault) and not FORGIVEN:
-                raise RuntimeError(error.cause) from error
-            kernel.launch = launch
-            is_slower = launch.loses and not kernel.is_forced
-            kernel.refusal = error.cause if error else "XLA runs it as fast" * is_slower
+        self._block = opening.block_of(jaxpr, self._site.platform)
+        market = Market(self._block, self._program, self._backend, self._site)
+        choice = Choice(market, has_pieces=market.on_cpu and self._site.devices == 1)
+        self.steps, self.kernels, self.refusals = self._block.steps, choice.kernels, choice.refusals
 
     def equation(self, step: Step) -> JaxprEqn:
         """What XLA is given for a step. A body that may hold regions has a plan of its own."""
@@ -246,13 +131,6 @@ def _inner_steps(step: Step) -> Iterator[Step]:
 def _may_be_a_region(step: Step) -> bool:
     return (
         step.is_control
-        or step.name in opening.KEPT_WHOLE
+        or step.name in KEPT_WHOLE
         or any(x.size >= LEAST_FORMULA // 4 for x in step.outputs)
     )
-
-
-def _is_sure_to_win(cut: Cut, flow: Flow) -> bool:
-    """Whether it runs a whole loop in one launch, or avoids an array of all pairs."""
-    formulas = (flow.formulas.get(x) for step in cut.steps for x in step.inputs)
-    is_pairwise = any(x and x.is_costly for x in formulas) and any(x.own for x in cut.operands)
-    return is_pairwise or any(x.name in ("scan", "while") for x in cut.steps)

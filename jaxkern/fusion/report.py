@@ -3,12 +3,12 @@
 import collections
 from collections.abc import Iterable, Iterator, Sequence
 
-from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.steps import Step
-from jaxkern.fusion import costs
 from jaxkern.fusion.cuts import Cut
-from jaxkern.fusion.flow import Stencil
+from jaxkern.fusion.flow import SEQUENTIAL
 from jaxkern.fusion.plan import Plan
+from jaxkern.schedule.launch import Launch
+from jaxkern.schedule.price.steps import REDUCTIONS
 
 _SHOWN = 3
 
@@ -21,7 +21,7 @@ def kernels_of(name: str, plan: Plan) -> Iterator[tuple[str, Launch]]:
     for kernel, (cut, *others) in repeats.items():
         assert kernel.launch
         largest = max((x for step in cut.whole for x in step.outputs), key=lambda x: x.size)
-        words = [f"{_kind(cut, largest.size)} in {name}() ({_lines(list(cut.whole))})"]
+        words = [f"{_kind(cut, largest.size)} in {name}() ({_lines(cut.whole)})"]
         words += [f"over {_sizes(cut.domain)} items"] * (cut.items > 1)
         words += [f"with arrays up to {_sizes(largest.shape)}"] * (largest.size > cut.items)
         words += [f"in {1 + len(others):,} places"] * bool(others)
@@ -46,17 +46,17 @@ def _sizes(shape: Sequence[int]) -> str:
 
 def _kind(cut: Cut, largest: int) -> str:
     names, ports = {x.name for x in cut.steps}, cut.operands + cut.results
-    if any(isinstance(x, Stencil) for x in cut.steps):
-        return "stencil"
     if names & {"scan", "while"}:
         return "loop"
+    if not cut.domain:
+        return "whole arrays"
     if not any(x.own for x in ports):
         return "elements" + " and sums" * any(x.is_summed for x in cut.results)
     if largest > 2 * sum(x.var.size for x in ports):
         return "pairwise"
     if names & {"gather", "scatter-add"}:
         return "tables"
-    return "rows" if names & {*costs.REDUCTIONS, *costs.SEQUENTIAL} else "small arrays"
+    return "rows" if names & {*REDUCTIONS, *SEQUENTIAL} else "small arrays"
 
 
 def _lines(steps: Sequence[Step]) -> str:

@@ -20,7 +20,7 @@ from jaxkern import jaxprs
 from jaxkern.frontend import axes
 from jaxkern.frontend.folding import LONG_SUM
 from jaxkern.frontend.steps import Block, Step
-from jaxkern.fusion.costs import MOVES
+from jaxkern.schedule.price.steps import MOVES
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ def is_short_sum(terms: int, totals: int) -> bool:
     return terms < LONG_SUM * totals
 
 
-def _rounds(eqn: JaxprEqn) -> bool:
+def rounds(eqn: JaxprEqn) -> bool:
     """Whether two compilers may give it other bits."""
     return eqn.primitive.name not in _EXACT and any(map(_is_inexact, eqn.outvars))
 
@@ -46,7 +46,7 @@ def _is_inexact(var: Any) -> bool:
 
 def marking(eqns: Iterable[JaxprEqn]) -> jaxprs.Apply:
     """Applies an equation, and marks its results if it is one of these."""
-    chosen = {id(x) for x in eqns if any(map(_rounds, jaxprs.within(x)))}
+    chosen = {id(x) for x in eqns if any(map(rounds, jaxprs.within(x)))}
 
     def apply(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
         results = jaxprs.bind(eqn, args)
@@ -68,7 +68,7 @@ def marked(block: Block) -> set[Step]:
                 found.add(step)
                 earlier = filter(None, map(producer.get, step.inputs))
                 pending += [x for x in earlier if _are_in_one_call(x, last, depth)]
-    return {x for x in found if _rounds(x.eqn)}
+    return {x for x in found if rounds(x.eqn)}
 
 
 def _are_in_one_call(a: Step, b: Step, depth: int) -> bool:
@@ -80,7 +80,7 @@ def groups(steps: Mapping[T, Collection[Step]]) -> Iterator[list[T]]:
     order = {region: i for i, region in enumerate(steps)}
     makers: dict[Step, list[T]] = {}
     for region, own in steps.items():
-        for step in (x for x in own if _rounds(x.eqn)):
+        for step in (x for x in own if rounds(x.eqn)):
             makers.setdefault(step, []).append(region)
     links = [*([x] for x in steps), *(x for x in makers.values() if len(x) > 1)]
     return (sorted(group, key=order.__getitem__) for group in axes.classes(links))

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call
 from jaxkern.gpu import launcher
 from jaxkern.gpu.running import Runner, folded, run_kernel
@@ -23,6 +22,7 @@ from jaxkern.schedule.groups.grids import Phase, fits_grids, phases_of
 from jaxkern.schedule.groups.item import Item
 from jaxkern.schedule.groups.layouts import lay_out
 from jaxkern.schedule.groups.on_threads import Bound, Job
+from jaxkern.schedule.launch import Launch
 
 
 def item_of(call: Call, operands: Sequence[Any]) -> Item:

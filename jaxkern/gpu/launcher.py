@@ -10,7 +10,6 @@ from jax import lax
 
 from jaxkern import schedule
 from jaxkern.frontend.expand import graph_of
-from jaxkern.frontend.launch import ITEM_IN_EACH_LANE, Launch
 from jaxkern.frontend.program import Call
 from jaxkern.gpu.insulation import insulated
 from jaxkern.gpu.running import Runner, folded, run_kernel, runner_of
@@ -18,6 +17,7 @@ from jaxkern.gpu.target import TARGET
 from jaxkern.ir.loops import Kernel, Use
 from jaxkern.ir.ops import Op
 from jaxkern.ir.text import text_of
+from jaxkern.schedule.launch import ITEM_IN_EACH_LANE, Launch
 from jaxkern.schedule.stages import Array, Output
 from jaxkern.schedule.threads import Stage
 

@@ -61,8 +61,10 @@ TARGET = ThreadTarget(
     atomic=40,
     # A kernel in a chain takes about 2 microseconds, and a step of XLA's loop twice as much again.
     launch=3500,
-    # XLA's price is a guess, so a kernel is given up only if it is this many times as high.
-    sure_loss=1.5,
+    # In nanoseconds.
+    cycle=0.57,
+    # XLA is priced as our kernels for each nest, which it seldom equals. It takes this much longer.
+    xla_doubt=1.65,
     # The threads that an item may have, and the shared memory of their block. Turing has 64 KiB.
     group_sizes=(32, 128, 256, 512, 1024),
     group_scratch=60 << 10,

@@ -57,6 +57,7 @@ class Region:
     Attributes:
       nodes: what the body computes, arguments first.
       most: how often it runs at most, if that is known.
+      guess: how often it is priced as running, if `most` does not say.
     """
 
     head: Node | None
@@ -66,6 +67,7 @@ class Region:
     nodes: tuple[Node, ...]
     most: int | None = None
     sharing: Sharing = Sharing.NOBODY
+    guess: float | None = None
 
     @property
     def variables(self) -> tuple[Node, ...]:

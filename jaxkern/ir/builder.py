@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxkern.errors import Unsupported
-from jaxkern.ir.attributes import Nest, Region, Sharing, Traits
+from jaxkern.ir.attributes import Nest, Region, Traits
 from jaxkern.ir.graph import Graph, Node, Shape, ordered
 from jaxkern.ir.ops import ARITHMETIC, BOOL, I32, Form, Op, identity
 
@@ -222,24 +222,27 @@ class Builder:
             return buffer
         return self.node(op, buffer.dtype, buffer, mask, value, *index, shape=buffer.shape)
 
-    def for_loop(
-        self, count: Node, start: Sequence[Node], step: Step, sharing: Sharing = Sharing.NOBODY
-    ) -> list[Node]:
-        """The carries after `count` steps. `step` maps the counter and the carries to the next."""
+    def for_loop(self, count: Node, start: Sequence[Node], step: Step, **fields: Any) -> list[Node]:
+        """The carries after `count` steps. `step` maps the counter and the carries to the next.
+
+        `fields` are further ones of its `Region`.
+        """
         most = self.range_of(count)[1]
         head = self._variable(count, 0, next(self._levels))
         self._shared.add(head)
         self.ranges[head] = 0, max(most - 1, 0)
         known = most if most < limits(count.dtype)[1] else None
-        kind = functools.partial(Region, head, most=known, sharing=sharing)
+        kind = functools.partial(Region, head, most=known, **fields)
         return self._loop(Op.FOR, count, head.level, start, functools.partial(step, head), kind)
 
-    def while_loop(self, running: Node, start: Sequence[Node], step: Step) -> list[Node]:
+    def while_loop(
+        self, running: Node, start: Sequence[Node], step: Step, **fields: Any
+    ) -> list[Node]:
         """The same, but `step` takes the mask of running lanes, and gives its next value first."""
         first = self(Op.AND, running, self(Op.NOT, self.stopped))
         head = self._variable(first, 0, next(self._levels))
-        step_of_carries, kind = functools.partial(step, head), functools.partial(Region, head)
-        return self._loop(Op.WHILE, first, head.level, start, step_of_carries, kind)
+        kind = functools.partial(Region, head, **fields)
+        return self._loop(Op.WHILE, first, head.level, start, functools.partial(step, head), kind)
 
     def nest(
         self,

@@ -132,6 +132,7 @@ class Code:
         varying: Sequence[bool],
         step: Callable[..., Sequence[Value]],
         kind: Kind = Kind.SERIAL,
+        guess: float | None = None,
     ) -> list[Value]:
         """A serial loop's final carries. `step` maps the index and the carries to the next.
 
@@ -145,5 +146,9 @@ class Code:
         with self.block(count or variables[0]) as body:
             following = step(index, *variables) if index else step(*variables)
         carries = tuple(map(Carry, variables, starts, following, finals))
-        self.add(Loop(kind, body, index, count, carries) if count else While(body, carries))
+        self.add(
+            Loop(kind, body, index, count, carries, guess=guess)
+            if count
+            else While(body, carries, guess)
+        )
         return finals

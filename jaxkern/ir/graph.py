@@ -14,7 +14,8 @@ from jaxkern.ir.ops import Form, Op
 
 Shape = tuple[int, ...]
 
-_GUESSED_STEPS = 8
+# For a loop whose length depends on data.
+GUESSED_STEPS = 8
 # A greater bound on a count that is traced comes from its type, and says nothing.
 _LOOSE_BOUND = 2**30
 # These need no place in the order of a body: they are the same everywhere.
@@ -162,7 +163,7 @@ def steps_of(node: Node) -> int:
     most, is_sure = node.attr.most, node.op is not Op.FOR or node.args[0].op is Op.CONST
     if node.op is Op.NEST and node.args[0].dtype.kind == "i":
         return most // 2
-    return most if most is not None and (is_sure or most <= _LOOSE_BOUND) else _GUESSED_STEPS
+    return most if most is not None and (is_sure or most <= _LOOSE_BOUND) else GUESSED_STEPS
 
 
 def dependents(

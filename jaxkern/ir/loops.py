@@ -214,6 +214,7 @@ class Loop:
       unroll: how many vectors one turn takes, one after the other.
       interleave: how many vectors go through each statement side by side.
       peeled: whether whole vectors have a copy of the body that is spared the masks.
+      guess: how many steps it is priced as taking, if not `count`.
     """
 
     kind: Kind
@@ -225,14 +226,16 @@ class Loop:
     unroll: int = 1
     interleave: int = 1
     peeled: bool = False
+    guess: float | None = None
 
 
 @dataclass(eq=False)
 class While:
-    """Runs its body for as long as the first carry holds."""
+    """Runs its body for as long as the first carry holds. `guess` is as in `Loop`."""
 
     body: list[Statement]
     carries: tuple[Carry, ...]
+    guess: float | None = None
 
 
 @dataclass(eq=False)

@@ -92,9 +92,11 @@ class Rewriter:
             return self.step(x, [head], carries)
 
         if x.op is Op.FOR:
-            return b.for_loop(first, self.starts(x), step, x.attr.sharing)
+            return b.for_loop(
+                first, self.starts(x), step, sharing=x.attr.sharing, guess=x.attr.guess
+            )
         if x.op is Op.WHILE:
-            return b.while_loop(first, self.starts(x), step)
+            return b.while_loop(first, self.starts(x), step, guess=x.attr.guess)
         if first is b.false:
             return [b.const(0, y.dtype) for y in x.attr.results]
         mark, results = b.mark(), self.step(x, (), ())

@@ -122,6 +122,10 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     return within(*jaxpr.eqns)
 
 
+def has_loops(jaxpr: ClosedJaxpr) -> bool:
+    return any(x.primitive.name in ("scan", "while") for x in equations(jaxpr.jaxpr))
+
+
 def inner_jaxprs(eqn: JaxprEqn) -> Iterable[Jaxpr]:
     program = program_in(eqn)
     return [program.jaxpr.jaxpr] if program else jaxprs_in_params(eqn.params)

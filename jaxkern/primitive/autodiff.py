@@ -22,6 +22,7 @@ from jaxkern.jaxprs.dependence import Dependence
 from jaxkern.primitive import inline, residuals, route, sharding, shared_rules, tape
 from jaxkern.primitive.core import bind, kernel_p, pruned
 from jaxkern.primitive.flags import inexact, merged, only, without
+from jaxkern.schedule.price import Price
 
 
 def _bind_needed(call: Call, operands: Sequence[Any]) -> list[Any]:
@@ -97,7 +98,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tupl
         return results, list(map(_zero, results))
     if other_form := _other_form(call, primals, moving):
         return _jvp_of(other_form, primals, only(tangents, moving), moving)
-    program, count = call.program, len(call.summed)
+    program, count, call = call.program, len(call.summed), call.replace(is_chosen=True)
     tangent, moves = _tangent_program(program, moving)
     split = _with_residuals(program, moving, bool(call.axes) and any(program.row_outputs))
     forward, tangent = split or (_primal_program(program, moving), tangent)
@@ -123,8 +124,9 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tupl
 
 
 def _other_form(call: Call, primals: Sequence[Any], moving: Flags) -> Callable[..., Any] | None:
-    """What to differentiate in place of a call whose custom rules would not run as in JAX."""
+    """What to differentiate in its place: if it loses, or its rules would not run as in JAX."""
     try:
+        _check_price(call, primals)
         if staged := shared_rules.in_stages(call, primals, moving):
             return staged
         if _tangent_program(call.program, moving)[0].jaxpr.effects:
@@ -133,6 +135,20 @@ def _other_form(call: Call, primals: Sequence[Any], moving: Flags) -> Callable[.
         route.fall_back(call.program.origin, call.backend, error)
         return functools.partial(inline.run, call)
     return None
+
+
+def _check_price(call: Call, primals: Sequence[Any]) -> None:
+    """A derivative computes values again, so it must have the same compiler as the function."""
+    if call.backend == "auto" and not call.is_chosen:
+        avals = tuple(jaxprs.bare(jax.typeof(x)) for x in primals)
+        if (price := _price(call.program, call, avals, jax.default_backend())).loses:
+            raise route.slower(price)
+
+
+@per_program
+def _price(program: Program, call: Call, avals: tuple[Any, ...], platform: str) -> Price:
+    with program.settings():
+        return route.offer(call, avals, route.Site(platform, 1))[0].price
 
 
 def _effects_in_a_rule() -> Unsupported:

@@ -8,18 +8,18 @@ from typing import Any
 from jax import lax
 
 from jaxkern import jaxprs
-from jaxkern.frontend import gain, steps
-from jaxkern.frontend.launch import Launch
+from jaxkern.frontend import products, steps
 from jaxkern.frontend.program import Call, Layout, Program
 from jaxkern.primitive import inline
 from jaxkern.primitive.forms import Launcher, through
+from jaxkern.schedule.launch import Launch
 
 # A block is best about this share of the items, so that threads have several, within these sizes.
 _BLOCKS, _FEWEST, _MOST = 4, 16, 48
 
 
 def _thin_work(program: Program) -> int:
-    return gain.thin_work(steps.opened(program))
+    return products.thin_work(steps.opened(program))
 
 
 def _block_size(items: int) -> int:

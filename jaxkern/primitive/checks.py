@@ -15,11 +15,11 @@ from jax import lax
 from jaxlib import xla_client
 
 from jaxkern import jaxprs
-from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Program, per_program
 from jaxkern.frontend.rules.checks import stopped_p
 from jaxkern.jaxprs.callbacks import call_back
 from jaxkern.primitive.forms import Launcher
+from jaxkern.schedule.launch import Launch
 
 
 @per_program

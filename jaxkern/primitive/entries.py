@@ -13,10 +13,10 @@ from jax import lax
 from jaxkern import jaxprs
 from jaxkern.errors import Unsupported
 from jaxkern.frontend import axes, steps
-from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Layout, Program, per_program
 from jaxkern.ir.graph import Shape
 from jaxkern.primitive.forms import Launcher, through
+from jaxkern.schedule.launch import Launch
 
 # Each entry costs an operand, and a copy by XLA.
 _MOST_ENTRIES = 64

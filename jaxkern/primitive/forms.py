@@ -14,9 +14,9 @@ from jax import lax
 
 from jaxkern import jaxprs
 from jaxkern.errors import NotARow, Unsupported
-from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Layout, Program, per_program
 from jaxkern.primitive import inline
+from jaxkern.schedule.launch import Launch
 
 Launcher = Callable[[Call, Sequence[Any]], Launch]
 Rearrange = Callable[[Sequence[Any]], Sequence[Any]]

@@ -11,10 +11,10 @@ from typing import Any
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Origin
 from jaxkern.primitive import foreign, inline, route, sharding
 from jaxkern.primitive.core import kernel_p
+from jaxkern.schedule.launch import Launch
 
 # In seconds.
 PATIENCE = 10

@@ -6,7 +6,7 @@ import functools
 import re
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,11 +20,15 @@ from jaxkern.errors import (
     UnsupportedHere,
 )
 from jaxkern.frontend import steps
-from jaxkern.frontend.launch import Launch
 from jaxkern.frontend.program import Call, Origin
 from jaxkern.frontend.signs import with_fixed_signs
 from jaxkern.frontend.widen import widened
 from jaxkern.primitive import checks, foreign, inline, keys, sharding, strategy
+from jaxkern.schedule.launch import Launch
+from jaxkern.schedule.price import Price
+
+# How a call runs, and if that is a fallback, why.
+Outcome = tuple[Launch, Unsupported | None]
 
 _warned_here: set[str] = set()
 # Part of jit's cache key, so that what is being explained is traced again.
@@ -67,17 +71,38 @@ def run(call: Call, operands: Sequence[Any], error: Unsupported | None) -> list[
     return inline.run_apart(call, *operands)
 
 
-def choose(call: Call, operands: Sequence[Any], site: Site) -> tuple[Launch, Unsupported | None]:
-    """How the call runs, and if that is a fallback, why."""
+def choose(call: Call, operands: Sequence[Any], site: Site) -> Outcome:
+    """Under `auto`, the kernel must win."""
+    launch, error = offer(call, operands, site)
+    if not (launch.price.wins or call.backend != "auto" or call.is_chosen):
+        return plain(call, str(error := slower(launch.price))), error
+    return (launch, error) if launch.plain else prepared(call, launch)
+
+
+def offer(call: Call, operands: Sequence[Any], site: Site) -> Outcome:
+    """The kernel whatever its price, with nothing compiled yet."""
     if call.backend == "xla":
         return plain(call, 'backend("xla") is set'), None
     if call.size == 0:
         return plain(call, "there are no elements"), None
+    return _attempt(call, functools.partial(_native, call, operands, site))
+
+
+def prepared(call: Call, launch: Launch) -> Outcome:
+    def compiled() -> Launch:
+        launch.prepare()
+        return launch
+
+    return _attempt(call, compiled)
+
+
+def slower(price: Price) -> ByDesign:
+    return ByDesign(f"XLA runs it as fast ({price})", 'use backend("native")')
+
+
+def _attempt(call: Call, make: Callable[[], Launch]) -> Outcome:
     try:
-        launch = _native(call, operands, site)
-        if launch.loses and call.backend == "auto" and not call.program.repeats:
-            raise ByDesign("XLA runs it faster", 'use backend("native")')
-        return launch, None
+        return make(), None
     except Unsupported as error:
         return plain(call, str(error)), error
     except errors.BadSetting:

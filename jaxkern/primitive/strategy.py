@@ -4,14 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxkern import cpu, gpu
+from jaxkern import cpu, gpu, jaxprs
 from jaxkern.errors import ByDesign, NotARow, Unsupported
-from jaxkern.frontend import gain, steps
-from jaxkern.frontend.launch import Launch
+from jaxkern.frontend import steps
 from jaxkern.frontend.program import Call
 from jaxkern.gpu import groups
 from jaxkern.gpu.target import TARGET
@@ -19,6 +17,8 @@ from jaxkern.primitive import blocks, entries, forms
 from jaxkern.schedule import choice
 from jaxkern.schedule.choice import Offer
 from jaxkern.schedule.groups.item import Item
+from jaxkern.schedule.launch import Launch
+from jaxkern.schedule.price import Price
 
 
 def launch(call: Call, operands: Sequence[Any], platform: str) -> Launch:
@@ -53,14 +53,18 @@ def _on_gpu(in_lanes: forms.Launcher, call: Call, operands: Sequence[Any]) -> La
     def priced() -> Iterator[Offer[Launch]]:
         item = groups.item_of(call, operands)
         # With more items, or with the whole grid, a kernel has as many threads as XLA's would.
-        is_narrow = call.size < TARGET.few_blocks and gain.has_long_loops(call.program.jaxpr)
-        most = groups.as_xla(item) * TARGET.sure_loss if is_narrow else math.inf
+        is_narrow = call.size < TARGET.few_blocks and jaxprs.has_loops(call.program.jaxpr)
+        xla = groups.as_xla(item) * TARGET.xla_doubt if is_narrow else math.inf
         first = Offer(choice.in_threads(item, TARGET) * TARGET.sure_gain, in_threads)
         for x in (first, *_alone(call, operands, item)):
-            yield dataclasses.replace(x, loses=functools.partial(operator.gt, x.price, most))
+            price = Price(x.price * TARGET.cycle, xla * TARGET.cycle)
+            yield Offer(x.price, functools.partial(_at_price, x, price))
 
-    found, loses = choice.cheapest(call, TARGET, in_threads, priced)
-    return dataclasses.replace(found, loses=loses)
+    return choice.cheapest(call, TARGET, in_threads, priced)
+
+
+def _at_price(offer: Offer[Launch], price: Price) -> Launch:
+    return dataclasses.replace(offer.make(), price=price)
 
 
 def _alone(call: Call, operands: Sequence[Any], item: Item) -> Iterator[Offer[Launch]]:
@@ -72,7 +76,7 @@ def _alone(call: Call, operands: Sequence[Any], item: Item) -> Iterator[Offer[La
         groups.in_groups(call, item).price,
         lambda: forms.summed_by_xla(in_group, call, operands, scalars=True),
     )
-    if gain.has_long_loops(call.program.jaxpr) or steps.has_checks(call.program):
+    if jaxprs.has_loops(call.program.jaxpr) or steps.has_checks(call.program):
         return
     with contextlib.suppress(Unsupported):
         whole = forms.as_one_item(call, operands)

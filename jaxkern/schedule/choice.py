@@ -10,14 +10,12 @@ from jaxkern.frontend.program import Call
 from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.scope import VECTOR_AXIS
 from jaxkern.ir.builder import TooLarge
-from jaxkern.ir.graph import Node, ordered, steps_of
+from jaxkern.ir.graph import steps_of
 from jaxkern.ir.loops import WARP
-from jaxkern.ir.memory import memory_of
-from jaxkern.ir.ops import Form, Op
+from jaxkern.ir.ops import Op
 from jaxkern.schedule.groups.axes import Axes
-from jaxkern.schedule.groups.dependence import index_of
 from jaxkern.schedule.groups.grids import writes_alone
-from jaxkern.schedule.groups.item import Item, instructions, runs_of
+from jaxkern.schedule.groups.item import Item, runs_of
 from jaxkern.schedule.target import Target, ThreadTarget, VectorTarget, climb
 
 T = TypeVar("T")
@@ -25,22 +23,16 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Offer(Generic[T]):
-    """A way to run a call.
-
-    Attributes:
-      make: schedules it, or raises `Unsupported`.
-      loses: XLA is expected to be faster.
-    """
+    """A way to run a call. `make` schedules it, or raises `Unsupported`."""
 
     price: float
     make: Callable[[], T]
-    loses: Callable[[], bool] = lambda: False
 
 
 def cheapest(
     call: Call, target: Target, in_lanes: Callable[[], T], priced: Callable[[], Iterable[Offer[T]]]
-) -> tuple[T, bool]:
-    """The first way that can be made, and whether it loses. `priced` gives all, with `in_lanes`."""
+) -> T:
+    """The first way that can be made. `priced` gives all, with `in_lanes`."""
 
     errors: dict[object, Unsupported] = {}
 
@@ -54,7 +46,7 @@ def cheapest(
 
     for offer in (x for x in offers() if x.make not in errors):
         try:
-            return offer.make(), offer.loses()
+            return offer.make()
         except (UnsupportedHere, TooLarge):
             raise
         except Unsupported as error:
@@ -88,28 +80,6 @@ def in_vector_lanes(item: Item, lanes: int, target: VectorTarget) -> float:
     plain = target.plain_lanes if work >= target.long_nest * item.nests > 0 else 1
     in_lanes = work * plain * slowing[0] / slowing[1] / filled + apart
     return in_lanes * (1 if filled == 1 else target.sure_gain)
-
-
-def loses_on_vectors(item: Item, axes: Axes, target: VectorTarget) -> bool:
-    """Whether its nests are far from perfect vectors, or its steps copy whole arrays."""
-    memory, best, copied = memory_of(item.graph), 0.0, 0.0
-    for x, count in runs_of(item.graph.nodes(), inside_nests=False):
-        copies = (y for y in memory.opening.get(x, ()) if not isinstance(y.source, Op))
-        copied += count * sum(2 * y.to.size / axes.width for y in copies)
-        best += count * (instructions(x) + target.xla_start * (x.op is Op.NEST))
-        for y, turns in runs_of([x]) if x.op is Op.NEST else ():
-            is_traced = y.op.spec.form in (Form.READ, Form.WRITE) and _is_traced(y)
-            best += (
-                count
-                * turns
-                * (instructions(y) / axes.width + is_traced * target.groups.scattered_access)
-            )
-    return axes.cost + copied > best * target.sure_loss
-
-
-def _is_traced(access: Node) -> bool:
-    """Whether its place comes from data, so that XLA too must go entry by entry."""
-    return any(x.op is Op.LOAD for x in ordered(index_of(access), lambda x: x.level < access.level))
 
 
 def cycles(warps: float, instructions: float, target: ThreadTarget, block: int = 0) -> float:

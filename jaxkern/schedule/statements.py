@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NoReturn
 
 from jaxkern.ir.code import Code, variable
-from jaxkern.ir.graph import Graph, Node, Shape, dependents, ordered
+from jaxkern.ir.graph import Graph, Node, Shape, dependents, ordered, steps_of
 from jaxkern.ir.loops import Buffer, If, Kind, Store, Sum, Use, Value, is_varying
 from jaxkern.ir.memory import Copy, Memory, Storage, memory_of
 from jaxkern.ir.offsets import Offset, offset_of
@@ -204,9 +204,8 @@ class Statements(abc.ABC):
             return self._body(node, dict(zip(variables, (head, *values), strict=True)))
 
         varying = [x in self.varying for x in carries]
-        finals = self.code.carrying(
-            None if region.test else first, starts, varying, step, self.kind(node)
-        )
+        count, guess = None if region.test else first, region.guess or steps_of(node)
+        finals = self.code.carrying(count, starts, varying, step, self.kind(node), guess)
         for x in finals:
             x.varying |= self.diverges(node)
         return dict(zip(scalars, finals[bool(region.test) :], strict=True))

@@ -59,7 +59,6 @@ class GroupTarget:
 class Target:
     groups: GroupTarget
     sure_gain: float
-    sure_loss: float
     long_maths: frozenset[Op]
     inlined_maths: int
     whole_statements: int
@@ -77,7 +76,6 @@ class VectorTarget(Target):
     long_nest: int
     plain_lanes: float
     transposed_access: float
-    xla_start: int
     # Sweeps along a row.
     worth_keeping: int
     worth_hoisting: int
@@ -119,6 +117,8 @@ class ThreadTarget(Target):
     barrier: int
     atomic: int
     launch: int
+    cycle: float
+    xla_doubt: float
     # Items that run alone.
     group_sizes: Sequence[int]
     group_scratch: int

@@ -22,7 +22,7 @@ from jaxkern.frontend.rules.elementwise import cost_of
 from jaxkern.frontend.rules.moves import stacked
 from jaxkern.frontend.scope import NEIGHBOURS, Scope
 from jaxkern.frontend.steps import Block, Step, Var
-from jaxkern.ir.graph import Node, cost, flattened
+from jaxkern.ir.graph import GUESSED_STEPS, Node, cost, flattened
 from jaxkern.ir.ops import BOOL, I32, I64, Op
 from jaxkern.ir.passes import MAX_PASSES
 from jaxkern.jaxprs import compat
@@ -123,7 +123,9 @@ def _counted_while(
         old = counters.counted(b, unpacked(scope, nodes, start), known, i)
         return packed(scope, scope.run(body, [*constants, *old]), start)
 
-    nodes = b.for_loop(scope.count(count), packed(scope, start, start), advance)
+    # XLA's price for it is a guess, so the kernel's must be the same one.
+    first = packed(scope, start, start)
+    nodes = b.for_loop(scope.count(count), first, advance, guess=GUESSED_STEPS)
     return unpacked(scope, nodes, start)
 
 

@@ -134,7 +134,9 @@ def _by_lines(
         return list(map(scope.unrolled, step.outputs, zip(*records, strict=True)))
     empty = [buffer for y in step.outputs for buffer in scope.buffers(Op.EMPTY, y)]
     others = (*shape[:axis], *shape[axis + 1 :])
-    buffers = scope.for_each(others, empty, write, 8 * args[0].shape[axis] ** 2)
+    # A network in registers is straight code, so vectors can take several lines through it.
+    through = scope.for_all if _is_short(scope, args[0].shape[axis]) else scope.for_each
+    buffers = through(others, empty, write, 8 * args[0].shape[axis] ** 2)
     return [Stored(b, y.dtype, [x]) for y, x in zip(step.outputs, buffers, strict=True)]
 
 
@@ -171,7 +173,7 @@ def _largest(scope: Scope, count: int, k: int, dtype: np.dtype, line: Line) -> L
             return [b.false, *shifted(kept[:k], key), *shifted(kept[k:], j)]
 
         # A loop of one step at most: soon, most entries are too small in every lane.
-        return b.while_loop(b(Op.LE, kept[k - 1], key), kept, insert)
+        return b.while_loop(b(Op.LE, kept[k - 1], key), kept, insert, guess=min(4 * k / count, 1))
 
     start = [b.const(np.iinfo(word).min, word)] * k + [b.const(-1, I32)] * k
     kept = b.for_loop(b.const(count, I32), start, visit)

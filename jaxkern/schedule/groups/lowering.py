@@ -158,7 +158,9 @@ class Totals:
         if runs is b.true and sharing is Sharing.NOBODY and not may_part:
             return loops(self.start)
         assert runs.dtype == BOOL
-        return b.for_loop(b.cast(runs, I32), self.start, lambda _, state: loops(state), sharing)
+        return b.for_loop(
+            b.cast(runs, I32), self.start, lambda _, state: loops(state), sharing=sharing
+        )
 
     def loop(self, count: int, state: State, turn: Turn, depth: int = 1) -> State:
         """`depth` is how many terms a turn adds to each total."""

@@ -134,6 +134,6 @@ class _Threads(Lowering):
             def give(_: Node, buffers: Sequence[Node]) -> list[Node]:
                 return [b.write(Op.STORE, buffers[0], b(Op.EQ, self.lane(), 0), x, [warp])]
 
-            (shares,) = b.for_loop(b.const(1, I32), [empty], give, Sharing.LANES)
+            (shares,) = b.for_loop(b.const(1, I32), [empty], give, sharing=Sharing.LANES)
             x = self.across(op, b.load(shares, [b(Op.AND, self._thread, warps - 1)]), warps)
         return b.node(Op.UNIFORM, x.dtype, x)

@@ -270,7 +270,7 @@ class _Vectors(Lowering):
         """Each block of turns has totals of its own, so the number of threads changes no bit."""
         b, first = self.b, totals.first
         if not totals.ops:
-            return b.for_loop(b.const(count, I32), state, turn, Sharing.THREADS)
+            return b.for_loop(b.const(count, I32), state, turn, sharing=Sharing.THREADS)
         size = max(min(SUM_BLOCK // depth, count // self._target.least_tasks), 1)
         tasks, block = -(-count // size), totals.block(count, size, turn)
 
@@ -287,7 +287,9 @@ class _Vectors(Lowering):
 
         zeros = totals.start[first : first + len(totals.ops)]
         empty = [b.node(Op.EMPTY, x.dtype, shape=(tasks,)) for x in zeros]
-        made = b.for_loop(b.const(tasks, I32), [*state[:first], *empty], task, Sharing.THREADS)
+        made = b.for_loop(
+            b.const(tasks, I32), [*state[:first], *empty], task, sharing=Sharing.THREADS
+        )
         sums = b.nest((tasks,), b.true, zeros, add, Traits(tuple(totals.ops), along=0))
         is_first = b.true if nest.traits.along is None else b(Op.EQ, self.lane(), 0)
         pairs = zip(totals.ops, state[first:], sums, strict=False)

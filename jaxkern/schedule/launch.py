@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 
 import jax
 
+from jaxkern.schedule.price.work import Price
+
 ITEM_IN_EACH_LANE = "an item in each lane"
 
 
@@ -13,14 +15,15 @@ class Launch:
     """A JAX function from a call's operands to its results, and what `explain` says of it.
 
     Attributes:
-      loses: XLA is expected to be faster.
+      prepare: compiles it, or raises `Unsupported`. Until then it has only been scheduled.
     """
 
     run: Callable[..., Sequence[jax.Array]]
     summary: str
     source: Callable[[], str]
     plain: bool = False
-    loses: bool = False
+    price: Price = dataclasses.field(default_factory=Price)
+    prepare: Callable[[], object] = lambda: None
 
     def noted(self, note: str) -> "Launch":
         return dataclasses.replace(self, summary=f"{self.summary}, {note}")

@@ -1,0 +1,37 @@
+"""Times on a CPU, in nanoseconds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxkern import _runtime
+from jaxkern.cpu import compiler, figures
+from jaxkern.ir.graph import Shape
+from jaxkern.ir.loops import Kernel
+from jaxkern.schedule.price import Work, kernels, xla
+from jaxkern.schedule.price.work import THREADS
+
+# The kinds that XLA's library computes. It takes the widest vectors, whichever ours are held to.
+_TILES = ("tile", "tiled convolution")
+# The least share of XLA's time that a kernel takes for those, and for moving bytes.
+_AT_BEST = 0.8
+
+
+def of_kernel(kernel: Kernel, domain: Shape, row: int, arguments: Sequence[Any]) -> float:
+    """Each of the arguments has a shape."""
+    shapes = [x.shape for x in arguments]
+    work = kernels.work_of(kernel, domain, row, compiler.vector_bytes(), shapes)
+    return work.nanoseconds(figures.KERNEL)
+
+
+def least(work: Work, arguments: Sequence[int]) -> float:
+    """No kernel takes less over what is this work for XLA, with arguments of so many bytes."""
+    own = Work({kind: work[kind] for kind in _TILES})
+    for size in arguments:
+        own.add(xla.moving(size), 1 / THREADS)
+    return figures.KERNEL["call"] + _AT_BEST * of_xla(own)
+
+
+def of_xla(work: Work) -> float:
+    share = compiler.vector_bytes() / compiler.vector_bytes(_runtime.simd_targets()[0])
+    scaled = {kind: units * (share if kind in _TILES else 1) for kind, units in work.items()}
+    return Work(scaled).nanoseconds(figures.XLA)

@@ -1,0 +1,100 @@
+"""Chooses a block's kernels: its regions that win, and the pieces that beat those."""
+
+import collections
+import concurrent.futures
+from collections.abc import Iterator, Sequence
+
+from jaxkern.cpu import platform
+from jaxkern.frontend.steps import Block, Step
+from jaxkern.fusion import pieces, twice
+from jaxkern.fusion.cuts import Cut, cut_of
+from jaxkern.fusion.flow import Flow, has_pairs
+from jaxkern.fusion.offers import Candidate, Market, Offer, beats
+from jaxkern.fusion.regions import Regions
+from jaxkern.schedule.price import library
+from jaxkern.schedule.price.steps import Batch
+
+
+class Choice:
+    """Attributes:
+    kernels: that of each cut that is chosen, compiled.
+    refusals: why each other step stays with XLA.
+    """
+
+    def __init__(self, market: Market, has_pieces: bool) -> None:
+        self._market = market
+        self.kernels: dict[Cut, Candidate] = {}
+        self.refusals: dict[Step, str] = {}
+        flow = Flow(market.block, market.on_cpu)
+        regions, whole = list(self._regions(flow)), list[Offer]()
+        if has_pieces:
+            whole, block = self._pieces(flow, regions)
+            if whole:
+                regions = list(self._regions(flow := Flow(block, market.on_cpu)))
+        if not self._settle(flow, whole + regions):
+            flow = Flow(flow.block, market.on_cpu, keeps_remade_apart=True)
+            self._settle(flow, [*whole, *self._regions(flow)])
+
+    def _regions(self, flow: Flow) -> Iterator[Offer]:
+        regions, order = Regions(flow), {step: i for i, step in enumerate(flow.block.steps)}
+        cuts = (cut_of(flow, regions, x, order) for x in regions.all())
+        for group in twice.groups({cut: cut.whole for cut in cuts}):
+            is_forced = any(not flow.remade.isdisjoint(x.whole) for x in group)
+            if is_forced or self._market.on_cpu or any(_suits_a_gpu(x, flow) for x in group):
+                yield Offer(self._market, group, is_forced)
+            else:
+                cause = "on a GPU, only loops and pairwise formulas are taken"
+                flow.refusals.update((step, cause) for x in group for step in x.steps)
+
+    def _pieces(self, flow: Flow, regions: Sequence[Offer]) -> tuple[list[Offer], Block]:
+        """Those that win, and the block with one step for each."""
+        market, block, chosen = self._market, flow.block, list[Offer]()
+        rivals: dict[Step, list[Offer]] = collections.defaultdict(list)
+        for offer in regions:
+            for step in offer.steps:
+                rivals[step].append(offer)
+        wanted = [
+            x
+            for x in flow.native
+            if not any(y.is_forced for y in rivals[x]) and self._suits_a_piece(x, flow)
+        ]
+        for takes in pieces.LEVELS:
+            found = pieces.Pieces(block, set(filter(takes, wanted)))
+            winners = []
+            for cut in found.all():
+                others = list(dict.fromkeys(y for x in cut.steps for y in rivals[x]))
+                if beats(offer := Offer(market, [cut]), others, market.times):
+                    winners.append(cut)
+                    chosen.append(offer)
+            block = found.gathered(winners) if winners else block
+        return chosen, block
+
+    def _suits_a_piece(self, step: Step, flow: Flow) -> bool:
+        """A piece would keep a large formula in memory."""
+        formula = flow.formulas.get(step.output) if step.outputs else None
+        if formula and not formula.is_free and step.output.nbytes > self._market.spare_bytes:
+            return False
+        return not (has_pairs(step) or library.has_any([step], Batch(), on_cpu=True))
+
+    def _settle(self, flow: Flow, offers: Sequence[Offer]) -> bool:
+        """Sets the kernels. Returns whether they compute all that another plan computes too."""
+        winners = dict.fromkeys(y for x in offers if not x.refusal for y in x.kernels)
+        # Each thread spends most of its time waiting for a compiler.
+        with concurrent.futures.ThreadPoolExecutor(platform.cores()) as pool:
+            list(pool.map(Candidate.compile, winners))
+        self.kernels, self.refusals = {}, flow.refusals
+        for offer in offers:
+            if cause := offer.refusal:
+                self.refusals.update((step, cause) for x in offer.cuts for step in x.steps)
+            else:
+                self.kernels.update(zip(offer.cuts, offer.kernels, strict=True))
+        for step in (step for x in self.kernels for step in x.whole):
+            self.refusals.pop(step, None)
+        return not any(x.is_forced and x.refusal for x in offers)
+
+
+def _suits_a_gpu(cut: Cut, flow: Flow) -> bool:
+    """Whether it runs a whole loop in one launch, or avoids an array of all pairs."""
+    formulas = (flow.formulas.get(x) for step in cut.steps for x in step.inputs)
+    is_pairwise = any(x and x.is_costly for x in formulas) and any(x.own for x in cut.operands)
+    return is_pairwise or any(x.name in ("scan", "while") for x in cut.steps)

@@ -1,0 +1,9 @@
+"""Kernel or XLA: how long each would take, from the work that it does.
+
+`kernels.py` counts the work of a scheduled kernel, and `xla.py` that of XLA on the same steps.
+`tools/measure_costs.py` measures what a unit of each kind of work takes.
+"""
+
+from jaxkern.schedule.price.work import Price, Work
+
+__all__ = ["Price", "Work"]

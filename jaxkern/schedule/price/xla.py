@@ -1,0 +1,205 @@
+"""The work of XLA at its best on a CPU: its loops, what they compute, and the bytes they move."""
+
+import collections
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import compress
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from jaxkern.frontend import registry
+from jaxkern.frontend.program import Call, Program, per_program
+from jaxkern.frontend.steps import Block, Flattener, Step, Var
+from jaxkern.ir.graph import GUESSED_STEPS, Shape
+from jaxkern.jaxprs import compat
+from jaxkern.maths import linalg
+from jaxkern.schedule.price import steps
+from jaxkern.schedule.price.steps import MOVES, VIEWS, Batch, is_fused, is_update
+from jaxkern.schedule.price.work import FIRST, FRESH, MIDDLE, NEAR, THREADS, Work
+
+# XLA has faster code for these than for the loops that they stand for.
+KEPT_WHOLE = frozenset({*linalg.FORMS, "random_gamma", "random_poisson"})
+# It shares a loop among threads from the first of these sizes, or if that has more operations than
+# bytes, from the second. Some kinds of work are never shared.
+_SHARED_BYTES = 256 << 10, 20 << 10
+_IN_ORDER = ("scatter", "sort", "top", "lapack", "library", "start", "team", "thin")
+# A user's loop is compiled as one function, if no array in it is larger and it has none of these.
+_SMALL_LOOP = 8 << 10
+_CALLS = ("lapack", "library", "sort", "scatter")
+
+
+class Schedule:
+    """A block as XLA runs it.
+
+    Attributes:
+      in_memory: the arrays that are not computed where they are read.
+      work: that of each step, with the bytes that it reads from memory and writes there.
+    """
+
+    def __init__(self, block: Block, batch: Batch | None = None) -> None:
+        self._batch, self._callees = batch or Batch(), dict[Hashable, Work]()
+        self.in_memory = {*block.inputs, *block.outputs}
+        # The loops that each step is computed in, each by its last step.
+        self._loops: dict[Step, set[Step]] = {}
+        self._readers: dict[Var, list[Step]] = collections.defaultdict(list)
+        # The share of its entries that is needed.
+        self._wanted: dict[Var, float] = collections.defaultdict(float)
+        self._wanted.update(dict.fromkeys(block.outputs, 1))
+        self._read = set[tuple[Step, Var]]()
+        for step in reversed(block.steps):
+            self._place(step)
+        self._scalar = {y for x in block.steps if steps.breaks_vectors(x) for y in self._loops[x]}
+        self.work = {step: self._work(step) for step in block.steps}
+        order = {step: i for i, step in enumerate(block.steps)}
+        members: dict[Step, list[Step]] = collections.defaultdict(list)
+        for step in (x for x in block.steps if x.outputs and not (x.is_control or x.callee)):
+            members[min(self._loops[step], key=order.__getitem__, default=step)].append(step)
+        for last, own in members.items():
+            self._use_threads(last, own)
+
+    def total(self, some: Iterable[Step] | None = None) -> Work:
+        work = Work()
+        for step in self.work if some is None else some:
+            work.add(self.work[step])
+        return work
+
+    def _share(self, step: Step) -> float:
+        return min(max(map(self._wanted.__getitem__, step.outputs)), 1) if is_fused(step) else 1
+
+    def _place(self, step: Step) -> None:
+        readers = [x for var in step.outputs for x in self._readers[var]]
+        loops = set[Step]().union(*map(self._loops.__getitem__, readers))
+        is_once = len(loops) == 1 and (
+            len(readers) == 1 or all(x.name not in MOVES for x in readers)
+        )
+        is_needed = not (is_fused(step) and self.in_memory.isdisjoint(step.outputs))
+        if is_needed and step.name in ("reshape", "squeeze"):
+            loops = set()
+            self.in_memory.update(step.inputs)
+        elif is_needed or not (is_once or step.name in VIEWS):
+            loops = {step}
+            self.in_memory.update(step.outputs)
+        self._loops[step] = loops
+        for var in step.inputs:
+            self._readers[var].append(step)
+            self._wanted[var] += self._share(step) * _taken(step, var)
+            is_indexed = (is_update(step) or step.name == "gather") and var is step.inputs[0]
+            if is_indexed or not (is_fused(step) or is_update(step)):
+                self.in_memory.add(var)
+
+    def _work(self, step: Step) -> Work:
+        nbytes, share, loops = self._batch.nbytes, self._share(step), self._loops[step]
+        work = Work().add(self._own(step), share)
+        if "plain" in work and is_fused(step) and not self._scalar.isdisjoint(loops):
+            work["scalar"] = work.pop("plain")
+        readers = (x for var in step.outputs for x in self._readers[var])
+        if "exp" in work and is_fused(step) and any(x.name == "reduce_sum" for x in readers):
+            work["summed exp"] = work.pop("exp")
+        if step in loops:
+            work.add({"start": 1}).add(moving(sum(map(nbytes, _written(step))), True), share)
+        if is_update(step) and nbytes(step.output) > nbytes(step.inputs[0]):
+            work.add(moving(nbytes(step.output), True))
+        for var in (x for x in step.inputs if x in self.in_memory and not _stays(step, x)):
+            new = {(loop, var) for loop in loops} - self._read
+            self._read |= new
+            work.add(moving(nbytes(var) * _taken(step, var)), share * len(new))
+        return work
+
+    def _use_threads(self, last: Step, own: Sequence[Step]) -> None:
+        moved = self.total(own)["first"]
+        operations = sum(self._batch.size(x.output) for x in own if x.name not in MOVES)
+        if moved >= _SHARED_BYTES[operations > moved]:
+            self.work[last]["team"] += last.name != "dot_general"
+            for work in map(self.work.__getitem__, own):
+                work.update(
+                    {k: n / THREADS for k, n in work.items() if not k.startswith(_IN_ORDER)}
+                )
+
+    def _own(self, step: Step) -> Mapping[str, float]:
+        if step.callee:
+            axes = tuple(map(self._batch.of, step.inputs))
+            if (key := (step.callee, axes)) not in self._callees:
+                self._callees[key] = _mapped(step.callee, self._batch.domain, axes)
+            return self._callees[key]
+        if not step.is_control:
+            return steps.work_of(step, self._batch)
+        work, runs = Work(), step.params.get("length", GUESSED_STEPS if step.name == "while" else 1)
+        for body, constants in zip(step.bodies, _constants(step), strict=True):
+            work.add(Schedule(body, self._batch).total(_changing(body, constants)))
+        work["start"] += 1 + len(_written(step))
+        inner = (x for body in step.bodies for x in body.every_step())
+        largest = max((self._batch.nbytes(y) for x in inner for y in _written(x)), default=0)
+        if step.name != "cond" and largest <= _SMALL_LOOP and not any(map(work.get, _CALLS)):
+            work["small start"] += work.pop("start")
+        return Work().add(work, runs)
+
+
+def moving(size: float, is_new: bool = False) -> Work:
+    """A pass over an array of so many bytes. Its neighbours take as much of the cache again."""
+    levels = {"first": 0, "near": FIRST, "middle": NEAR, "far": MIDDLE}
+    work = Work({level: size for level, least in levels.items() if 2 * size >= least})
+    return work.add({"fresh": size * (is_new and size >= FRESH)})
+
+
+def _taken(step: Step, var: Var) -> float:
+    """The share of an operand that a step reads."""
+    is_part = step.name in ("slice", "dynamic_slice", "gather") and var is step.inputs[0]
+    return min(step.output.size / max(var.size, 1), 1) if is_part else 1
+
+
+def _stays(step: Step, var: Var) -> bool:
+    """A loop and an update work on their arrays where those lie."""
+    return step.is_control or (is_update(step) and var is step.inputs[0])
+
+
+def _written(step: Step) -> Sequence[Var]:
+    if is_update(step):
+        return step.inputs[1:]
+    if not step.is_control:
+        return step.outputs
+    pairs = zip(step.outputs, step.bodies[0].outputs, strict=True) if step.name == "scan" else ()
+    return [whole for whole, part in pairs if whole.ndim > part.ndim]
+
+
+def _constants(step: Step) -> list[int]:
+    """How many inputs of each body are the same in every step."""
+    if step.name == "while":
+        return [step.params["cond_nconsts"], step.params["body_nconsts"]]
+    return [compat.scan_counts(step.params)[0] if step.name == "scan" else 0] * len(step.bodies)
+
+
+def _changing(body: Block, constants: int) -> Iterator[Step]:
+    """XLA takes the other steps out of the loop."""
+    found = set(body.inputs[constants:])
+    for step in (x for x in body.steps if not found.isdisjoint(x.inputs)):
+        found.update(step.outputs)
+        yield step
+
+
+def _mapped(block: Block, domain: Shape, axes: Iterable[frozenset[int]]) -> Work:
+    batch = Batch(domain, dict(zip(block.inputs, axes, strict=True)))
+    batch.spread(block)
+    return Schedule(block, batch).total()
+
+
+class Opener(Flattener):
+    """Leaves whole what XLA has its own code for."""
+
+    def opened(self, eqn: JaxprEqn, rule: registry.Rule | None, depth: int) -> ClosedJaxpr | None:
+        return None if eqn.primitive.name in KEPT_WHOLE else super().opened(eqn, rule, depth)
+
+
+@per_program
+def opened(program: Program) -> Block:
+    with program.settings():
+        return Opener(rounds=False, keeps_calls=True).block(program.jaxpr, ())
+
+
+def work_of(call: Call, operands: Sequence[Any]) -> Work:
+    """That of its program under `jax.vmap`."""
+    block, domains = opened(call.program), (x.domain for x in call.operand_layouts(operands))
+    axes = (frozenset(d for d, n in enumerate(x) if n > 1 and d not in call.axes) for x in domains)
+    work = _mapped(block, call.shape, axes)
+    for x in compress(block.outputs, call.really_summed):
+        work.add(moving(x.nbytes * call.size)).add({"column total": x.size * call.size})
+    return work

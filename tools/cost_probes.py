@@ -1,0 +1,141 @@
+"""Small programs that each bring out one kind of work, for `measure_costs.py`."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from benchmarks.corpus import repeat
+
+
+class Probe(NamedTuple):
+    """A function, and its arguments for one item. Each of `items` has a copy of them."""
+
+    name: str
+    function: Callable[..., Any]
+    arguments: list[np.ndarray]
+    items: int = 1
+    is_summed: bool = False
+
+
+# Each keeps a number from 0 to 1 about there, so that it can be repeated.
+_OF_NUMBERS: dict[str, Callable[[Array], Array]] = {
+    "plain": lambda x: x * (1.0 - x) + 0.25,
+    "quotient": lambda x: 0.5 / (x + 0.5),
+    "exp": lambda x: jnp.exp(-x),
+    "log": jnp.log1p,
+    "sin": jnp.cos,
+    "pow": lambda x: (x + 0.1) ** x,
+}
+
+
+def _key(x: Array) -> Array:
+    return jax.random.key((x.ravel()[0] * 1e6).astype(np.int32))
+
+
+def _places(x: Array) -> Array:
+    return (x * (len(x) - 1)).astype(np.int32)
+
+
+def _counted(size: int, x: Array) -> Array:
+    return jnp.zeros(size).at[(x * size).astype(np.int32)].add(x)
+
+
+def _convolved(x: Array) -> Array:
+    features = x.shape[-1]
+    weights = x[:9, :features].reshape(3, 3, features, features)
+    return lax.conv_general_dilated(x[None], weights, (1, 1), "SAME", dimension_numbers=_NHWC)
+
+
+def _definite(x: Array) -> Array:
+    return x + x.T + 2 * len(x) * jnp.eye(len(x))
+
+
+_NHWC = "NHWC", "HWIO", "NHWC"
+_SQUARES = [((4, 4), 2000), ((8, 8), 300), ((16, 16), 60), ((30, 30), 1), ((64, 64), 8)]
+_ROWS = [((8,), 30_000), ((100,), 500), ((1000,), 1), ((1000,), 4000)]
+_LINES = [((4000,), 1), ((300_000,), 1), ((16,), 5000)]
+# A function, and the shape and the number of its items in each probe.
+_OF_ARRAYS: dict[str, tuple[Callable[[Array], Any], Sequence[tuple[tuple[int, ...], int]]]] = {
+    "copy": (
+        lambda x: x + 1,
+        [((n,), 1) for n in (8, 10**4, 10**5, 10**6, 5 * 10**6, 12 * 10**6)]
+        + [((), n) for n in (8, 10**5, 10**6, 12 * 10**6)],
+    ),
+    "complex": (lambda x: _four_times(lambda z: z * z + 0.1j, x + 0j), _LINES[:2]),
+    "complex function": (lambda x: jnp.exp(1j * x) / jnp.sqrt(x + 1j), _LINES[:2]),
+    "start": (lambda x: functools.reduce(lambda y, _: y / y.sum(), range(100), x), [((8,), 1)]),
+    "series": (lambda x: lax.igamma(x + 1, x), [((), 20_000)]),
+    "bits": (lambda x: jax.random.bits(_key(x), x.shape), _LINES),
+    "draw": (lambda x: jax.random.gamma(_key(x), x + 1), [((), 2000)]),
+    "whole quotient": (lambda x: 10**6 // (1 + _places(x)), _LINES[:2]),
+    "total": (jnp.sum, _ROWS),
+    "column total": (lambda x: x.sum(0), [((100, 100), 1), ((1000, 1000), 1)]),
+    "search": (jnp.argmax, _ROWS),
+    "softmax": (jax.nn.softmax, _ROWS),
+    "running": (jnp.cumsum, _ROWS),
+    "sort": (jnp.sort, [((9,), 5000), ((100,), 200), ((1000,), 1), ((100, 25), 1)]),
+    "top": (lambda x: lax.top_k(x, 4), _ROWS),
+    "gather": (lambda x: x[_places(x)], _LINES),
+    "scatter": (lambda x: x.at[_places(x)].add(x), _LINES),
+    "edge": (lambda x: jnp.roll(x, 1) - jnp.roll(x, -1), _LINES),
+    "stride": (lambda x: jnp.stack([x[::2] - x[1::2], x[::2] + x[1::2]], -1).ravel(), _LINES),
+    "shuffle": (lambda x: x.T + 1, [((4, 4), 20_000), ((100, 100), 1), ((1500, 1500), 1)]),
+    "window": (
+        lambda x: lax.reduce_window(x, 0.0, lax.add, (5, 5), (1, 1), "SAME"),
+        [((60, 60), 1), ((500, 500), 1)],
+    ),
+    "pool": (
+        lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (2, 2), (2, 2), "SAME"),
+        [((60, 60), 1), ((28, 28), 200)],
+    ),
+    "filter": (lambda x: jnp.convolve(x, x[:9]), _LINES),
+    "convolution": (_convolved, [((64, 64, n), 1) for n in (1, 3, 8, 32)]),
+    "product": (lambda x: x @ x, [*_SQUARES, ((128, 128), 1), ((128, 128), 16), ((500, 500), 1)]),
+    "thin product": (lambda x: x @ x[0], [*_SQUARES[2:], ((300, 300), 1), ((3000, 3000), 1)]),
+    "turned product": (lambda x: x[0] @ x, [((300, 300), 1), ((1200, 1200), 1), ((3000, 3000), 1)]),
+    "narrow product": (lambda x: x @ x[:4].T, [((2000, 4), 1), ((2000, 200), 1)]),
+    "cholesky": (lambda x: jnp.linalg.cholesky(_definite(x)), [*_SQUARES, ((200, 200), 1)]),
+    "solve": (lambda x: jnp.linalg.solve(_definite(x), x[0]), [*_SQUARES, ((200, 200), 1)]),
+    "eigh": (lambda x: jnp.linalg.eigh(_definite(x)), _SQUARES),
+    "eigvalsh": (lambda x: jnp.linalg.eigvalsh(_definite(x)), _SQUARES),
+    "svd": (jnp.linalg.svd, _SQUARES),
+    "loop of sums": (
+        functools.partial(repeat, 300, lambda x: jnp.sqrt(x / x.sum() + 0.1)),
+        [((n,), 1) for n in (4, 100, 1000, 5000, 100_000)],
+    ),
+    "loop of solves": (
+        functools.partial(repeat, 100, lambda x: jnp.linalg.inv(_definite(x))),
+        [((3, 3), 1), ((20, 20), 1)],
+    ),
+    "loop": (
+        functools.partial(repeat, 300, lambda x: 0.9 * x + 0.1 * jnp.flip(x) ** 2),
+        [((), 1), ((), 1000), ((4,), 1), ((4,), 64), ((100,), 1), ((3000,), 1)],
+    ),
+}
+
+
+def _random(shape: tuple[int, ...], dtype: type = np.float32) -> list[np.ndarray]:
+    return [np.asarray(np.random.default_rng(0).random(shape), dtype)]
+
+
+def _four_times(step: Callable[[Array], Array], x: Array) -> Array:
+    return step(step(step(step(x))))
+
+
+def probes() -> Iterator[Probe]:
+    for name, step in _OF_NUMBERS.items():
+        for dtype in (np.float32, np.float64):
+            function, title = functools.partial(_four_times, step), f"{name} {dtype.__name__}"
+            yield Probe(title, function, _random((12_000,), dtype))
+            yield Probe(f"{title}, in lanes", function, _random((), dtype), 200_000)
+    for size in (10, 1000, 20_000):
+        yield Probe(f"sum {size}", functools.partial(_counted, size), _random(()), 2000, True)
+    for name, (of_array, sizes) in _OF_ARRAYS.items():
+        yield from (
+            Probe(f"{name} {x} x {items}", of_array, _random(x), items) for x, items in sizes
+        )

@@ -13,7 +13,7 @@ from benchmarks.corpus import repeat
 
 
 class Probe(NamedTuple):
-    """A function, and its arguments for one item. Each of `items` has a copy of them."""
+    """A function, and its arguments for one item."""
 
     name: str
     function: Callable[..., Any]
@@ -37,12 +37,8 @@ def _key(x: Array) -> Array:
     return jax.random.key((x.ravel()[0] * 1e6).astype(np.int32))
 
 
-def _places(x: Array) -> Array:
-    return (x * (len(x) - 1)).astype(np.int32)
-
-
-def _counted(size: int, x: Array) -> Array:
-    return jnp.zeros(size).at[(x * size).astype(np.int32)].add(x)
+def _place(table: Array | np.ndarray, x: Array) -> Array:
+    return (x * (len(table) - 1)).astype(np.int32)
 
 
 def _convolved(x: Array) -> Array:
@@ -55,6 +51,12 @@ def _definite(x: Array) -> Array:
     return x + x.T + 2 * len(x) * jnp.eye(len(x))
 
 
+_OF_TABLES: dict[str, Callable[[np.ndarray, Array], Array]] = {
+    "lookup": lambda table, x: jnp.asarray(table)[_place(table, x)],
+    "bisection": jnp.searchsorted,
+    "scattered sum": lambda table, x: jnp.zeros_like(table).at[_place(table, x)].add(x),
+    "sum": lambda table, x: table[:300] * x,
+}
 _NHWC = "NHWC", "HWIO", "NHWC"
 _SQUARES = [((4, 4), 2000), ((8, 8), 300), ((16, 16), 60), ((30, 30), 1), ((64, 64), 8)]
 _ROWS = [((8,), 30_000), ((100,), 500), ((1000,), 1), ((1000,), 4000)]
@@ -72,16 +74,17 @@ _OF_ARRAYS: dict[str, tuple[Callable[[Array], Any], Sequence[tuple[tuple[int, ..
     "series": (lambda x: lax.igamma(x + 1, x), [((), 20_000)]),
     "bits": (lambda x: jax.random.bits(_key(x), x.shape), _LINES),
     "draw": (lambda x: jax.random.gamma(_key(x), x + 1), [((), 2000)]),
-    "whole quotient": (lambda x: 10**6 // (1 + _places(x)), _LINES[:2]),
+    "whole quotient": (lambda x: 10**6 // (1 + _place(x, x)), _LINES[:2]),
     "total": (jnp.sum, _ROWS),
     "column total": (lambda x: x.sum(0), [((100, 100), 1), ((1000, 1000), 1)]),
     "search": (jnp.argmax, _ROWS),
     "softmax": (jax.nn.softmax, _ROWS),
     "running": (jnp.cumsum, _ROWS),
     "sort": (jnp.sort, [((9,), 5000), ((100,), 200), ((1000,), 1), ((100, 25), 1)]),
+    "fft": (jnp.fft.rfft, [((256,), 500), ((4096,), 1)]),
     "top": (lambda x: lax.top_k(x, 4), _ROWS),
-    "gather": (lambda x: x[_places(x)], _LINES),
-    "scatter": (lambda x: x.at[_places(x)].add(x), _LINES),
+    "gather": (lambda x: x[_place(x, x)], _LINES),
+    "scatter": (lambda x: x.at[_place(x, x)].add(x), _LINES),
     "edge": (lambda x: jnp.roll(x, 1) - jnp.roll(x, -1), _LINES),
     "stride": (lambda x: jnp.stack([x[::2] - x[1::2], x[::2] + x[1::2]], -1).ravel(), _LINES),
     "shuffle": (lambda x: x.T + 1, [((4, 4), 20_000), ((100, 100), 1), ((1500, 1500), 1)]),
@@ -133,8 +136,11 @@ def probes() -> Iterator[Probe]:
             function, title = functools.partial(_four_times, step), f"{name} {dtype.__name__}"
             yield Probe(title, function, _random((12_000,), dtype))
             yield Probe(f"{title}, in lanes", function, _random((), dtype), 200_000)
-    for size in (10, 1000, 20_000):
-        yield Probe(f"sum {size}", functools.partial(_counted, size), _random(()), 2000, True)
+    for size in (10, 1000, 100_000):
+        table = np.linspace(0, 1, size, dtype=np.float32)
+        for name, of_table in _OF_TABLES.items():
+            function = functools.partial(of_table, table)
+            yield Probe(f"{name} {size}", function, _random(()), 300_000, "sum" in name)
     for name, (of_array, sizes) in _OF_ARRAYS.items():
         yield from (
             Probe(f"{name} {x} x {items}", of_array, _random(x), items) for x, items in sizes

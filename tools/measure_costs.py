@@ -2,8 +2,8 @@
 
     python -m tools.measure_costs OTHER_PYTHON
 
-It times the probes and the tuned part of the corpus, as one kernel and with XLA, on AVX2. XLA's
-time is the least of this Python's JAX and the other's. Use two cores, with nothing else running.
+It times the probes and the tuned part of the corpus, as one kernel and with XLA, on AVX2. XLA gets
+figures for this Python's JAX, and for the other's. Use two cores, with nothing else running.
 """
 
 import argparse
@@ -37,7 +37,17 @@ from tools.cost_probes import Probe, probes  # noqa: E402
 
 # The work of a program, and its time in nanoseconds.
 Sample = tuple[Work, float]
+Figures = Mapping[str, float]
 
+_TITLE = "Nanoseconds for a unit of each kind of work. tools/measure_costs.py writes this."
+# Between calls the caller does something else, and JAX's thread goes to sleep.
+_SHORT_CALL = """
+import sys, timeit, jax
+jax.config.update("jax_cpu_enable_async_dispatch", sys.argv[1] == "there")
+f, x = jax.jit(lambda x: x @ x[0]), jax.numpy.ones((200, 200))
+call, between = lambda: f(x).block_until_ready(), "sum(range(20_000))"
+print(sorted(timeit.repeat(call, between, number=1, repeat=2000))[1000])
+"""
 _SECONDS = 0.04
 # A small program of the corpus is also timed on this many items.
 _ITEMS, _SMALL_BYTES = 24, 1 << 17
@@ -69,13 +79,19 @@ def least_time(function: Callable[..., Any], args: Sequence[jax.Array]) -> float
     return float(np.quantile(times, 0.25, method="lower"))
 
 
+def for_each(x: np.ndarray, items: int) -> np.ndarray:
+    """A core would foresee the branches and the reads of items that are all the same number."""
+    copies = np.repeat(x[None], items, 0)
+    return copies if x.ndim else np.random.default_rng(0).random(items).astype(x.dtype)
+
+
 @contextlib.contextmanager
 def prepared(case: Probe) -> Iterator[tuple[Call, list[jax.Array]]]:
     with jax.enable_x64(any(x.dtype == np.float64 for x in case.arguments)):
         jaxpr = jax.make_jaxpr(lambda *args: jax.tree.leaves(case.function(*args)))(*case.arguments)
         call = Call.of(program_of(Origin("probe"), jaxpr), (case.items,), (), "native")
         call = call.replace(summed=((0,) * case.is_summed,) * len(call.summed))
-        yield call, [jax.device_put(np.repeat(x[None], case.items, 0)) for x in case.arguments]
+        yield call, [jax.device_put(for_each(x, case.items)) for x in case.arguments]
 
 
 def scheduled(call: Call, args: Sequence[jax.Array]) -> tuple[Work, Callable[..., Any]] | None:
@@ -113,6 +129,13 @@ def xla_time(case: Probe, call: Call, args: Sequence[jax.Array]) -> float:
     return net_time(functools.partial(inline.run, call), args)
 
 
+def handover() -> float:
+    """What a short computation takes longer on another thread."""
+    commands = ([sys.executable, "-c", _SHORT_CALL, x] for x in ("there", "here"))
+    there, here = (float(subprocess.check_output(x)) for x in commands)
+    return (there - here) * 1e9
+
+
 def has_known_length(call: Call) -> bool:
     return all(x.primitive.name != "while" for x in jaxprs.equations(call.program.jaxpr.jaxpr))
 
@@ -136,36 +159,39 @@ def fitted(samples: Sequence[Sample], lean: int) -> dict[str, float]:
     return dict(zip(kinds, most * np.exp(logs), strict=True))
 
 
-def written(ours: Mapping[str, float], theirs: Mapping[str, float]) -> str:
-    lines = [
-        '"""Nanoseconds for a unit of each kind of work. tools/measure_costs.py writes this."""'
-    ]
-    for name, table in (("KERNEL", ours), ("XLA", theirs)):
-        entries = (f'    "{kind}": {float(f"{x:.3g}")},' for kind, x in table.items())
-        lines += ["", f"{name} = {{", *entries, "}"]
-    return "\n".join([*lines, ""])
+def written(ours: Figures, theirs: Mapping[str, Figures]) -> str:
+    def table(figures: Figures, indent: str) -> list[str]:
+        return [f'{indent}"{kind}": {float(f"{x:.3g}")},' for kind, x in figures.items()]
+
+    lines = [f'"""{_TITLE}"""', "", "KERNEL = {", *table(ours, " " * 4), "}", ""]
+    lines += ["# By the version of JAX.", "XLA = {"]
+    for version, own in sorted(theirs.items()):
+        lines += [f'    "{version}": {{', *table(own, " " * 8), "    },"]
+    return "\n".join([*lines, "}", ""])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("other", nargs="?", help="without it, only XLA's times are printed")
-    other = parser.parse_args().other
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-    command = [other, "-m", "tools.measure_costs"]
-    times = json.loads(subprocess.check_output(command)) if other else {}
-    ours, theirs = list[Sample](), list[Sample]()
+def samples(of_kernels: bool) -> Iterator[Sample]:
     for case in cases():
         with prepared(case) as (call, args):
             if not has_known_length(call):
                 continue
-            times[case.name] = min(xla_time(case, call, args), times.get(case.name, np.inf))
-            theirs.append((xla.work_of(call, args), times[case.name]))
-            if found := other and scheduled(call, args):
-                ours.append((found[0], net_time(found[1], args)))
+            if not (of_kernels or case.is_summed):
+                yield xla.work_of(call, args), xla_time(case, call, args)
+            elif found := of_kernels and scheduled(call, args):
+                yield found[0], net_time(found[1], args)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("other", nargs="?", help="without it, XLA's figures are only printed")
+    other = parser.parse_args().other
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    theirs = {jax.__version__: fitted(list(samples(False)), -1) | {"handover": handover()}}
     if other:
-        Path(figures.__file__).write_text(written(fitted(ours, 1), fitted(theirs, -1)))
+        theirs |= json.loads(subprocess.check_output([other, "-m", "tools.measure_costs"]))
+        Path(figures.__file__).write_text(written(fitted(list(samples(True)), 1), theirs))
     else:
-        json.dump(times, sys.stdout)
+        json.dump(theirs, sys.stdout)
 
 
 if __name__ == "__main__":

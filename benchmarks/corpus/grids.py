@@ -232,7 +232,7 @@ def ice_sheet(height: Array) -> Array:
     def step(h: Array) -> Array:
         sx, sy = jnp.gradient(h)
         flow = h**5 * (sx**2 + sy**2)
-        return h + 0.01 * (jnp.gradient(flow * sx)[0] + jnp.gradient(flow * sy)[1])
+        return h + 0.001 * (jnp.gradient(flow * sx)[0] + jnp.gradient(flow * sy)[1])
 
     return repeat(30, step, height)
 
@@ -240,7 +240,7 @@ def ice_sheet(height: Array) -> Array:
 @program(lambda n: [n], 256, 8192)
 def schroedinger(potential: Array) -> Array:
     def step(psi: Array) -> Array:
-        half = psi + 0.05j * (_laplacian(psi) - (potential + abs(psi) ** 2) * psi)
-        return psi + 0.1j * (_laplacian(half) - (potential + abs(half) ** 2) * half)
+        half = psi + 0.005j * (_laplacian(psi) - (potential + abs(psi) ** 2) * psi)
+        return psi + 0.01j * (_laplacian(half) - (potential + abs(half) ** 2) * half)
 
     return abs(repeat(200, step, jnp.exp(1j * potential)))

@@ -14,6 +14,8 @@ from jaxkern.primitive import route, sharding
 from jaxkern.primitive.core import kernel_p
 from jaxkern.schedule.launch import Launch
 
+_SETUP = ("reshape", "broadcast_in_dim", "squeeze")
+
 
 def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """Describes a call of `fun` without running it.
@@ -24,7 +26,9 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     with route.noting() as fallbacks:
         jaxpr = _trace(fun, args, kwargs)
     jaxpr, _ = jaxprs.prune(jaxpr, [True] * len(jaxpr.out_avals))
-    report = _Report([], fallbacks)
+    report = _Report(
+        [], fallbacks, sum(x.primitive.name not in _SETUP for x in jaxpr.jaxpr.eqns) == 1
+    )
     report.add(jaxpr.jaxpr.eqns, ())
     return str(report)
 
@@ -34,10 +38,12 @@ class _Report:
     """Attributes:
     kernels: what each computes, and how.
     left: a line for each thing that stays with XLA.
+    is_whole: as in `Site`.
     """
 
     kernels: list[tuple[str, Launch]]
     left: list[str]
+    is_whole: bool = False
     _seen: set[int] = dataclasses.field(default_factory=set)
 
     def __str__(self) -> str:
@@ -54,7 +60,7 @@ class _Report:
             if eqn.primitive is kernel_p:
                 self._add_kernel(eqn, callers)
             elif eqn.primitive is fusion.fused_p:
-                self._add_fused(eqn)
+                self._add_fused(eqn, callers)
             else:
                 for body in (x for x in jaxprs_in_params(eqn.params) if id(x) not in self._seen):
                     self._seen.add(id(body))
@@ -62,7 +68,7 @@ class _Report:
 
     def _add_kernel(self, eqn: JaxprEqn, callers: Sequence[JaxprEqn]) -> None:
         call, operands = eqn.params["call"], [x.aval for x in eqn.invars]
-        launch, error = route.choose(call, operands, _site(eqn))
+        launch, error = route.choose(call, operands, _site(eqn, self.is_whole and not callers))
         line = jaxprs.user_line(functools.reduce(jaxprs.blamed, reversed(callers), eqn))
         title = f"{call.program.name}({_types(operands)}) -> {_types(call.results())}"
         title += f" ({line})" if line else ""
@@ -72,10 +78,12 @@ class _Report:
         else:
             self.kernels.append((title, launch))
 
-    def _add_fused(self, eqn: JaxprEqn) -> None:
+    def _add_fused(self, eqn: JaxprEqn, callers: Sequence[JaxprEqn]) -> None:
         program = eqn.params["program"]
         with eqn.ctx.manager:
-            plan = fusion.Plan(program, eqn.params["backend"], _site(eqn))
+            plan = fusion.Plan(
+                program, eqn.params["backend"], _site(eqn, self.is_whole and not callers)
+            )
         self.kernels += fusion.kernels_of(program.name, plan)
         self.left += fusion.refusals_of(program.name, plan)
         for step in (x for x in plan.steps if x in plan.refusals):
@@ -86,11 +94,11 @@ class _Report:
             self.left += inner.left if inner.kernels or not step.is_control else ()
 
 
-def _site(eqn: JaxprEqn) -> route.Site:
+def _site(eqn: JaxprEqn, is_whole: bool) -> route.Site:
     mesh = sharding.mesh_of([x.aval for x in eqn.invars])
     devices = math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
     gpus = [x for x in jax.local_devices() if x.platform == "gpu"]
-    return route.Site(jax.default_backend(), devices, gpus=gpus)
+    return route.Site(jax.default_backend(), devices, gpus=gpus, is_whole=is_whole)
 
 
 def _trace(function: Callable[..., Any], args: Any, kwargs: Any) -> ClosedJaxpr:

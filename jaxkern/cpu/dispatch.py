@@ -15,10 +15,10 @@ from jax import lax
 from jaxkern import jaxprs
 from jaxkern.frontend.program import Call
 from jaxkern.ir.graph import Graph
+from jaxkern.schedule.price.xla import INLINE_FLOPS
 
 # On the key of such a call. csrc/runtime/handler.cc looks for it.
 _SUFFIX = "+ballast"
-_INLINE_FLOPS = 1000
 # Operations that take a millisecond or two, beside which the change of threads is little.
 _LONG = 2**27
 # A call in place needs no buffer at all without the extra operand, so it must be longer to get one.
@@ -31,7 +31,7 @@ def is_long(call: Call, graph: Graph) -> bool:
     names = {x.primitive.name for x in jaxprs.equations(call.program.jaxpr.jaxpr)}
     work = call.size * graph.cost
     if "while" in names:
-        return work >= _INLINE_FLOPS
+        return work >= INLINE_FLOPS
     return work >= (_LONG_IN_PLACE if call.donated else _LONG)
 
 

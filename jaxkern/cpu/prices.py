@@ -1,15 +1,20 @@
 """Times on a CPU, in nanoseconds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+import jax
 
 from jaxkern import _runtime
 from jaxkern.cpu import compiler, figures
+from jaxkern.frontend.steps import Step
 from jaxkern.ir.graph import Shape
 from jaxkern.ir.loops import Kernel
 from jaxkern.schedule.price import Work, kernels, xla
 from jaxkern.schedule.price.work import THREADS
 
+# A version of JAX that has not been measured is taken to be as fast as any that has.
+_XLA = [figures.XLA[jax.__version__]] if jax.__version__ in figures.XLA else figures.XLA.values()
 # The kinds that XLA's library computes. It takes the widest vectors, whichever ours are held to.
 _TILES = ("tile", "tiled convolution")
 # The least share of XLA's time that a kernel takes for those, and for moving bytes.
@@ -31,7 +36,12 @@ def least(work: Work, arguments: Sequence[int]) -> float:
     return figures.KERNEL["call"] + _AT_BEST * of_xla(own)
 
 
+def handover(every: Iterable[Step], items: int = 1) -> float:
+    """What JAX adds to a computation of these steps, and not to one that is only a kernel."""
+    return of_xla(Work({"handover": 1})) * xla.is_handed_over(every, items)
+
+
 def of_xla(work: Work) -> float:
     share = compiler.vector_bytes() / compiler.vector_bytes(_runtime.simd_targets()[0])
     scaled = {kind: units * (share if kind in _TILES else 1) for kind, units in work.items()}
-    return Work(scaled).nanoseconds(figures.XLA)
+    return min(map(Work(scaled).nanoseconds, _XLA))

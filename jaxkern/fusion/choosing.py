@@ -9,10 +9,13 @@ from jaxkern.frontend.steps import Block, Step
 from jaxkern.fusion import pieces, twice
 from jaxkern.fusion.cuts import Cut, cut_of
 from jaxkern.fusion.flow import Flow, has_pairs
-from jaxkern.fusion.offers import Candidate, Market, Offer, beats
+from jaxkern.fusion.offers import SLOWER, Candidate, Market, Offer, beats
 from jaxkern.fusion.regions import Regions
 from jaxkern.schedule.price import library
 from jaxkern.schedule.price.steps import Batch
+
+# Kernels that gain less of the whole time are not worth what they take from XLA's own fusions.
+LEAST_SHARE = 0.08
 
 
 class Choice:
@@ -63,7 +66,7 @@ class Choice:
             winners = []
             for cut in found.all():
                 others = list(dict.fromkeys(y for x in cut.steps for y in rivals[x]))
-                if beats(offer := Offer(market, [cut]), others, market.times):
+                if beats(offer := Offer(market, [cut]), others, market):
                     winners.append(cut)
                     chosen.append(offer)
             block = found.gathered(winners) if winners else block
@@ -78,13 +81,17 @@ class Choice:
 
     def _settle(self, flow: Flow, offers: Sequence[Offer]) -> bool:
         """Sets the kernels. Returns whether they compute all that another plan computes too."""
-        winners = dict.fromkeys(y for x in offers if not x.refusal for y in x.kernels)
+        market, taken = self._market, dict.fromkeys(x for x in offers if not x.refusal)
+        gain = sum(x.price.xla - x.price.ours for x in taken)
+        if market.on_cpu and gain < LEAST_SHARE * sum(market.times.values()):
+            taken = dict.fromkeys(x for x in taken if x.is_forced)
+        winners = dict.fromkeys(y for x in taken for y in x.kernels)
         # Each thread spends most of its time waiting for a compiler.
         with concurrent.futures.ThreadPoolExecutor(platform.cores()) as pool:
             list(pool.map(Candidate.compile, winners))
         self.kernels, self.refusals = {}, flow.refusals
         for offer in offers:
-            if cause := offer.refusal:
+            if cause := offer.refusal or SLOWER * (offer not in taken):
                 self.refusals.update((step, cause) for x in offer.cuts for step in x.steps)
             else:
                 self.kernels.update(zip(offer.cuts, offer.kernels, strict=True))

@@ -23,6 +23,5 @@ def _lower(
         )(ctx, *args)
 
 
-# A rule that JAX caches is given the parameters of a function of its own, and not the caller's.
-register(fused_p, _lower, cacheable=False)
+register(fused_p, _lower)
 foreign.register(fused_p, lambda *args, program, backend: evaluate(program, args))

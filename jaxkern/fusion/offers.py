@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 
 from jaxkern import jaxprs
 from jaxkern.cpu import prices
@@ -21,6 +21,10 @@ SLOWER = "XLA runs it as fast"
 _MORE_MEMORY, _LITTLE_MEMORY = 0.1, 24 << 20
 # Two threads keep an entry of a table that items add to, each as a double.
 _SUM_BYTES = 16
+# A region can write over its operands, so it is taken if a piece is no better than this.
+_REGIONS_FIRST = 1.1
+# XLA is priced at its best, and usually takes this much longer.
+_SELDOM = 1.6
 # After a fault of ours XLA runs the function, since `fuse` never refuses. The tests empty this.
 FORGIVEN: tuple[type[Exception], ...] = (Exception,)
 
@@ -64,6 +68,13 @@ class Market:
     def times(self) -> dict[Step, float]:
         """XLA's, for each step."""
         return {step: prices.of_xla(work) for step, work in self.schedule.work.items()}
+
+    def spared(self, taken: Collection[Step]) -> float:
+        """What JAX no longer adds to the computation once these steps are kernels."""
+        every = self.block.steps
+        if not self._site.is_whole or prices.handover(x for x in every if x not in taken):
+            return 0
+        return prices.handover(every)
 
     def is_in_memory(self, var: Var) -> bool:
         while (maker := self.block.makers.get(var)) and maker.name in ("reshape", "squeeze"):
@@ -120,7 +131,8 @@ class Offer:
         """The best that it could be. That takes no scheduling, and so spares the hopeless ones."""
         market, ports = self._market, [x for cut in self.cuts for x in cut.operands + cut.results]
         own = prices.least(market.schedule.total(self.steps), [x.var.nbytes for x in ports])
-        return Price(own + self._around, sum(map(market.times.__getitem__, self.steps)))
+        theirs = sum(map(market.times.__getitem__, self.steps)) + market.spared(self.steps)
+        return Price(own + self._around, theirs)
 
     @functools.cached_property
     def price(self) -> Price:
@@ -164,19 +176,22 @@ class Offer:
         return prices.of_xla(work.add({"shuffle": sum(x.var.size for x in turned)}))
 
 
-def beats(offer: Offer, rivals: Sequence[Offer], times: dict[Step, float]) -> bool:
+def beats(offer: Offer, rivals: Sequence[Offer], market: Market) -> bool:
     """Whether it is faster than its steps would be with those kernels, and with XLA."""
 
-    def left(prices: Sequence[Price]) -> float:
-        shares = (sum(times[x] for x in rival.steps if x in offer.steps) for rival in rivals)
-        pairs = zip(shares, prices, strict=True)
-        return offer.least.xla - sum(n * (1 - x.ours / x.xla) for n, x in pairs if x.xla > x.ours)
+    def apart(given: Sequence[Price]) -> float:
+        taken = [(x, price) for x, price in zip(rivals, given, strict=True) if price.wins]
+        left = offer.steps.keys() - {step for x, _ in taken for step in x.steps}
+        shares = (len(offer.steps.keys() & x.steps) / len(x.steps) for x, _ in taken)
+        ours = sum(share * price.ours for share, (_, price) in zip(shares, taken, strict=True))
+        is_spared = any(market.spared(x.steps) for x, _ in taken)
+        theirs = _SELDOM * sum(map(market.times.__getitem__, left))
+        return ours + theirs + market.spared(offer.steps) * (not is_spared)
 
     if offer.refusal:
         return False
     # The rivals are scheduled only if they might be better.
-    if Price(offer.price.ours, left([x.least for x in rivals])).wins:
-        return True
-    return Price(
-        offer.price.ours, left([Price(0, 0) if x.refusal else x.price for x in rivals])
-    ).wins
+    own = offer.price.ours * _REGIONS_FIRST
+    return own < apart([x.least for x in rivals]) or own < apart(
+        [Price(0, 0) if x.refusal else x.price for x in rivals]
+    )

@@ -16,6 +16,7 @@ from jaxkern.primitive import foreign, inline, route, sharding
 from jaxkern.primitive.core import kernel_p
 from jaxkern.schedule.launch import Launch
 
+_SETUP = ("stablehlo.constant", "stablehlo.reshape", "stablehlo.broadcast_in_dim")
 # In seconds.
 PATIENCE = 10
 _LONG_COMPILE = "jaxkern has been compiling %s() for %g s. The time grows with the program's size."
@@ -36,7 +37,17 @@ def site_of(platform: str, ctx: mlir.LoweringRuleContext) -> route.Site:
         _devices(module.axis_context),
         module.lowering_parameters.for_export,
         [x for x in devices if x.platform == "gpu"],
+        _is_whole(len(ctx.avals_out)),
     )
+
+
+def _is_whole(results: int) -> bool:
+    """Whether the main function has computed nothing yet, and gives as many results."""
+    block = mlir.ir.InsertionPoint.current.block
+    owner: Any = block.owner
+    if owner.operation.name != "func.func" or owner.sym_name.value != "main":
+        return False
+    return len(owner.type.results) == results and all(x.name in _SETUP for x in block.operations)
 
 
 @contextlib.contextmanager
@@ -85,12 +96,16 @@ def _emit(ctx: mlir.LoweringRuleContext, args: Sequence[Any], call: Call, launch
         return mlir.lower_fun(run, multiple_results=True)(ctx, *args)
 
 
-def register(primitive: Primitive, rule: Callable[..., Any], **options: Any) -> None:
-    """The rule is given the platform's name first."""
-    mlir.register_lowering(primitive, functools.partial(rule, "this platform"), **options)
+def register(primitive: Primitive, rule: Callable[..., Any], cached: Sequence[str] = ()) -> None:
+    """The rule is given the platform's name first.
+
+    On a platform where it is `cached`, it is lowered in a function of its own, and sees no caller.
+    """
+    mlir.register_lowering(primitive, functools.partial(rule, "this platform"))
     for platform in ("cpu", "cuda"):
-        mlir.register_lowering(primitive, functools.partial(rule, platform), platform, **options)
+        own = functools.partial(rule, platform)
+        mlir.register_lowering(primitive, own, platform, cacheable=platform in cached)
 
 
-register(kernel_p, _lower)
+register(kernel_p, _lower, cached=["cuda"])
 foreign.register(kernel_p, lambda *operands, call: inline.run(call, *operands))

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from jaxkern import errors, gpu
+from jaxkern.cpu import prices
 from jaxkern.errors import (
     ByDesign,
     FallbackWarning,
@@ -25,7 +26,7 @@ from jaxkern.frontend.signs import with_fixed_signs
 from jaxkern.frontend.widen import widened
 from jaxkern.primitive import checks, foreign, inline, keys, sharding, strategy
 from jaxkern.schedule.launch import Launch
-from jaxkern.schedule.price import Price
+from jaxkern.schedule.price import Price, xla
 
 # How a call runs, and if that is a fallback, why.
 Outcome = tuple[Launch, Unsupported | None]
@@ -54,12 +55,14 @@ class Site:
     Attributes:
       devices: how many devices share the call, leaving out those that shard_map has split it over.
       gpus: those that it may be compiled for, if they are known.
+      is_whole: the computation has nothing else.
     """
 
     platform: str
     devices: int
     exported: bool = False
     gpus: Sequence[Any] = ()
+    is_whole: bool = False
 
 
 def run(call: Call, operands: Sequence[Any], error: Unsupported | None) -> list[Any]:
@@ -74,8 +77,14 @@ def run(call: Call, operands: Sequence[Any], error: Unsupported | None) -> list[
 def choose(call: Call, operands: Sequence[Any], site: Site) -> Outcome:
     """Under `auto`, the kernel must win."""
     launch, error = offer(call, operands, site)
-    if not (launch.price.wins or call.backend != "auto" or call.is_chosen):
-        return plain(call, str(error := slower(launch.price))), error
+    if call.backend == "auto" and not (call.is_chosen or launch.price.wins):
+        spared = (
+            site.is_whole
+            and site.platform == "cpu"
+            and prices.handover(xla.opened(call.program).steps, call.size // call.row_length)
+        )
+        if not Price(launch.price.ours, launch.price.xla + spared).wins:
+            return plain(call, str(error := slower(launch.price))), error
     return (launch, error) if launch.plain else prepared(call, launch)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from jaxkern.ir import loops
 from jaxkern.ir.graph import Shape
@@ -91,6 +91,8 @@ class _Counter:
         self._weight = max(vector_bytes / _VECTOR_BYTES, 1)
         self._is_alone, self._row, self._shares = bool(vectors.lanes), row, shares
         self.scratch = kernel.bytes_in(Place.GROUP) + kernel.bytes_in(Place.LANE)
+        # The values that come from data, so that no core can foresee them.
+        self._loaded = set[Value]()
         self._depth, self._loops, self._pieces = 0, dict[Value, int](), dict[loops.Piece, _Run]()
 
     def size(self, touched: dict[Buffer, float]) -> float:
@@ -134,9 +136,10 @@ class _Counter:
         run.work["long body"] += len(body) * (len(body) > _LONG_BODY // 4)
         return run
 
-    def _depend(self, results: Iterable[Value], given: Iterable[Value], own: int = 0) -> int:
+    def _depend(self, results: Sequence[Value], given: Sequence[Value], own: int = 0) -> int:
         found = functools.reduce(operator.or_, (self._loops.get(x, 0) for x in given), own)
         self._loops.update(dict.fromkeys(results, found))
+        self._loaded.update(() if self._loaded.isdisjoint(given) else results)
         return found
 
     def _operate(self, work: Work, x: Value) -> None:
@@ -154,12 +157,15 @@ class _Counter:
         buffer, is_load = x.buffer, isinstance(x, loops.Load)
         results = x.results if isinstance(x, loops.Load) else ()
         count = len(x.values) if isinstance(x, loops.Store) else len(results) or 1
-        moves_with = self._depend(results, (y for y, _ in x.offset.terms))
+        moves_with = self._depend(results, [y for y, _ in x.offset.terms])
+        self._loaded.update(results)
         step = self._step(buffer)
         units: float
         is_masked = isinstance(x, loops.Store) and x.mask and x.mask.varying and self._is_alone
         if is_varying(x.offset) or is_masked:
+            is_data = any(y in self._loaded for y, _ in x.offset.terms)
             kind, units, lanes = "gather" if is_load else "scatter", self.lanes, self.lanes
+            kind = f"traced {kind}" if is_data else kind
         elif x.pattern is Pattern.NEXT or step == 1:
             kind, units, lanes = "load" if is_load else "store", self._weight * count, self.lanes
         elif step:
@@ -168,7 +174,7 @@ class _Counter:
             kind, units, lanes = "scalar load" if is_load else "scalar store", count, 1
         run.work[kind] += units
         if isinstance(x, loops.Sum):
-            run.work["sum"] += self.lanes
+            run.work["scattered sum" if is_varying(x.offset) else "sum"] += self.lanes
         run.touched[buffer] = run.touched.get(buffer, 0) + count * lanes * buffer.real.itemsize
         run.moves_with[buffer] = run.moves_with.get(buffer, 0) | moves_with
 
@@ -192,11 +198,12 @@ class _Counter:
     def _loop(self, x: loops.Loop | loops.While) -> _Run:
         own, steps = 1 << self._depth, self._steps(x)
         index = [x.index] if isinstance(x, loops.Loop) and x.index else []
-        self._depend([*index, *(y.variable for y in x.carries)], (y.start for y in x.carries), own)
+        self._depend([*index, *(y.variable for y in x.carries)], [y.start for y in x.carries], own)
+        self._loaded.update(y.variable for y in x.carries if y.variable.varying)
         self._depth += 1
         step = self.run(x.body)
         self._depth -= 1
-        self._depend((y.final for y in x.carries), (), own - 1)
+        self._depend([y.final for y in x.carries], [y.following for y in x.carries], own - 1)
         step.work.add({"turn": 1, "long body": len(x.body) * (len(x.body) > _LONG_BODY)})
         is_shared = self._shares and isinstance(x, loops.Loop) and x.kind is Kind.TASKS
         times = steps / THREADS if is_shared else steps

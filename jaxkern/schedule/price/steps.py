@@ -134,6 +134,8 @@ def work_of(step: Step, batch: Batch) -> Mapping[str, float]:
         return {"running": size, **({FUNCTIONS[name]: size} if name in FUNCTIONS else {})}
     if name == "sort":
         return {"sort": size * math.log2(max(first.shape[step.params["dimension"]], 2))}
+    if name == "fft":
+        return {"fft": batch.size(first) * math.log2(max(math.prod(step.params["fft_lengths"]), 2))}
     if name == "top_k":
         return {"top": batch.size(first)}
     if is_update(step) or name in ("gather", "dynamic_slice"):
@@ -141,7 +143,7 @@ def work_of(step: Step, batch: Batch) -> Mapping[str, float]:
     if name in _EDGES:
         return {"edge" if breaks_vectors(step) else "outer edge": size}
     if name in _SHUFFLES or name == "slice":
-        return {"shuffle": size * breaks_vectors(step)}
+        return {"shuffle" if breaks_vectors(step) else "slice": size * width}
     if name in VIEWS or (name == "convert_element_type" and first.dtype == step.output.dtype):
         return {}
     kind = FUNCTIONS.get(name)

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from itertools import compress
+from itertools import accumulate, compress
 from typing import Any
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
@@ -23,6 +23,8 @@ KEPT_WHOLE = frozenset({*linalg.FORMS, "random_gamma", "random_poisson"})
 # bytes, from the second. Some kinds of work are never shared.
 _SHARED_BYTES = 256 << 10, 20 << 10
 _IN_ORDER = ("scatter", "sort", "top", "lapack", "library", "start", "team", "thin")
+# JAX runs a computation of fewer on the caller's thread. It counts none for a custom call.
+INLINE_FLOPS = 1000
 # A user's loop is compiled as one function, if no array in it is larger and it has none of these.
 _SMALL_LOOP = 8 << 10
 _CALLS = ("lapack", "library", "sort", "scatter")
@@ -38,7 +40,7 @@ class Schedule:
 
     def __init__(self, block: Block, batch: Batch | None = None) -> None:
         self._batch, self._callees = batch or Batch(), dict[Hashable, Work]()
-        self.in_memory = {*block.inputs, *block.outputs}
+        self.in_memory = {*block.inputs, *block.outputs, *_staged(block)}
         # The loops that each step is computed in, each by its last step.
         self._loops: dict[Step, set[Step]] = {}
         self._readers: dict[Var, list[Step]] = collections.defaultdict(list)
@@ -161,6 +163,13 @@ def _written(step: Step) -> Sequence[Var]:
     return [whole for whole, part in pairs if whole.ndim > part.ndim]
 
 
+def _staged(block: Block) -> Iterator[Var]:
+    """The updates that are made in full before they are written, as others read their array."""
+    reads = collections.Counter(x for step in block.steps for x in step.inputs)
+    for step in (x for x in block.steps if is_update(x) and reads[x.inputs[0]] > 1):
+        yield max(step.inputs[1:], key=lambda x: x.size)
+
+
 def _constants(step: Step) -> list[int]:
     """How many inputs of each body are the same in every step."""
     if step.name == "while":
@@ -174,6 +183,17 @@ def _changing(body: Block, constants: int) -> Iterator[Step]:
     for step in (x for x in body.steps if not found.isdisjoint(x.inputs)):
         found.update(step.outputs)
         yield step
+
+
+def is_handed_over(every: Iterable[Step], items: int) -> bool:
+    """Whether JAX would run a computation of these steps on another thread, and wait for that."""
+    inner = Block([], list(every), []).every_step()
+    sizes = (max(y.size for y in (*x.inputs, *x.outputs)) for x in inner if _has_flops(x))
+    return any(items * total >= INLINE_FLOPS for total in accumulate(sizes))
+
+
+def _has_flops(step: Step) -> bool:
+    return bool(step.outputs) and not (step.is_control or step.name in (*MOVES, *KEPT_WHOLE))
 
 
 def _mapped(block: Block, domain: Shape, axes: Iterable[frozenset[int]]) -> Work:

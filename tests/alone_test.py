@@ -193,7 +193,7 @@ class CodeTest(AloneTest):
             return u.at[1:-1].add(jnp.diff(bend, 2, 0)), bend.max()
 
         u = jnp.asarray(self.normal((70, 90), float))
-        self.assertRegex(jk.explain(jk.fuse(smoothed), u), r"1\. stencil")
+        self.assertRegex(jk.explain(jk.fuse(smoothed), u), r"1\. whole arrays")
         self.assertClose(jax.jit(jk.fuse(smoothed))(u), smoothed(u), 16, 8)
 
     @harness.cpu_only

@@ -165,7 +165,7 @@ class FallbackTest(harness.TestCase):
         from flax import linen
 
         def first(x):
-            return linen.max_pool(x[None, :, None], (2,), padding="SAME")[0, :, 0]
+            return linen.pool(x[None, :, None], 1.0, jnp.multiply, (2,), (1,), "SAME")[0, :, 0]
 
         def second(x):
             return jax.scipy.signal.fftconvolve(x, x[:3], "same")

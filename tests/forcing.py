@@ -8,12 +8,12 @@ import dataclasses
 import math
 from unittest import mock
 
+import harness
 import jax.numpy as jnp
 
 from jaxkern import cpu, gpu
 from jaxkern.cpu import launcher
 from jaxkern.frontend import expand, scope
-from jaxkern.fusion import costs
 from jaxkern.gpu import groups
 from jaxkern.primitive import entries, forms, route, strategy
 from jaxkern.schedule import choice
@@ -35,12 +35,14 @@ class Form:
       lanes: what a lane must hold. None leaves that to the strategy.
       small: the one size of `expand.SMALL_SIZES` that it may unroll to.
       group: for an item alone, one of `GROUPS`.
+      pieces: `fuse` takes every piece, and otherwise every region.
     """
 
     entry: str
     lanes: str | None = None
     small: int | None = None
     group: str | None = None
+    pieces: bool = False
 
     @property
     def may_refuse(self):
@@ -73,6 +75,7 @@ FORMS = {
     "fuse": Form("fuse"),
     "fuse_vmap": Form("fuse_vmap"),
     "fuse_rows": Form("fuse_vmap", ROWS),
+    "fuse_pieces": Form("fuse_vmap", pieces=True),
     "fuse_alone": Form("fuse", ALONE, group="machine"),
 }
 
@@ -158,7 +161,6 @@ def forced(form, compiles=True):
         (strategy, "launch", launch),
         # Otherwise a crash would pass for a refusal.
         (route, "our_fault", _raise),
-        (costs.Estimate, "wins", True),
         *(_alone(form.group) if form.group else _WITHOUT_OTHERS.get(form.lanes, ())),
     ]
     if form.small:
@@ -167,6 +169,7 @@ def forced(form, compiles=True):
         patches += [(cpu, "launch", _graph_only), (cpu, "launch_items", _graph_only)]
         patches += [(gpu, "launch", _graph_only)]
     with contextlib.ExitStack() as stack:
+        stack.enter_context(harness.kernels_win(pieces=form.pieces))
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))
         yield record

@@ -13,7 +13,6 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jaxkern as jk
-from jaxkern.fusion import costs
 
 F64 = np.float64
 
@@ -82,11 +81,6 @@ TRANSFORMS = {
 
 def unchanged(function):
     return function
-
-
-def every_region_wins():
-    """So that small arrays, which compile and run quickly, are cut into kernels too."""
-    return mock.patch.object(costs.Estimate, "wins", True)
 
 
 @harness.cpu_only
@@ -361,6 +355,7 @@ class PromisesTest(Checks):
             return jnp.fft.fft(norm(x, w)).real + x.astype(jnp.float8_e4m3fn).astype(F64)
 
         want = jax.jit(function)(*self.args)
+        self.enterContext(harness.kernels_win())
         self.enterContext(mock.patch("jaxkern.fusion.offers.FORGIVEN", (Exception,)))
         for place in ("jaxkern.cpu.printer.source_of", "jaxkern.fusion.choosing.Regions"):
             with mock.patch(place, side_effect=KeyError("planted")):
@@ -406,7 +401,7 @@ TRAPS = {
 class EveryRegionTest(Checks):
     def setUp(self):
         super().setUp()
-        self.enterContext(every_region_wins())
+        self.enterContext(harness.kernels_win())
 
     @harness.sweep(
         harness.product(name=TRAPS, size=[18, 72]),

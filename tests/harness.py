@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import os
 import re
 import unittest
@@ -16,6 +17,7 @@ from absl.testing import parameterized
 
 import jaxkern as jk
 from jaxkern.cpu import plans
+from jaxkern.schedule.price import Price
 
 # Neither may fall back, so plain XLA cannot pass for a kernel.
 BACKENDS = ("native", "interpret")
@@ -171,6 +173,17 @@ def ignoring_fallbacks():
 
 def hlo(function, *args, **jit_options):
     return jax.jit(function, **jit_options).lower(*args).compile().as_text()
+
+
+@contextlib.contextmanager
+def kernels_win(wins=True, pieces=False):
+    """So that small arrays, which compile and run quickly, are cut into regions or `pieces` too."""
+    with (
+        mock.patch.multiple(Price, wins=wins, loses=not wins),
+        mock.patch("jaxkern.fusion.choosing.LEAST_SHARE", -math.inf),
+        mock.patch("jaxkern.fusion.choosing.beats", lambda x, *_: pieces and not x.refusal),
+    ):
+        yield
 
 
 def kernel_calls(function, *args):

@@ -14,7 +14,7 @@ from jax import lax
 
 import jaxkern as jk
 from jaxkern.errors import Unsupported
-from jaxkern.fusion import costs, plan
+from jaxkern.fusion import offers
 from jaxkern.primitive import route
 
 BF16, F16, F32, F64 = jnp.bfloat16, jnp.float16, jnp.float32, np.float64
@@ -26,10 +26,6 @@ def unchanged(function):
 
 def fused_vmap(function, *args, **kwargs):
     return jk.fuse(jax.vmap(function, *args, **kwargs))
-
-
-def every_region_wins():
-    return mock.patch.object(costs.Estimate, "wins", True)
 
 
 def _group_softmax(x, g):
@@ -54,7 +50,7 @@ class LanesTest(harness.TestCase):
         quick=lambda name, tool, size: (tool, size) in (("vmap", 64), ("rowwise", 5)),
     )
     def test_entries_that_meet_are_not_lanes(self, name, tool, size):
-        self.enterContext(every_region_wins())
+        self.enterContext(harness.kernels_win())
         wrap = {"vmap": jk.vmap, "rowwise": jk.rowwise, "fuse": fused_vmap}[tool]
         x, g = self.normal((20, size), F64), self.rng.integers(0, 4, (20, size))
         got, want = (
@@ -136,15 +132,15 @@ class EqualsItselfTest(harness.TestCase):
 
     @parameterized.parameters("inside", "outside")
     def test_a_refused_kernel_leaves_no_pair_to_xla_alone(self, order):
-        compile_kernel = plan.Plan._compile
+        compile_kernel = offers.Candidate.compile
 
-        def refuse_comparisons(self, kernel):
-            compile_kernel(self, kernel)
+        def refuse_comparisons(kernel):
+            compile_kernel(kernel)
             if " eq " in str(kernel.call.program.jaxpr):
                 kernel.refusal = "planted"
 
-        self.enterContext(mock.patch.object(plan.Plan, "_compile", refuse_comparisons))
-        self.enterContext(every_region_wins())
+        self.enterContext(mock.patch.object(offers.Candidate, "compile", refuse_comparisons))
+        self.enterContext(harness.kernels_win())
 
         def peak(x, y):
             return jnp.exp(-_distances(x, y) / 7).max(1).sum()
@@ -168,6 +164,7 @@ class EqualsItselfTest(harness.TestCase):
             return native(call, *args)
 
         self.use("auto")
+        self.enterContext(harness.kernels_win())
         self.enterContext(mock.patch.object(route, "_native", refuse))
         self.enterContext(self.assertWarnsRegex(jk.FallbackWarning, "planted"))
 
@@ -202,9 +199,9 @@ class EqualsItselfTest(harness.TestCase):
     def test_fuse_gives_a_vector_one_sign_whoever_computes_it(self):
         a = self.normal((200, 3, 3), F64)
         vectors = jk.fuse(lambda a: jnp.linalg.eigh(a + a.mT)[1])
-        with mock.patch.object(costs.Estimate, "wins", False):
+        with harness.kernels_win(False):
             by_xla = jax.jit(lambda a: vectors(a))(a)
-        with every_region_wins():
+        with harness.kernels_win():
             self.assertEqual(harness.kernel_calls(lambda a: vectors(a), a), 1)
             self.assertClose(jax.jit(lambda a: vectors(a))(a), by_xla, 2**16, scale=1)
 
@@ -346,7 +343,7 @@ class CustomRulesTest(harness.TestCase):
 class HalvesTest(harness.TestCase):
     def setUp(self):
         super().setUp()
-        self.enterContext(every_region_wins())
+        self.enterContext(harness.kernels_win())
 
     def test_each_operation_rounds(self, tool):
         def function(a, b, c):

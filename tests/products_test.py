@@ -17,7 +17,6 @@ import jaxkern as jk
 from jaxkern import cpu
 from jaxkern.cpu import launcher
 from jaxkern.frontend import regrouping
-from jaxkern.fusion import costs
 
 BF16 = jnp.bfloat16
 
@@ -160,7 +159,7 @@ class BlockTest(ProductTest):
         def best(q, k):
             return (q @ k.T).max(1).sum()
 
-        self.enterContext(mock.patch.object(costs.Estimate, "wins", True))
+        self.enterContext(harness.kernels_win())
         q, k = self.normal((2, 403, 70))
         gradient = jk.fuse(jax.grad(best)) if is_inside else jax.grad(jk.fuse(best))
         self.assertIn("for each item", jk.explain(gradient, q, k))
@@ -229,13 +228,14 @@ class LeftToXlaTest(ProductTest):
 
     @parameterized.parameters(
         (lambda x: x @ x, 300, "dot_general.*a large matrix product"),
-        (jnp.linalg.eigvalsh, 60, "eigh.*XLA runs it as fast"),
+        (jnp.linalg.eigvalsh, 60, "eigh.*library runs it faster"),
     )
     @harness.cpu_only
     def test_only_that_step_is(self, step, order, cause):
         def function(x):
             return lax.lgamma(2 + step(lax.lgamma(2 + x * x)) ** 2)
 
+        self.enterContext(mock.patch("jaxkern.fusion.choosing.LEAST_SHARE", 0))
         x = self.normal((8, order, order), float)
         text = jk.vmap(function).explain(x)
         self.assertRegex(text, cause)

@@ -242,6 +242,19 @@ case("reduce_window_sum", lambda x, y, i, p: lax.reduce_window(
     x, x.dtype.type(0), lax.add, [3] + [1] * last(x), [1] * x.ndim, "SAME"))
 
 
+def pooled(x, start=-np.inf, op=lax.max):
+    window, strides = [3] + [2] * last(x), [2] * x.ndim
+    return lax.reduce_window(x, x.dtype.type(start), op, window, strides, "SAME")
+
+
+case("reduce_window_max", lambda x, y, i, p: pooled(x))
+case("reduce_window_min",
+     lambda x, y, i, p: pooled(x, np.inf, lax.min))
+case("select_and_gather_add", lambda x, y, i, p: jax.jvp(pooled, [jnp.round(x)], [y])[1])
+case("select_and_scatter_add",
+     lambda x, y, i, p: jax.vjp(pooled, jnp.round(x))[1](pooled(y))[0])
+
+
 def matrix(x):
     """Well conditioned, with its eigenvalues apart. A vector's entries are paired to make one."""
     x = x if x.ndim == 2 else jnp.sin(3 * x[:, None] + x * x)

@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import warnings
-from unittest import mock
 
 import harness
 import jax
@@ -197,7 +196,7 @@ class FourDevicesTest(harness.TestCase):
     def test_fuse(self, where, transform):
         mesh = self.mesh(AxisType.Auto if where == "auto" else AxisType.Explicit)
         args = self.placed(mesh, P("a", "b"), P())
-        self.enterContext(mock.patch("jaxkern.fusion.costs.Estimate.wins", True))
+        self.enterContext(harness.kernels_win())
         specs = {"in_specs": (P("a", "b"), P()), "out_specs": P("a", "b")}
 
         def body(x, w):

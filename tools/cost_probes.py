@@ -84,6 +84,10 @@ _OF_ARRAYS: dict[str, tuple[Callable[[Array], Any], Sequence[tuple[tuple[int, ..
     "fft": (jnp.fft.rfft, [((256,), 500), ((4096,), 1)]),
     "top": (lambda x: lax.top_k(x, 4), _ROWS),
     "gather": (lambda x: x[_place(x, x)], _LINES),
+    "rows of a table": (
+        lambda x: x[_place(x, x[:, 0])].sum(0),
+        [((500, 16), 1), ((200_000, 16), 1)],
+    ),
     "scatter": (lambda x: x.at[_place(x, x)].add(x), _LINES),
     "edge": (lambda x: jnp.roll(x, 1) - jnp.roll(x, -1), _LINES),
     "stride": (lambda x: jnp.stack([x[::2] - x[1::2], x[::2] + x[1::2]], -1).ravel(), _LINES),

@@ -48,6 +48,7 @@ class Program:
     Attributes:
       x64: whether 64-bit types were on when it was traced.
       repeats: another kernel computes some of its values too, and must get the same bits.
+      steady: the inputs that are the same in each step of the loop around it. Only a price asks.
     """
 
     origin: Origin
@@ -57,6 +58,7 @@ class Program:
     x64: bool
     suffix: str = ""
     repeats: bool = False
+    steady: tuple[int, ...] = ()
     cache: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
@@ -80,7 +82,8 @@ class Program:
         return jaxprs.standard_settings(self.x64)
 
     def replace(self, **changes: Any) -> Program:
-        return dataclasses.replace(self, **changes)
+        unknown: dict[str, Any] = {"steady": ()} if "jaxpr" in changes else {}
+        return dataclasses.replace(self, **unknown | changes)
 
     def derive(
         self, function: Callable[..., Any], avals: Sequence[ShapedArray], **changes: Any

@@ -66,11 +66,16 @@ def _is_on_arrays(eqn: JaxprEqn) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Wrapper:
-    """Puts each run of the equations that it `takes` inside the primitive."""
+    """Puts each run of the equations that it `takes` inside the primitive.
+
+    Attributes:
+      steady: the inputs of a loop's body that are the same in every step.
+    """
 
     origin: Origin
     backend: str
     takes: Callable[[JaxprEqn], bool] = _is_pure
+    steady: frozenset[Var] = frozenset()
 
     def around(self, jaxpr: Jaxpr) -> Jaxpr:
         runs = [(taken, list(eqns)) for taken, eqns in itertools.groupby(jaxpr.eqns, self.takes)]
@@ -92,7 +97,11 @@ class Wrapper:
 
         if eqn.primitive.name not in _HOLDERS:
             return eqn
-        pure = Wrapper(self.origin, self.backend)
+        pairs = zip(
+            jaxprs.bodies(eqn.primitive.name, eqn.params), jaxprs.steady_inputs(eqn), strict=True
+        )
+        steady = frozenset(x for body, count in pairs for x in body.jaxpr.invars[:count])
+        pure = Wrapper(self.origin, self.backend, steady=steady)
         return eqn.replace(params={key: wrapped(x) for key, x in eqn.params.items()})
 
     def _one(self, eqns: Sequence[JaxprEqn], needed: Collection[Var]) -> JaxprEqn:
@@ -102,7 +111,11 @@ class Wrapper:
         )
         outputs = [x for x in needed if x in made]
         jaxpr = compat.closed(jaxprs.from_equations(inputs, outputs, eqns))
-        params = {"program": program_of(self.origin, jaxpr), "backend": self.backend}
+        steady = tuple(i for i, x in enumerate(inputs) if x in self.steady)
+        params = {
+            "program": program_of(self.origin, jaxpr).replace(steady=steady),
+            "backend": self.backend,
+        }
         return eqns[0].replace(invars=[*inputs], outvars=outputs, primitive=fused_p, params=params)
 
 

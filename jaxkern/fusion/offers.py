@@ -21,10 +21,10 @@ SLOWER = "XLA runs it as fast"
 _MORE_MEMORY, _LITTLE_MEMORY = 0.1, 24 << 20
 # Two threads keep an entry of a table that items add to, each as a double.
 _SUM_BYTES = 16
-# A region can write over its operands, so it is taken if a piece is no better than this.
-_REGIONS_FIRST = 1.1
-# XLA is priced at its best, and usually takes this much longer.
-_SELDOM = 1.6
+# Beside a piece, a region's price counts this much: it prefetches, and can write over its operands.
+_OF_A_REGION = 0.75
+# And XLA's counts this much, as it is seldom at its best.
+_OF_XLA = 1.6
 # After a fault of ours XLA runs the function, since `fuse` never refuses. The tests empty this.
 FORGIVEN: tuple[type[Exception], ...] = (Exception,)
 
@@ -56,13 +56,14 @@ class Market:
     def __init__(self, block: Block, program: Program, backend: str, site: route.Site) -> None:
         self.block, self.on_cpu = block, site.platform == "cpu"
         self._origin, self._backend, self._site = program.origin, backend, site
+        self._steady = [block.inputs[i] for i in program.steady]
         self._candidates: dict[Hashable, Candidate] = {}
         held = sum(x.nbytes for x in (*block.inputs, *block.outputs) if x.shape)
         self.spare_bytes = max(_MORE_MEMORY * held, _LITTLE_MEMORY)
 
     @functools.cached_property
     def schedule(self) -> xla.Schedule:
-        return xla.Schedule(self.block)
+        return xla.Schedule(self.block, steady=self._steady)
 
     @functools.cached_property
     def times(self) -> dict[Step, float]:
@@ -185,13 +186,13 @@ def beats(offer: Offer, rivals: Sequence[Offer], market: Market) -> bool:
         shares = (len(offer.steps.keys() & x.steps) / len(x.steps) for x, _ in taken)
         ours = sum(share * price.ours for share, (_, price) in zip(shares, taken, strict=True))
         is_spared = any(market.spared(x.steps) for x, _ in taken)
-        theirs = _SELDOM * sum(map(market.times.__getitem__, left))
-        return ours + theirs + market.spared(offer.steps) * (not is_spared)
+        theirs = _OF_XLA * sum(map(market.times.__getitem__, left))
+        return _OF_A_REGION * ours + theirs + market.spared(offer.steps) * (not is_spared)
 
     if offer.refusal:
         return False
     # The rivals are scheduled only if they might be better.
-    own = offer.price.ours * _REGIONS_FIRST
+    own = offer.price.ours
     return own < apart([x.least for x in rivals]) or own < apart(
         [Price(0, 0) if x.refusal else x.price for x in rivals]
     )

@@ -118,7 +118,4 @@ def _cost(eqn: JaxprEqn) -> int:
 
 def _constants(eqn: JaxprEqn) -> int:
     """How many of the operands are the same in every step of a loop."""
-    if eqn.primitive.name == "scan":
-        return compat.scan_counts(eqn.params)[0]
-    is_plain = eqn.primitive.name == "while" and jaxprs.can_restage(eqn)
-    return eqn.params["cond_nconsts"] + eqn.params["body_nconsts"] if is_plain else 0
+    return sum(jaxprs.steady_inputs(eqn)) if jaxprs.can_restage(eqn) else 0

@@ -107,6 +107,14 @@ def bodies(name: str, params: Mapping[str, Any]) -> Sequence[ClosedJaxpr]:
     return found[0] if name == "cond" else found
 
 
+def steady_inputs(eqn: JaxprEqn) -> list[int]:
+    """For each of its `bodies`, how many of the first inputs are the same in every step."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "while":
+        return [params["cond_nconsts"], params["body_nconsts"]]
+    return [compat.scan_counts(params)[0] if name == "scan" else 0] * len(bodies(name, params))
+
+
 def with_bodies(name: str, params: Mapping[str, Any], new: Sequence[Any]) -> dict[str, Any]:
     values = [tuple(new)] if name == "cond" else new
     return {**params, **dict(zip(_BODIES[name], values, strict=True))}

@@ -19,7 +19,7 @@ from jaxkern.schedule.groups.edges import choices
 from jaxkern.schedule.groups.item import Item, instructions
 from jaxkern.schedule.target import GroupTarget
 
-# Between two axes that cost the same, the one that is last already wins.
+# Between two axes that cost the same, the one whose entries lie closer wins.
 _TIE = 0.125
 # Instructions to start a loop, and to take one step towards the total of all lanes.
 _LOOP, _EXCHANGE = 4, 4
@@ -135,7 +135,9 @@ class Axes:
                 cost += extra
                 runs.append((x, d, steps))
             elif moving or x.shape:
-                cost += self._target.scattered_access * self.width
+                shape = (x if x.shape else x.args[0]).shape
+                is_far = any(math.prod(shape[d + 1 :]) > self.width for d, _ in moving)
+                cost += (self._target.scattered_access + _TIE * is_far) * self.width
             elif self._is_scattered_operand(x, steps):
                 runs.append((x, last_axis(x.args[0]), steps))
         return inner + _Way(turns * cost, runs=tuple(runs))

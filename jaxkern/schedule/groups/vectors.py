@@ -184,6 +184,9 @@ class _Plan:
         # The first that will do, so that from nest to nest a thread has the same rows. But with
         # few rows, each thread would read all of a product's much larger operand.
         free = [x for x in self.axes if x.number in self.free]
+        # Threads that keep adding to one short row would fight over its lines of the cache.
+        if len(free) < len(self.axes) and not all(self._nest.traits.folds):
+            free = [x for x in free if x.lanes == 1 or x.units >= 2 * target.least_tasks]
         if free and free[0].size < target.least_tasks * free[-1].size:
             free.sort(key=lambda x: (x.lanes > 1, x.number))
         enough = (x for x in free if x.turns * (1 + (x.copies > 1)) >= target.least_tasks)

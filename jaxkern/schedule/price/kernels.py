@@ -166,6 +166,7 @@ class _Counter:
             is_data = any(y in self._loaded for y, _ in x.offset.terms)
             kind, units, lanes = "gather" if is_load else "scatter", self.lanes, self.lanes
             kind = f"traced {kind}" if is_data else kind
+            run.work["miss"] += units * (is_data and self._bytes(buffer) > NEAR)
         elif x.pattern is Pattern.NEXT or step == 1:
             kind, units, lanes = "load" if is_load else "store", self._weight * count, self.lanes
         elif step:

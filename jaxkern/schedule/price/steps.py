@@ -8,7 +8,7 @@ from jaxkern.frontend.regrouping import sides_of
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.ir.graph import Shape
 from jaxkern.maths import linalg
-from jaxkern.schedule.price.work import Work
+from jaxkern.schedule.price.work import NEAR, Work
 
 REDUCTIONS = (
     *("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or"),
@@ -228,4 +228,5 @@ def _indexed(step: Step, batch: Batch) -> Mapping[str, float]:
     if windows == 1:
         return {"copied": size * _width(data) * is_update(step)}
     kind = "scatter" if is_update(step) else "gather"
-    return {kind: windows, f"{kind} entry": size}
+    misses = windows * (batch.nbytes(step.inputs[0]) > NEAR)
+    return {kind: windows, f"{kind} entry": size, "miss": misses}

@@ -7,14 +7,15 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from jaxkern import jaxprs
 from jaxkern.frontend import registry
 from jaxkern.frontend.program import Call, Program, per_program
+from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.steps import Block, Flattener, Step, Var
 from jaxkern.ir.graph import GUESSED_STEPS, Shape
-from jaxkern.jaxprs import compat
 from jaxkern.maths import linalg
 from jaxkern.schedule.price import steps
-from jaxkern.schedule.price.steps import MOVES, VIEWS, Batch, is_fused, is_update
+from jaxkern.schedule.price.steps import MOVES, RUNNING, VIEWS, Batch, is_fused, is_update
 from jaxkern.schedule.price.work import FIRST, FRESH, MIDDLE, NEAR, THREADS, Work
 
 # XLA has faster code for these than for the loops that they stand for.
@@ -38,9 +39,14 @@ class Schedule:
       work: that of each step, with the bytes that it reads from memory and writes there.
     """
 
-    def __init__(self, block: Block, batch: Batch | None = None) -> None:
+    def __init__(
+        self, block: Block, batch: Batch | None = None, steady: Iterable[Var] = ()
+    ) -> None:
+        """In a loop's body, the `steady` inputs are the same in every step."""
         self._batch, self._callees = batch or Batch(), dict[Hashable, Work]()
         self.in_memory = {*block.inputs, *block.outputs, *_staged(block)}
+        hoisted = list(_hoisted(block, set(steady)))
+        self.in_memory.update(x for step in hoisted if step.name not in VIEWS for x in step.outputs)
         # The loops that each step is computed in, each by its last step.
         self._loops: dict[Step, set[Step]] = {}
         self._readers: dict[Var, list[Step]] = collections.defaultdict(list)
@@ -52,6 +58,7 @@ class Schedule:
             self._place(step)
         self._scalar = {y for x in block.steps if steps.breaks_vectors(x) for y in self._loops[x]}
         self.work = {step: self._work(step) for step in block.steps}
+        self.work.update((step, Work()) for step in hoisted)
         order = {step: i for i, step in enumerate(block.steps)}
         members: dict[Step, list[Step]] = collections.defaultdict(list)
         for step in (x for x in block.steps if x.outputs and not (x.is_control or x.callee)):
@@ -126,8 +133,8 @@ class Schedule:
         if not step.is_control:
             return steps.work_of(step, self._batch)
         work, runs = Work(), step.params.get("length", GUESSED_STEPS if step.name == "while" else 1)
-        for body, constants in zip(step.bodies, _constants(step), strict=True):
-            work.add(Schedule(body, self._batch).total(_changing(body, constants)))
+        for body, count in zip(step.bodies, jaxprs.steady_inputs(step.eqn), strict=True):
+            work.add(Schedule(body, self._batch, body.inputs[:count]).total())
         work["start"] += 1 + len(_written(step))
         inner = (x for body in step.bodies for x in body.every_step())
         largest = max((self._batch.nbytes(y) for x in inner for y in _written(x)), default=0)
@@ -170,30 +177,27 @@ def _staged(block: Block) -> Iterator[Var]:
         yield max(step.inputs[1:], key=lambda x: x.size)
 
 
-def _constants(step: Step) -> list[int]:
-    """How many inputs of each body are the same in every step."""
-    if step.name == "while":
-        return [step.params["cond_nconsts"], step.params["body_nconsts"]]
-    return [compat.scan_counts(step.params)[0] if step.name == "scan" else 0] * len(step.bodies)
-
-
-def _changing(body: Block, constants: int) -> Iterator[Step]:
-    """XLA takes the other steps out of the loop."""
-    found = set(body.inputs[constants:])
-    for step in (x for x in body.steps if not found.isdisjoint(x.inputs)):
-        found.update(step.outputs)
-        yield step
+def _hoisted(body: Block, steady: set[Var]) -> Iterator[Step]:
+    """The steps that XLA takes out of a loop."""
+    for step in body.steps:
+        if (read := [x for x in step.inputs if x.value is None]) and steady.issuperset(read):
+            steady.update(step.outputs)
+            yield step
 
 
 def is_handed_over(every: Iterable[Step], items: int) -> bool:
     """Whether JAX would run a computation of these steps on another thread, and wait for that."""
     inner = Block([], list(every), []).every_step()
-    sizes = (max(y.size for y in (*x.inputs, *x.outputs)) for x in inner if _has_flops(x))
-    return any(items * total >= INLINE_FLOPS for total in accumulate(sizes))
+    return any(items * total >= INLINE_FLOPS for total in accumulate(map(_flops, inner)))
 
 
-def _has_flops(step: Step) -> bool:
-    return bool(step.outputs) and not (step.is_control or step.name in (*MOVES, *KEPT_WHOLE))
+def _flops(step: Step) -> int:
+    """As XLA counts them: a loop's body once, and a running total in windows of 16."""
+    if not step.outputs or step.is_control or step.name in (*MOVES, *KEPT_WHOLE):
+        return 0
+    if step.name == "dot_general":
+        return 2 * step.output.size * product_sides(step)[2]
+    return max(x.size for x in (*step.inputs, *step.outputs)) * (1 + 15 * (step.name in RUNNING))
 
 
 def _mapped(block: Block, domain: Shape, axes: Iterable[frozenset[int]]) -> Work:

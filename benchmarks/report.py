@@ -59,13 +59,13 @@ def _reason_to_omit(result: Result) -> str | None:
 
 
 def omitted(results: Sequence[Result]) -> str:
-    """Every case that the means leave out."""
+    """The cases that would flatter or distort a mean."""
     groups: dict[str, list[str]] = {}
     for result in results:
         if reason := _reason_to_omit(result):
             groups.setdefault(reason, []).append(f"{result.case.name} ({result.over_xla():.2f})")
     rows = ([reason, "; ".join(names)] for reason, names in groups.items())
-    return table(["left out of the means", "cases, with their gain over XLA"], rows)
+    return table(["left out", "cases, with their gain over XLA"], rows)
 
 
 def summary(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
@@ -84,8 +84,9 @@ def summary(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
             figures = result.speed_ups(*over(result))
             yield name, f"{statistics.median(figures):.2f} ({_spread(figures)}; {result.case.name})"
 
-    yield from mean("geometric mean against XLA", fair, Result.xlas)
-    yield from mean("geometric mean against the fastest peer", fair, Result.peers)
+    yield from mean("geometric mean of every case against XLA", results, Result.xlas)
+    yield from mean("the same, without those that are left out", fair, Result.xlas)
+    yield from mean("geometric mean of every case against the fastest peer", results, Result.peers)
     yield from worst("worst single kernel against XLA", single, Result.xlas)
     yield from worst("worst of all cases against XLA", results, Result.xlas)
     bound = [r for r in fair if COPY in r.seconds]

@@ -106,6 +106,10 @@ class Checks(harness.TestCase):
 
 
 class FindsTest(Checks):
+    def setUp(self):
+        super().setUp()
+        self.enterContext(mock.patch("jaxkern.fusion.pieces.LEVELS", ()))
+
     @parameterized.parameters(*FOUND)
     def test_regions(self, name):
         function, kind = FOUND[name]
@@ -399,9 +403,11 @@ TRAPS = {
 
 
 class EveryRegionTest(Checks):
+    pieces = False
+
     def setUp(self):
         super().setUp()
-        self.enterContext(harness.kernels_win())
+        self.enterContext(harness.kernels_win(pieces=self.pieces))
 
     @harness.sweep(
         harness.product(name=TRAPS, size=[18, 72]),
@@ -428,6 +434,40 @@ class EveryRegionTest(Checks):
         want = program.in_plain_jax()
         scale = jax.tree.map(lambda size: max(size, 1), harness.typical(want))
         self.assertClose(program.fused(), want, eps=64 + max(programs.SIZES) / 2, scale=scale)
+
+
+class EveryPieceTest(EveryRegionTest):
+    pieces = True
+
+    def test_no_path_leaves_a_piece_and_returns(self):
+        def function(x, w):
+            early = jnp.sin(x) * w
+            middle = jnp.cumsum(jnp.fft.fft(early).real + early, 0)
+            return early.T, jnp.fft.fft(middle).imag * jnp.cos(w) + early.sum() * middle
+
+        self.assertEqual(harness.kernel_calls(jk.fuse(function), *self.args), 3)
+        self.assertFuses(lambda fuse: fuse(function), *self.args)
+
+    def test_a_mask_is_made_where_it_is_used(self):
+        def function(x):
+            mask = jnp.tri(len(x), dtype=bool)
+            return jnp.where(mask, jnp.fft.fft(jnp.where(mask, x, 0)).real, x)
+
+        text = jax.jit(jk.fuse(function)).lower(self.args[0][:128]).as_text()
+        self.assertNotIn("xi1>", text)
+        self.assertFuses(lambda fuse: fuse(function), self.args[0][:128])
+
+    def test_keys_and_weak_types_cross_its_edges(self):
+        def function(key, x):
+            first, second = jax.random.split(key)
+            noise = jnp.fft.fft(jax.random.normal(first, x.shape)).real
+            return second, jax.random.uniform(second, x.shape) + noise, jnp.sin(jnp.full(9, 2.0))
+
+        ours, theirs = (
+            jax.jit(f(function))(jax.random.key(1), self.args[1]) for f in (jk.fuse, unchanged)
+        )
+        self.assertEqual(ours[0], theirs[0])
+        self.assertAlike(ours[1:], theirs[1:])
 
 
 if __name__ == "__main__":

@@ -53,8 +53,6 @@ def measure(case: Case, workers: Mapping[str, Worker], times_first_calls: bool) 
     prepared = {name: answer for name, answer in answers.items() if answer}
     check(case, prepared)
     turns = dict(zip(prepared, _take_turns([workers[name] for name in prepared]), strict=True))
-    if OURS_NEWEST in turns:
-        turns[OURS] = min(turns[OURS], turns.pop(OURS_NEWEST), key=statistics.median)
     for worker in workers.values():
         worker.ask("prepare", None)
     first_calls = {XLA: _first_call("xla", case)} if times_first_calls else {}

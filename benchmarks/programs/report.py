@@ -4,8 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 from benchmarks.measure import OURS, XLA
-from benchmarks.programs.cases import NO_LOSS
-from benchmarks.programs.measure import COLD, WARM, Growth, Result
+from benchmarks.programs.measure import COLD, OURS_NEWEST, WARM, Growth, Result
 from benchmarks.report import table
 
 # With a cold cache, a first call may take twice XLA's and this much more.
@@ -23,39 +22,35 @@ def speeds(results: Sequence[Result]) -> str:
     names = dict.fromkeys(name for result in results for name in result.seconds)
     base = OURS if OURS in names else XLA
     xlas = [name for name in names if name.startswith(XLA) and name != base]
-    peers = [name for name in names if name not in (base, *xlas)]
+    peers = [name for name in names if name not in (base, OURS_NEWEST, *xlas)]
+
+    def over(result: Result, name: str) -> float:
+        """`fuse` leaves part of a program to XLA, so it is run on each version of JAX."""
+        is_newest = name.endswith("newest") and OURS_NEWEST in result.seconds
+        return result.seconds[name] / result.seconds[OURS_NEWEST if is_newest else base]
 
     def gain(result: Result) -> float:
-        return min(result.seconds[name] for name in xlas) / result.seconds[base]
+        return min((over(result, name) for name in xlas), default=1)
 
     def row(result: Result) -> list[str]:
-        shown = {
-            name: f"{time / result.seconds[base]:.2f}" for name, time in result.seconds.items()
-        }
-        target = result.case.target
-        rounds = zip(result.turns[base], *(result.turns[name] for name in xlas), strict=True)
-        gains = [min(others, default=own) / own for own, *others in rounds]
+        rounds = zip(result.turns[base], result.turns[XLA], strict=True)
+        gains = [theirs / own for own, theirs in rounds]
         return [
             result.case.name,
             f"{result.seconds[base] * 1e3:,.3f}",
-            *(shown[name] for name in xlas),
+            *(f"{over(result, name):.2f}" for name in xlas),
             f"{min(gains):.3g} to {max(gains):.3g}",
-            f"{target:g}",
-            _verdict(gain(result) >= target) if base == OURS else "",
-            ", ".join(f"{name} {shown[name]}" for name in peers if name in shown),
+            f"{result.case.target:g}",
+            _verdict(gain(result) >= result.case.target) if base == OURS else "",
+            ", ".join(f"{x} {over(result, x):.2f}" for x in peers if x in result.seconds),
         ]
 
     header = ["program, items x steps", f"{base}, ms", *xlas, "range", "target", "met", "peers"]
+    mean = statistics.geometric_mean(map(gain, results))
     legend = (
-        f"A contender's figure is its time over {base}'s. The range, over the rounds, and the "
-        "target are for the faster XLA."
+        f"A contender's figure is its time over {base}'s. The range is that of {XLA}'s over the "
+        f"rounds. The lesser gain over XLA has a mean of {mean:.2f}."
     )
-    fused = [
-        x for x in results if x.case.twin == "fuse" and x.case.target > NO_LOSS and base == OURS
-    ]
-    if fused:
-        mean = statistics.geometric_mean(map(gain, fused))
-        legend += f" The {len(fused)} fused programs with a gain to find have a mean of {mean:.2f}."
     return f"{legend}\n\n{table(header, map(row, results))}"
 
 

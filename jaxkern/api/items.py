@@ -22,7 +22,7 @@ from jaxkern.frontend.repeats import Repeats
 from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.trace import Trace, item_type, program_of, trace
 from jaxkern.ir.builder import MAX_OPERATIONS, TooLarge
-from jaxkern.jaxprs import compat, dependence
+from jaxkern.jaxprs import compat, dependence, slicing
 from jaxkern.primitive import eager
 from jaxkern.schedule.price import library, xla
 from jaxkern.schedule.price.steps import Batch
@@ -103,6 +103,8 @@ class Item:
         self, found: Trace, mapped: Sequence[Any], axes: OutAxes, backend: str
     ) -> list[Any] | None:
         """Gives None if `fuse` is to have the batched program."""
+        if found.error and backend == "auto" and _only_watches(found.jaxpr):
+            return None
         if found.error:
             raise found.error
         if Repeats(found.jaxpr.jaxpr).size > MAX_OPERATIONS:
@@ -182,6 +184,17 @@ def _plainly(function: Callable[..., Any], found: Trace, args: Sequence[Any]) ->
     if jax.sharding.get_abstract_mesh().empty:
         return jaxprs.run(found.jaxpr, args)
     return jax.tree.leaves(function(*args))
+
+
+def _only_watches(jaxpr: ClosedJaxpr) -> bool:
+    """Whether its only effects are debug callbacks on shared values, as in a check of the input."""
+    jaxpr = slicing.without_jits(jaxpr)
+    own = slicing.reached(jaxpr, jaxpr.jaxpr.invars)
+    bound = list(filter(jaxprs.is_bound_to_its_place, jaxpr.jaxpr.eqns))
+    return bool(bound) and all(
+        x.primitive.name == "debug_callback" and own.isdisjoint(slicing.variables(x.invars))
+        for x in bound
+    )
 
 
 def _is_better_fused(jaxpr: ClosedJaxpr, items: int, mapped: Sequence[bool], backend: str) -> bool:

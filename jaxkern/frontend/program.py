@@ -181,7 +181,7 @@ class Call:
       operand_leads: for each operand, how many of its item's axes come before the domain's.
       result_leads: the same for each result.
       donated: the operands that a result may be written over, in the order that they are tried.
-      is_chosen: it is a kernel whatever its own price, as it has been priced with others.
+      is_chosen: whether `auto` makes it a kernel, if that was settled for it along with others.
     """
 
     program: Program
@@ -192,7 +192,7 @@ class Call:
     result_leads: tuple[int, ...]
     backend: str
     donated: tuple[int, ...] = ()
-    is_chosen: bool = False
+    is_chosen: bool | None = None
 
     @classmethod
     def of(cls, program: Program, shape: Shape, axes: Axes, backend: str) -> Call:

@@ -14,15 +14,14 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from jaxkern import jaxprs
-from jaxkern.errors import Unsupported
+from jaxkern.errors import ByDesign, Unsupported
 from jaxkern.frontend.program import Call, Flags, Program, per_program
 from jaxkern.frontend.signs import has_free_signs
 from jaxkern.jaxprs import compat
 from jaxkern.jaxprs.dependence import Dependence
-from jaxkern.primitive import inline, residuals, route, sharding, shared_rules, tape
+from jaxkern.primitive import choosing, inline, residuals, route, sharding, shared_rules, tape
 from jaxkern.primitive.core import bind, kernel_p, pruned
 from jaxkern.primitive.flags import inexact, merged, only, without
-from jaxkern.schedule.price import Price
 
 
 def _bind_needed(call: Call, operands: Sequence[Any]) -> list[Any]:
@@ -96,9 +95,10 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tupl
     if not any(moving):
         results = bind(call, primals)
         return results, list(map(_zero, results))
+    call = choosing.for_derivative(call, primals)
     if other_form := _other_form(call, primals, moving):
         return _jvp_of(other_form, primals, only(tangents, moving), moving)
-    program, count, call = call.program, len(call.summed), call.replace(is_chosen=True)
+    program, count = call.program, len(call.summed)
     tangent, moves = _tangent_program(program, moving)
     split = _with_residuals(program, moving, bool(call.axes) and any(program.row_outputs))
     forward, tangent = split or (_primal_program(program, moving), tangent)
@@ -126,7 +126,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tupl
 def _other_form(call: Call, primals: Sequence[Any], moving: Flags) -> Callable[..., Any] | None:
     """What to differentiate in its place: if it loses, or its rules would not run as in JAX."""
     try:
-        _check_price(call, primals)
+        if call.is_chosen is False and choosing.means_plain_jax(call.program):
+            raise ByDesign(route.WITH_DERIVATIVE, 'use backend("native")')
         if staged := shared_rules.in_stages(call, primals, moving):
             return staged
         if _tangent_program(call.program, moving)[0].jaxpr.effects:
@@ -135,20 +136,6 @@ def _other_form(call: Call, primals: Sequence[Any], moving: Flags) -> Callable[.
         route.fall_back(call.program.origin, call.backend, error)
         return functools.partial(inline.run, call)
     return None
-
-
-def _check_price(call: Call, primals: Sequence[Any]) -> None:
-    """A derivative computes values again, so it must have the same compiler as the function."""
-    if call.backend == "auto" and not call.is_chosen:
-        avals = tuple(jaxprs.bare(jax.typeof(x)) for x in primals)
-        if (price := _price(call.program, call, avals, jax.default_backend())).loses:
-            raise route.slower(price)
-
-
-@per_program
-def _price(program: Program, call: Call, avals: tuple[Any, ...], platform: str) -> Price:
-    with program.settings():
-        return route.offer(call, avals, route.Site(platform, 1))[0].price
 
 
 def _effects_in_a_rule() -> Unsupported:

@@ -31,6 +31,7 @@ from jaxkern.schedule.price import Price, xla
 # How a call runs, and if that is a fallback, why.
 Outcome = tuple[Launch, Unsupported | None]
 
+WITH_DERIVATIVE = "XLA runs it and its derivative as fast"
 _warned_here: set[str] = set()
 # Part of jit's cache key, so that what is being explained is traced again.
 _notes = jax.make_user_context(None)
@@ -76,6 +77,8 @@ def run(call: Call, operands: Sequence[Any], error: Unsupported | None) -> list[
 
 def choose(call: Call, operands: Sequence[Any], site: Site) -> Outcome:
     """Under `auto`, the kernel must win."""
+    if call.is_chosen is False:
+        return plain(call, WITH_DERIVATIVE), None
     launch, error = offer(call, operands, site)
     if call.backend == "auto" and not (call.is_chosen or launch.price.wins):
         spared = (

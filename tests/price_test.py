@@ -11,7 +11,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jaxkern as jk
-from jaxkern import fusion
+from jaxkern import fusion, jaxprs
 from jaxkern.cpu import cache, figures, prices
 from jaxkern.frontend.program import Call, Origin
 from jaxkern.frontend.trace import program_of
@@ -156,7 +156,7 @@ class VmapTest(Checks):
         x, kernel = jnp.linspace(1, 2, 300), jk.elementwise(f)
         with mock.patch.object(jax, "default_backend", lambda: "gpu"):
             jaxpr = jax.make_jaxpr(jax.value_and_grad(lambda x: kernel(x, x).sum()))(x)
-        calls = [x.params["call"] for x in jaxpr.eqns if "call" in x.params]
+        calls = [x.params["call"] for x in jaxprs.equations(jaxpr.jaxpr) if "call" in x.params]
         self.assertEqual([x.is_chosen for x in calls], [bool(kernels)] * 2)
 
     def test_a_callback_that_only_looks_at_shared_values_lets_it_run(self):

@@ -244,5 +244,22 @@ class RowsTest(Checks):
         self.assertAlike(jk.vmap(function, (0, None)), jax.vmap(function, (0, None)), *args)
 
 
+class PoolingTest(harness.TestCase):
+    @parameterized.product(op=[lax.max, lax.min], size=[6, 90], padding=["SAME", "VALID"])
+    def test_ties_and_windows_of_infinities(self, op, size, padding):
+        start = -np.inf if op is lax.max else np.inf
+
+        def both(x, t):
+            def pool(x):
+                return lax.reduce_window(x, start, op, (3,), (2,), padding)
+
+            y, moved = jax.jvp(pool, [x], [t])
+            return y, moved, jax.vjp(pool, x)[1](1 + jnp.arange(len(y), dtype=x.dtype))[0]
+
+        x, t = self.normal((2, 20, size))
+        x = np.where(x < 0.3, start, x.round()).astype(np.float32)
+        jax.tree.map(self.assertSame, jax.jit(jk.vmap(both))(x, t), jax.vmap(both)(x, t))
+
+
 if __name__ == "__main__":
     absltest.main()

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 import jaxkern as jk
 from jaxkern.errors import Unsupported
@@ -104,6 +105,19 @@ EXTREMES = {
 }
 
 
+def _bumps(x):
+    return jnp.log1p(jnp.sin(x) ** 2) + jnp.tanh(x)
+
+
+def _with_rule(wrap):
+    """The peak of each row, whose gradient is 1 at the entry that has it."""
+    forward = wrap(lambda x: _bumps(x).max(-1))
+    backward = wrap(lambda x, y, g: jnp.where(_bumps(x) == y[..., None], g[..., None], 0))
+    peaks = jax.custom_vjp(lambda x: forward(x))
+    peaks.defvjp(lambda x: (y := forward(x), (x, y)), lambda kept, g: (backward(*kept, g),))
+    return peaks
+
+
 class EqualsItselfTest(harness.TestCase):
     @harness.sweep(
         harness.product(
@@ -148,6 +162,38 @@ class EqualsItselfTest(harness.TestCase):
         ours = jax.jit(jk.fuse(jax.grad(peak)) if order == "inside" else jax.grad(jk.fuse(peak)))
         x, y = self.normal((2, 300, 5))
         self.assertClose(ours(x, y), jax.grad(peak)(x, y), 64, scale=1)
+
+    @parameterized.product(
+        again=["checkpoint", "in a loop", "rule"], order=["inside", "outside"], rows=[60, 1000]
+    )
+    def test_a_peak_that_the_user_keeps_is_found_again(self, again, order, rows):
+        def kept(x):
+            return checkpoint_name(_bumps(x).max(1), "peak")
+
+        # Its gradient reads the peak by its name.
+        by_name = jax.custom_jvp(kept)
+        by_name.defjvps(lambda t, y, x: jnp.where(_bumps(x) == y[:, None], t, 0).sum(1))
+        saved = jax.checkpoint(
+            by_name, policy=jax.checkpoint_policies.save_only_these_names("peak")
+        )
+        peaks = {
+            "checkpoint": saved,
+            "in a loop": lambda x: lax.map(saved, x[None]),
+            "rule": _with_rule(unchanged),
+        }[again]
+
+        def total(x):
+            return peaks(x).sum()
+
+        self.use("auto")
+        ours = jk.fuse(jax.grad(total)) if order == "inside" else jax.grad(jk.fuse(total))
+        self.assertSame(jax.jit(ours)(self.normal((rows, 8))).sum(1), np.ones(rows, F32))
+
+    @parameterized.parameters(30, 300, 1000)
+    def test_two_calls_of_vmap_agree_on_a_peak(self, rows):
+        self.use("auto")
+        slopes = jax.jit(jax.grad(lambda x: _with_rule(jk.vmap)(x).sum()))(self.normal((rows, 8)))
+        self.assertSame(slopes.sum(1), np.ones(rows, F32))
 
     def test_a_sum_has_the_same_bits_unrolled_and_in_a_loop(self):
         x, w = self.normal((40, 48)), self.normal((100, 48))

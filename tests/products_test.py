@@ -223,6 +223,19 @@ class RegroupingTest(ProductTest):
         self.assertAlike(*(harness.with_gradients(f, (x, w)) for f in (ours, theirs)))
 
 
+class NestedItemsTest(ProductTest):
+    @harness.cpu_only
+    def test_a_block_takes_items_along_several_axes(self):
+        x, w = self.normal((96, 2, 40), float), self.normal((40, 40), float) / 6
+
+        def slopes(vmap):
+            layer = jax.vmap(vmap(lambda x, w: jnp.tanh(x @ w) @ w, (0, None)), (0, None))
+            return jax.grad(lambda *args: (layer(*args) ** 2).sum(), (0, 1))
+
+        self.assertIn("in blocks of 48 items", jk.explain(slopes(jk.vmap), x, w))
+        self.assertAlike(jax.jit(slopes(jk.vmap))(x, w), slopes(jax.vmap)(x, w), 4096)
+
+
 class LeftToXlaTest(ProductTest):
     backend = "auto"
 

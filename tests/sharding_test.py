@@ -287,6 +287,33 @@ def train_in_one_of_two_processes(address, rank):
         got = train(jk.rms_norm, jax.device_put(data, P("data")))
     np.testing.assert_allclose(got, want, rtol=1e-5)
     assert got[-1] < got[0] / 4
+    for wrap in (jk.vmap, lambda f: jk.fuse(jax.vmap(f))):
+        simulate_on_each_shard(wrap)
+
+
+def simulate_on_each_shard(wrap):
+    """Each process has one plate, which runs alone. The gradient is summed over both."""
+
+    def heat(rate, plate):
+        def step(_, u):
+            return u + rate * (jnp.roll(u, 1, 0) + jnp.roll(u, -1, 1) - 2 * u)
+
+        return (jax.lax.fori_loop(0, 20, step, plate) ** 2).mean()
+
+    def loss(wrap, rate, plates):
+        return wrap(lambda plate: heat(rate, plate))(plates).sum()
+
+    plates = np.random.default_rng(0).normal(size=(2, 150, 161)).astype(np.float32)
+    want = jax.value_and_grad(lambda rate: loss(jax.vmap, rate, plates))(0.1)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), (AxisType.Explicit,))), jk.backend("native"):
+        shard = jax.shard_map(
+            lambda *args: jax.lax.psum(loss(wrap, *args), "data"),
+            in_specs=(P(), P("data")),
+            out_specs=P(),
+        )
+        args = jnp.float32(0.1), jax.device_put(plates, P("data"))
+        assert "for each item" in jk.explain(jax.value_and_grad(shard), *args)
+        np.testing.assert_allclose(jax.jit(jax.value_and_grad(shard))(*args), want, rtol=1e-4)
 
 
 @absltest.skipIf(HAS_DEVICES, "starts the other processes")

@@ -102,8 +102,8 @@ def vmap(
 ) -> Mapped[P, R]:
     """`jax.vmap`, with an item's whole program compiled into one kernel.
 
-    One item runs in each SIMD lane or GPU thread. The arguments and the result mean what they do
-    in `jax.vmap`. What has no native form runs as `jax.vmap`, after one `FallbackWarning`.
+    The arguments and the result mean what they do in `jax.vmap`. Where XLA is as fast, XLA runs
+    it. So it does if the function has no native form, after one `FallbackWarning`.
     """
     by_jax = functools.partial(
         jax.vmap, in_axes=in_axes, out_axes=out_axes, axis_name=axis_name, axis_size=axis_size

@@ -39,7 +39,7 @@ _WORTH_STORING = ((2**13, 12), (2**16, 200), (math.inf, 4000))
 # The same for an item that is alone. Merging its nests afterwards undoes a needless store.
 _WORTH_STORING_ALONE = ((2**16, 2), (2**18, 6), (math.inf, 24))
 # An array of this many entries, and this many times those that it is made from, is never stored.
-_VAST, _EXPANSION = 2**18, 16
+_VAST, EXPANSION = 2**18, 16
 # Unless a loop reads it in each step, and it has at most this many, which the last cache holds.
 _MOST_INVARIANT = 2**22
 # An item that is alone has vectors along an axis this long.
@@ -95,7 +95,7 @@ class Scope:
 
     def is_vast(self, shape: Shape, footprint: int) -> bool:
         """Whether it is like the array of all pairs of two clouds. `footprint` is as in `Array`."""
-        return math.prod(shape) >= max(_VAST, _EXPANSION * footprint) and footprint > 0
+        return math.prod(shape) >= max(_VAST, EXPANSION * footprint) and footprint > 0
 
     def is_unrolled(self, x: Array) -> bool:
         """Whether it is small, and has not been put in scratch to be written to."""

@@ -137,7 +137,8 @@ class Cut:
         """`args` has a value for each of the operands."""
         results = keys.bind(call, list(map(Port.laid_out, self.operands, args)))
         pairs = zip(self.results, results, strict=True)
-        return [sharding.placed_as(port.restored(y), port.var.aval) for port, y in pairs]
+        placed = ((sharding.placed_as(x.restored(y), x.var.aval), x.var.aval) for x, y in pairs)
+        return [sharding.varying_as(y, aval) for y, aval in placed]
 
 
 def cut_of(flow: Flow, regions: Regions, region: Region, order: dict[Step, int]) -> Cut:

@@ -19,6 +19,7 @@ from jaxkern.frontend.elements import is_half
 from jaxkern.frontend.products import SCORES_EXPANSION, are_scores
 from jaxkern.frontend.regrouping import sides_of
 from jaxkern.frontend.rules.reductions import product_sides
+from jaxkern.frontend.scope import EXPANSION
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.fusion import twice
 from jaxkern.fusion.threads import Thread, threads_of
@@ -31,15 +32,15 @@ from jaxkern.schedule.price.xla import KEPT_WHOLE
 
 # An axis up to this long is unrolled, and one up to the second is too short to fill lanes.
 SHORT, TINY = 64, 16
-# A formula is this many times as large as its sources, and has this many entries.
-EXPANSION, LEAST_FORMULA = 16, 4096
+# A formula is `EXPANSION` times as large as its sources, and has this many entries.
+LEAST_FORMULA = 4096
 # Fewer scores than this fit in the cache as they are.
 _LEAST_SCORES = 2**17
 _MOST_FORMULA_STEPS = 200
 # A loop has pairs if it makes an array of this size, and this many times as large as its operands.
 _MANY_PAIRS, _PAIRS_EACH = 2**20, 64
 _LARGE_PRODUCT = "it is a large matrix product"
-_FREE = ("broadcast_in_dim", "squeeze", "transpose", "stop_gradient", "copy", "name")
+FREE = ("broadcast_in_dim", "squeeze", "transpose", "stop_gradient", "copy", "name")
 # These say where or when XLA does something.
 XLAS_OWN = ("device_put", "reshard", "optimization_barrier", "platform_index", steps.CALLBACK)
 SEQUENTIAL = (*RUNNING, "sort", "top_k")
@@ -283,7 +284,7 @@ def _is_free(step: Step) -> bool:
     if step.name == "reshape" and step.params["dimensions"] is None:
         old, new = ([n for n in x.shape if n != 1] for x in (step.inputs[0], step.output))
         return old == new
-    return step.name in _FREE
+    return step.name in FREE
 
 
 def _is_elementwise_kernel(step: Step) -> bool:

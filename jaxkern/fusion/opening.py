@@ -49,6 +49,9 @@ class _Opener(xla.Opener):
         name = eqn.primitive.name
         if eqn.primitive is fused_p:
             return eqn.params["program"].jaxpr
+        if name == "pvary":
+            # The plan gives each operand of XLA's its type again.
+            return jaxprs.trace(lambda *args: args, [jaxprs.bare(x.aval) for x in eqn.invars])
         if name == "cond" and (choices := eqn.params.get("branches_platforms")):
             return self._branch(eqn, choices)
         if depth or is_plain_call(eqn):

@@ -2,19 +2,20 @@
 
 A region needs an axis that passes through all its steps, and a piece needs none. Its steps are
 those of one depth that touch each other. A depth ends at any step that is left out, so no path
-leaves a piece and returns.
+leaves a piece and returns. A broadcast or an exact constant is free: each reader has its own copy.
 """
 
 import collections
 import graphlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
+from jaxkern.cpu import TARGET
 from jaxkern.frontend import axes, steps
 from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.steps import Block, Step, Var
-from jaxkern.fusion import twice
 from jaxkern.fusion.cuts import Cut, Port
-from jaxkern.fusion.flow import Gathered
+from jaxkern.fusion.flow import FREE, Gathered
+from jaxkern.primitive.equality import rounds
 from jaxkern.schedule.price.steps import MOVES, REDUCTIONS
 
 # The compiler takes several seconds over so many steps.
@@ -22,9 +23,7 @@ _MOST_STEPS = 1500
 # A constant of so many entries is an operand.
 _LARGE_CONSTANT = 2048
 # An axis that is this short may be summed or indexed, as a lattice's directions are.
-_SHORT_AXIS = 27
-# Each piece that reads one of these has its own copy.
-_FREE = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "stop_gradient", "copy", "name")
+_SHORT_AXIS = TARGET.groups.short_axis
 
 
 def _is_local(step: Step) -> bool:
@@ -76,8 +75,8 @@ class Pieces:
 
     def _add(self, step: Step, is_wanted: bool) -> None:
         self._sources[step] = sources = dict.fromkeys(self._through_free(step.inputs))
-        is_constant = not sources and _is_local(step) and not twice.rounds(step.eqn)
-        if is_wanted and (is_constant or step.name in _FREE):
+        is_constant = not sources and _is_local(step) and not rounds(step.eqn)
+        if is_wanted and (is_constant or step.name in (*FREE, "reshape")):
             self._free.add(step)
             return
         self._members.update([step] * is_wanted)

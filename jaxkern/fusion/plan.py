@@ -18,7 +18,7 @@ from jaxkern.fusion.core import Wrapper, evaluate
 from jaxkern.fusion.cuts import Cut
 from jaxkern.fusion.flow import LEAST_FORMULA
 from jaxkern.fusion.offers import Candidate, Market
-from jaxkern.primitive import route
+from jaxkern.primitive import equality, route, sharding
 from jaxkern.schedule.price.xla import KEPT_WHOLE
 
 
@@ -55,6 +55,8 @@ class Plan:
             raise Unsupported("it is being exported")
         if self._site.platform not in ("cpu", "cuda", "gpu"):
             raise Unsupported(f"there is no back end for {self._site.platform}")
+        if equality.compares_copies(self._program.jaxpr):
+            raise Unsupported("it computes a value twice, and needs the same bits both times")
         # A loop's unread counter may be its one wide value, which would halve the lanes.
         every = [True] * len(self._program.jaxpr.out_avals)
         jaxpr = remaking.inside_loops(jaxprs.prune(self._program.jaxpr, every, keep_inputs=True)[0])
@@ -85,6 +87,7 @@ class Plan:
                 results = unit.run(call.replace(donated=buffers.take(inputs, outputs)), given)
             else:
                 with unit.eqn.ctx.manager:
+                    given = list(map(sharding.varying_as, given, (x.aval for x in unit.eqn.invars)))
                     results = fixed(unit.eqn, jaxprs.bind(self.equation(unit), given))
             values.update(zip(outputs, results, strict=True))
         return [values.get(x, x.value) for x in self._block.outputs]

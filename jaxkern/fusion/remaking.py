@@ -13,8 +13,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
 from jaxkern import jaxprs
 from jaxkern.frontend import registry
 from jaxkern.frontend.products import SCORES_EXPANSION
+from jaxkern.frontend.scope import EXPANSION
 from jaxkern.fusion import twice
-from jaxkern.fusion.flow import EXPANSION, LEAST_FORMULA, TINY, is_scores
+from jaxkern.fusion.flow import LEAST_FORMULA, TINY, is_scores
 from jaxkern.fusion.opening import is_plain_call
 from jaxkern.ir.ops import MATHS
 from jaxkern.jaxprs import compat, slicing

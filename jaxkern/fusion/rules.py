@@ -8,6 +8,7 @@ from itertools import compress
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import linear_util
 from jax.extend.core import JaxprEqn, Var, set_current_trace
 from jax.interpreters import ad, batching, partial_eval
@@ -19,6 +20,7 @@ from jaxkern.fusion import remaking, twice
 from jaxkern.fusion.core import bind, evaluate, fused_p, retraced
 from jaxkern.fusion.opening import is_plain_call
 from jaxkern.jaxprs import compat, dependence, slicing
+from jaxkern.primitive import equality
 from jaxkern.primitive.flags import inexact, merged, only, without
 
 
@@ -130,15 +132,41 @@ def _linearized(program: Program, moving: Flags) -> tuple[Program, Flags]:
     return derived, tuple(merged(floats, moves, [False] * len(floats)))
 
 
+@per_program
+def _passes_must_agree(program: Program, moving: Flags) -> bool:
+    """Whether the user's backward pass computes a value again, and compares it with the first."""
+    every = list(jaxprs.equations(program.jaxpr.jaxpr))
+    has_rule = any(map(compat.is_custom_vjp, every)) and any(map(equality.is_peak, every))
+    if not (has_rule or any(x.params.get("policy") for x in every)):
+        return False
+
+    def both(*args: Any) -> Any:
+        results, back = jax.vjp(
+            lambda *varied: evaluate(program, merged(moving, varied, without(args, moving))),
+            *only(args, moving),
+        )
+        pairs = zip(results, inexact(program.jaxpr.out_avals), strict=True)
+        return back([y if flag else np.zeros(y.shape, jax.dtypes.float0) for y, flag in pairs])
+
+    try:
+        return equality.compares_copies(retraced(program, both, program.jaxpr.in_avals).jaxpr)
+    except Exception:
+        # It has no reverse mode. If that is asked for, JAX says why.
+        return False
+
+
 def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, program: Program, backend: str
 ) -> tuple[list[Any], list[Any]]:
     pairs = zip(tangents, inexact(program.jaxpr.in_avals), strict=True)
     moving = tuple(type(t) is not ad.Zero and is_inexact for t, is_inexact in pairs)
     (derived, moves), given = _linearized(program, moving), only(tangents, moving)
-    parts = _parts(derived, (False,) * len(moving) + (True,) * len(given))
-    early, residuals = parts.first(backend, primals)
-    values = merged(parts.is_late, bind(parts.late, backend, [*residuals, *given]), early)
+    if _passes_must_agree(program, moving):
+        values = evaluate(derived, [*primals, *given])
+    else:
+        parts = _parts(derived, (False,) * len(moving) + (True,) * len(given))
+        early, residuals = parts.first(backend, primals)
+        values = merged(parts.is_late, bind(parts.late, backend, [*residuals, *given]), early)
     results, changes = values[: len(moves)], values[len(moves) :]
     zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in without(results, moves)]
     return results, merged(moves, changes, zeros)

@@ -12,7 +12,6 @@ each other to the bit, but not with XLA, which contracts products and has its ow
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn
 
@@ -20,28 +19,13 @@ from jaxkern import jaxprs
 from jaxkern.frontend import axes
 from jaxkern.frontend.folding import LONG_SUM
 from jaxkern.frontend.steps import Block, Step
-from jaxkern.schedule.price.steps import MOVES
+from jaxkern.primitive.equality import MARK, rounds
 
 T = TypeVar("T")
-
-_MARK = "jaxkern.remade"
-_EXACT = frozenset(
-    {*MOVES, "gather", "select_n", "convert_element_type", "neg", "abs", "max", "min"}
-    | {"reduce_max", "reduce_min"}
-)
 
 
 def is_short_sum(terms: int, totals: int) -> bool:
     return terms < LONG_SUM * totals
-
-
-def rounds(eqn: JaxprEqn) -> bool:
-    """Whether two compilers may give it other bits."""
-    return eqn.primitive.name not in _EXACT and any(map(_is_inexact, eqn.outvars))
-
-
-def _is_inexact(var: Any) -> bool:
-    return jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.inexact)
 
 
 def marking(eqns: Iterable[JaxprEqn]) -> jaxprs.Apply:
@@ -50,7 +34,7 @@ def marking(eqns: Iterable[JaxprEqn]) -> jaxprs.Apply:
 
     def apply(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
         results = jaxprs.bind(eqn, args)
-        return [checkpoint_name(y, _MARK) for y in results] if id(eqn) in chosen else results
+        return [checkpoint_name(y, MARK) for y in results] if id(eqn) in chosen else results
 
     return apply
 
@@ -59,7 +43,7 @@ def marked(block: Block) -> set[Step]:
     """The steps that make marked values. If that was a call's result, all those of the call."""
     producer = {x: step for step in block.steps for x in step.outputs}
     found = set[Step]()
-    for mark in (x for x in block.steps if x.name == "name" and x.params["name"] == _MARK):
+    for mark in (x for x in block.steps if x.name == "name" and x.params["name"] == MARK):
         if (last := producer.get(mark.inputs[0])) is None:
             continue
         depth, pending = len(mark.callers), [last]

@@ -18,14 +18,12 @@ from jaxkern.gpu.expressions import (
     type_of,
 )
 from jaxkern.ir import loops
-from jaxkern.ir.loops import WARP, Buffer, Kernel, Kind, Place, Statement, Use, Value
+from jaxkern.ir.loops import ALIGNMENT, WARP, Buffer, Kernel, Kind, Place, Statement, Use, Value
 from jaxkern.ir.offsets import Offset
 from jaxkern.ir.ops import BOOL, I32, I64, U8, U32, Op
 
 # NVPTX's address spaces.
 _POINTERS = {Place.GLOBAL: "!llvm.ptr<1>", Place.GROUP: "!llvm.ptr<3>", Place.LANE: "!llvm.ptr"}
-# Every buffer starts at a multiple of this, which is the size of the widest access.
-_ALIGNMENT = 16
 # Marks an index of `getelementptr` as a value, and not a constant.
 _DYNAMIC = [-(2**31)]
 _U64 = np.dtype(np.uint64)
@@ -58,7 +56,7 @@ def _defined(name: str, result: ir.Type, params: Sequence[ir.Type]) -> Iterator[
     """Opens a function. Unless it is internal it is compiled for the host too, which aborts."""
     options = {"linkage": ir.Attribute.parse("#llvm.linkage<internal>"), "no_inline": True}
     # Mosaic takes a pointer that does not give its alignment to be aligned to 256 bytes.
-    aligned: dict[str, ir.Attribute] = {"llvm.align": ir.IntegerAttr.get(type_of(I64), _ALIGNMENT)}
+    aligned: dict[str, ir.Attribute] = {"llvm.align": ir.IntegerAttr.get(type_of(I64), ALIGNMENT)}
     notes = [ir.DictAttr.get(aligned if isinstance(x, llvm.PointerType) else {}) for x in params]
     function = declare(name, result, params, arg_attrs=ir.ArrayAttr.get(notes), **options)
     block = function.body.blocks.append(*params)
@@ -154,7 +152,7 @@ class _Printer:
         entry = enclosing("gpu.launch", "func.func", "llvm.func").regions[0].blocks[0]
         with ir.InsertionPoint.at_block_begin(entry):
             pointer, size = ir.Type.parse(_POINTERS[Place.LANE]), constant(buffer.size, I32)
-            return llvm.alloca(pointer, size, type_of(_stored(buffer)), alignment=_ALIGNMENT)
+            return llvm.alloca(pointer, size, type_of(_stored(buffer)), alignment=ALIGNMENT)
 
     def _address(self, buffer: Buffer, offset: Offset) -> tuple[ir.Value, int]:
         """With the alignment that is sure, from which LLVM joins neighbouring accesses."""
@@ -168,7 +166,7 @@ class _Printer:
             pointer = _advanced(pointer, total, dtype)
         if offset.constant:
             pointer = _advanced(pointer, constant(offset.constant, I64), dtype)
-        known = _ALIGNMENT if buffer.place is Place.GLOBAL else dtype.itemsize
+        known = ALIGNMENT if buffer.place is Place.GLOBAL else dtype.itemsize
         return pointer, math.gcd(known, offset.divisor * dtype.itemsize)
 
     def _load(self, buffer: Buffer, offset: Offset, like: Sequence[Value]) -> list[ir.Value]:

@@ -19,6 +19,8 @@ from jaxkern.ir.ops import Op
 
 # Threads that can exchange values with no barrier.
 WARP = 32
+# On a GPU every buffer starts at a multiple of this, which is the size of the widest access.
+ALIGNMENT = 16
 
 
 @dataclass(eq=False, repr=False, slots=True)

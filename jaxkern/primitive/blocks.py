@@ -28,10 +28,32 @@ def _block_size(items: int) -> int:
     return min(sizes, key=lambda n: abs(math.log(n / best)), default=items)
 
 
+def _on_one_axis(launch: Launcher, call: Call, operands: Sequence[Any]) -> Launch | None:
+    """A block can then take items from several, if each array has all of those axes or none."""
+    layouts, results = call.operand_layouts(operands), call.result_layouts()
+    if any(math.prod(x.domain) not in (1, call.size) for x in layouts + results):
+        return None
+    flat = call.replace(shape=(call.size,), summed=tuple((0,) * x for x in call.really_summed))
+
+    def before(args: Sequence[Any]) -> list[Any]:
+        shapes = ((*x.before, math.prod(x.domain), *x.after) for x in layouts)
+        return list(map(lax.reshape, args, shapes))
+
+    def after(made: Sequence[Any]) -> list[Any]:
+        return list(map(lax.reshape, made, (x.shape for x in results)))
+
+    def blocked(call: Call, operands: Sequence[Any]) -> Launch:
+        return in_blocks(launch, call, operands) or launch(call, operands)
+
+    return through(blocked, flat, operands, before, after)
+
+
 def in_blocks(launch: Launcher, call: Call, operands: Sequence[Any]) -> Launch | None:
     """None unless that leaves it with far fewer products of vectors."""
     if call.size == 1 or not (thin := _thin_work(call.program)) or steps.has_checks(call.program):
         return None
+    if sum(n > 1 for n in call.shape) > 1 and (found := _on_one_axis(launch, call, operands)):
+        return found
     axis = max(d for d, n in enumerate(call.shape) if n > 1)
     size = _block_size(call.shape[axis])
 

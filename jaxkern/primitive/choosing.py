@@ -29,7 +29,8 @@ def _loses(program: Program, call: Call, avals: tuple[Any, ...], platform: str) 
     with program.settings():
         if platform == "gpu" and _waits_on_memory(call):
             return True
-        return route.offer(call, avals, route.Site(platform, 1))[0].price.loses
+        launch, _ = route.offer(call, avals, route.Site(platform, 1))
+        return launch.price.loses and not route.must_be_native(call)
 
 
 def _waits_on_memory(call: Call) -> bool:

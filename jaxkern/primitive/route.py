@@ -24,7 +24,7 @@ from jaxkern.frontend import steps
 from jaxkern.frontend.program import Call, Origin
 from jaxkern.frontend.signs import with_fixed_signs
 from jaxkern.frontend.widen import widened
-from jaxkern.primitive import checks, foreign, inline, keys, sharding, strategy
+from jaxkern.primitive import checks, equality, foreign, inline, keys, sharding, strategy
 from jaxkern.schedule.launch import Launch
 from jaxkern.schedule.price import Price, xla
 
@@ -86,7 +86,7 @@ def choose(call: Call, operands: Sequence[Any], site: Site) -> Outcome:
             and site.platform == "cpu"
             and prices.handover(xla.opened(call.program).steps, call.size // call.row_length)
         )
-        if not Price(launch.price.ours, launch.price.xla + spared).wins:
+        if not (Price(launch.price.ours, launch.price.xla + spared).wins or must_be_native(call)):
             return plain(call, str(error := slower(launch.price))), error
     return (launch, error) if launch.plain else prepared(call, launch)
 
@@ -106,6 +106,11 @@ def prepared(call: Call, launch: Launch) -> Outcome:
         return launch
 
     return _attempt(call, compiled)
+
+
+def must_be_native(call: Call) -> bool:
+    """Another call may compute its values too, and only two kernels are sure to agree."""
+    return equality.may_meet_a_copy(steps.opened(call.program))
 
 
 def slower(price: Price) -> ByDesign:

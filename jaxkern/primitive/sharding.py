@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxkern.frontend.program import Call, Layout
@@ -102,6 +104,18 @@ def placed_as(cotangent: jax.Array, aval: Any) -> jax.Array:
     if jax.typeof(cotangent).sharding.spec == aval.sharding.spec:
         return cotangent
     return jax.sharding.reshard(cotangent, aval.sharding)
+
+
+def varying_as(x: Any, aval: Any) -> Any:
+    """Only the type changes. That is safe once nothing more is differentiated."""
+    if jax.typeof(x).manual_axis_type.varying == aval.manual_axis_type.varying:
+        return x
+    return _retyped_p.bind(x, aval=aval)
+
+
+_retyped_p = Primitive("jaxkern_retyped")
+_retyped_p.def_abstract_eval(lambda x, aval: aval)
+mlir.register_lowering(_retyped_p, lambda ctx, x, aval: [x])
 
 
 def explicit_devices(mesh: AbstractMesh) -> int:

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.extend.random import threefry_prng_impl
 
@@ -20,9 +19,8 @@ from jaxkern.frontend.indices import Index
 from jaxkern.frontend.registry import AlongRow, Rule, register
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Step
+from jaxkern.ir.ops import U32
 from jaxkern.jaxprs import compat
-
-_U32 = np.dtype(np.uint32)
 
 
 def _wrap(scope: Scope, step: Step, words: Array) -> Array:
@@ -52,9 +50,9 @@ def _counter(scope: Scope, step: Step) -> list[Array]:
     def entry(index: Index) -> Element:
         if low.row is not None:
             index = indices.replaced(index, low.row, rows.position(scope))
-        return b.cast(indices.node(b, indices.ravel(b, index, shape)), _U32)
+        return b.cast(indices.node(b, indices.ravel(b, index, shape)), U32)
 
-    return [Filled(high.shape, _U32, b.const(0, _U32)), Lazy(low.shape, _U32, entry)]
+    return [Filled(high.shape, U32, b.const(0, U32)), Lazy(low.shape, U32, entry)]
 
 
 def _refuse_long_draw(step: Step) -> str | None:

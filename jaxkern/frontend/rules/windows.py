@@ -120,23 +120,19 @@ def _moving(op: Op, scope: Scope, step: Step, x: Array) -> Array:
 def _at_extremes(
     scope: Scope, step: Step, x: Array, like: Var, other: Callable[[Index, Index], Node]
 ) -> Array:
-    """For each window, `other` of its index and the offsets of its first extreme."""
+    """For each window, `other` of its index and the offsets of its first extreme.
+
+    It is 0 if no entry passes the infinity that the search starts from.
+    """
     b, windows, op = scope.b, _Windows(scope, step), _SELECTED[step.params["select_prim"].name]
     x = windows.over(x, op)
+    start = Pair(*parts(identity_of(scope, op, x.dtype)), *parts(scope.filled(like, 0).element))
 
     def better(best: Element | None, index: Index, offsets: Index) -> Element:
-        (value,), is_first = (
-            parts(x.at(windows.place(index, offsets))),
-            indices.equal(b, offsets, (0,) * len(offsets)),
-        )
-        new = Pair(value, other(index, offsets))
-        if best is None:
-            return new
-        old, _ = parts(best)
+        (value,), (old, _) = parts(x.at(windows.place(index, offsets))), parts(best or start)
         stays = elements.binary(b, Op.LE, *((value, old) if op is Op.MAX else (old, value)))
-        return elements.choose(b, b(Op.AND, stays, b(Op.NOT, is_first)), best, new)
+        return elements.choose(b, stays, best or start, Pair(value, other(index, offsets)))
 
-    start = Pair(*(parts(scope.filled(y, 0).element)[0] for y in (x, like)))
     fold = Fold(windows.shape, start, better, x.cost + 5)
     return fold.array(scope, like, [x], lambda best: parts(best)[1])
 

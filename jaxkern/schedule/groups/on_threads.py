@@ -10,7 +10,18 @@ from jaxkern.errors import Unsupported
 from jaxkern.frontend.program import Layout
 from jaxkern.ir.attributes import Sharing
 from jaxkern.ir.graph import Graph, Node, Shape, buffers_read, ordered
-from jaxkern.ir.loops import WARP, Allocate, Buffer, Kernel, Kind, Place, Store, Use, Value
+from jaxkern.ir.loops import (
+    ALIGNMENT,
+    WARP,
+    Allocate,
+    Buffer,
+    Kernel,
+    Kind,
+    Place,
+    Store,
+    Use,
+    Value,
+)
 from jaxkern.ir.memory import Storage
 from jaxkern.ir.offsets import Offset, row_major
 from jaxkern.ir.ops import I32, U32, Op
@@ -18,8 +29,6 @@ from jaxkern.schedule.arguments import flat_buffer, summed_buffer
 from jaxkern.schedule.groups.statements import GroupStatements
 from jaxkern.schedule.statements import View
 from jaxkern.schedule.target import ThreadTarget
-
-_ALIGNMENT = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +106,7 @@ class _Group(GroupStatements):
         found, used = set(), 0
         for x in sorted(self.memory.scratch(), key=lambda x: x.size * x.dtype.itemsize):
             ring = self.swaps.rings.get(x, [x])
-            size = self._sharing * len(ring) * x.size * x.dtype.itemsize + _ALIGNMENT
+            size = self._sharing * len(ring) * x.size * x.dtype.itemsize + ALIGNMENT
             if x not in found and (used := used + size) <= self._target.group_scratch:
                 found.update(ring)
         return found
@@ -185,7 +194,7 @@ class _Group(GroupStatements):
     def reserve(self, storage: Storage, entries: int, count: int) -> tuple[Buffer, list[Offset]]:
         job, size = self._job, entries * count
         if storage in self._shared:
-            room = -(-self._sharing * size * storage.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+            room = -(-self._sharing * size * storage.dtype.itemsize // ALIGNMENT) * ALIGNMENT
             self.code.add(
                 Allocate(
                     buffer := Buffer(Place.GROUP, storage.dtype, self._sharing * size, room=room)

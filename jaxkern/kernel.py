@@ -33,7 +33,7 @@ class Kernel(Generic[P, R]):
 
     def __init__(self, function: Callable[P, R], rowwise: bool) -> None:
         if not callable(function):
-            raise TypeError(f"A kernel is made from a function; got a {type(function).__name__}.")
+            raise TypeError(f"A kernel is made from a function; got {type(function).__name__}.")
         functools.update_wrapper(self, function, updated=())
         self._function: Callable[..., Any] = function
         self._rowwise = rowwise

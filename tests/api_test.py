@@ -114,7 +114,7 @@ class ApiTest(harness.TestCase):
     def test_explain(self):
         self.assertRegex(huber.explain(X, 1.0, delta=2.0), r"(?s)huber\(.*C\+\+ on CPU.*abs\(")
         self.assertRegex(jk.softmax.explain(X, axis=0), r"(?s)softmax\(.*exp\(")
-        self.assertRegex(jk.rowwise(spectrum).explain(X), r"plain XLA, because it uses fft")
+        self.assertRegex(jk.rowwise(spectrum).explain(X), r"cannot run .*, because it uses fft")
         with jk.backend("xla"):
             self.assertIn('because backend("xla") is set', huber.explain(X, X))
 
@@ -164,8 +164,10 @@ class FallbackTest(harness.TestCase):
     def test_the_line_is_the_users_own_when_a_library_holds_the_cause(self):
         from flax import linen
 
+        one = np.float32(1)
+
         def first(x):
-            return linen.pool(x[None, :, None], 1.0, jnp.multiply, (2,), (1,), "SAME")[0, :, 0]
+            return linen.pool(x[None, :, None], one, jnp.multiply, (2,), (1,), "SAME")[0, :, 0]
 
         def second(x):
             return jax.scipy.signal.fftconvolve(x, x[:3], "same")
@@ -219,17 +221,16 @@ class OperandsTest(harness.TestCase):
         got, want = jk.elementwise(adam.update)(x, adam.init(x)), adam.update(x, adam.init(x))
         self.assertClose([got[0], got[1][0].nu], [want[0], want[1][0].nu], eps=64)
 
-    def test_whatever_jax_numpy_takes(self):
-        from flax import nnx
-
+    @parameterized.parameters(False, True)
+    def test_whatever_jax_numpy_takes(self, is_parameter):
         class Wrapped:
             def __jax_array__(self):
                 return jnp.asarray(2 * X)
 
-        for w in (nnx.Param(jnp.asarray(2 * X)), Wrapped()):
-            self.assertSame(jk.multiply(X, w), 2 * X)
-            self.assertSame(huber(X, target=w), 0.5 * X)
-            self.assertClose(jk.rms_norm(X, weight=w), 2 * X)
+        w = harness.nnx().Param(jnp.asarray(2 * X)) if is_parameter else Wrapped()
+        self.assertSame(jk.multiply(X, w), 2 * X)
+        self.assertSame(huber(X, target=w), 0.5 * X)
+        self.assertClose(jk.rms_norm(X, weight=w), 2 * X)
 
     def test_an_array_given_by_keyword_is_an_operand(self):
         def loss(delta):

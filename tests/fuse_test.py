@@ -108,7 +108,7 @@ class Checks(harness.TestCase):
 class FindsTest(Checks):
     def setUp(self):
         super().setUp()
-        self.enterContext(mock.patch("jaxkern.fusion.pieces.LEVELS", ()))
+        self.enterContext(harness.kernels_win())
 
     @parameterized.parameters(*FOUND)
     def test_regions(self, name):
@@ -230,10 +230,7 @@ class PromisesTest(Checks):
 
     @parameterized.parameters("eager", "jit")
     def test_a_flax_model_that_changes_itself(self, how):
-        try:
-            from flax import nnx
-        except ImportError as error:
-            self.skipTest(f"Flax does not support this JAX: {error}")
+        nnx = harness.nnx()
 
         def trained(fuse):
             rngs = nnx.Rngs(0)

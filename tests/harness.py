@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import itertools
 import math
 import os
@@ -173,6 +174,13 @@ def ignoring_fallbacks():
 
 def hlo(function, *args, **jit_options):
     return jax.jit(function, **jit_options).lower(*args).compile().as_text()
+
+
+def nnx():
+    try:
+        return importlib.import_module("flax.nnx")
+    except ImportError as error:
+        raise unittest.SkipTest(f"Flax NNX does not work with this JAX: {error}") from error
 
 
 @contextlib.contextmanager

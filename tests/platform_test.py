@@ -47,6 +47,21 @@ class WithoutProcTest(machine.TestCase):
         self.assertSame(kernel(X), want)
 
 
+class AppleCompilerTest(machine.TestCase):
+    @parameterized.parameters((0, "c++"), (2, "zig"))
+    def test_it_is_taken_only_if_the_tools_behind_it_are_installed(self, status, want):
+        (script := self.folder / "xcode-select").write_text(f"#!/bin/sh\nexit {status}\n")
+        script.chmod(0o700)
+        os.environ.pop("CXX", None)
+        os.environ["PATH"] = str(self.folder)
+        with (
+            mock.patch.object(platform, "IS_MACOS", True),
+            mock.patch("shutil.which", {"c++": "/usr/bin/c++"}.get),
+            mock.patch("importlib.util.find_spec", return_value=mock.Mock(origin="/zig/a.py")),
+        ):
+            self.assertEqual(pathlib.Path(compiler.find()[0]).name, want)
+
+
 def heat(u):
     return lax.fori_loop(0, 9, lambda _, u: (jnp.roll(u, 1, 0) + jnp.roll(u, 1, 1)) / 2, u)
 

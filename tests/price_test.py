@@ -200,10 +200,16 @@ class FuseTest(Checks):
 
     def test_a_short_function_is_a_kernel_only_if_it_is_the_whole_computation(self):
         fused, x = jk.fuse(lambda a: (a @ a[0]) @ a), array(60, 60)
-        self.assertIn("It calls 1 kernel", jk.explain(fused, x))
-        self.assertEqual(harness.kernel_calls(fused, x), 1)
-        self.assertIn("It calls no kernel", jk.explain(lambda a: fused(jnp.sort(a)), x))
-        self.assertEqual(harness.kernel_calls(lambda a: fused(jnp.sort(a)), x), 0)
+        for function, count in [
+            (fused, 1),
+            (jax.jit(fused), 1),
+            (lambda a: jax.jit(fused)(a).reshape(6, 10), 1),
+            (lambda a: fused(jnp.sort(a)), 0),
+            (lambda a: jnp.sort(fused(a)), 0),
+            (lambda a: lax.map(fused, a[None].repeat(2, 0)), 0),
+        ]:
+            self.assertIn(f"It calls {count or 'no'} kernel", jk.explain(function, x))
+            self.assertEqual(harness.kernel_calls(function, x), count)
 
     def test_a_gpu_takes_one_filter_of_six_states(self):
         program = program_of(Origin("kalman", True), jax.make_jaxpr(kalman)(array(5000, 3)))

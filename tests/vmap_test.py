@@ -474,7 +474,7 @@ class FallbackTest(Checks):
         x, mapped = self.normal((5, 4), F64), jk.vmap(function, axis_name="items")
         with self.assertRaisesRegex(NotImplementedError, cause):
             mapped(x)
-        self.assertRegex(mapped.explain(x), f"plain XLA, because .*{cause}")
+        self.assertRegex(mapped.explain(x), f"cannot run .*, because .*{cause}")
         with jk.backend("auto"), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             got = [harness.with_gradients(mapped, [x]) for _ in range(2)][1]
@@ -524,6 +524,40 @@ class ExplainTest(Checks):
             ["smooth", "softmax", "softmax_vjp", "smooth_vjp"],
         )
         self.assertEqual(jk.explain(jnp.sin, 1.0), "It calls no kernel.")
+
+    def test_a_kernel_that_is_called_again_has_each_line(self):
+        def function(x):
+            x = jk.softmax(x)
+            return jk.softmax(jk.softmax(x))
+
+        line = function.__code__.co_firstlineno
+        self.assertRegex(
+            jk.explain(function, jnp.ones(9)),
+            rf"^It calls 1 kernel.\n.*py:{line + 1}, vmap_test.py:{line + 2}\), in 3 places\n",
+        )
+
+    def test_a_kernel_that_only_jax_calls_has_a_line(self):
+        kernel, x = jk.elementwise(lambda x: x * x), jnp.ones((5, 3))
+        for function in (
+            jk.vmap(lambda x: x * x),
+            jax.checkpoint(kernel),
+            lambda x: lax.cond(x[0, 0] > 0, kernel, jnp.sin, x),
+            lambda x: lax.platform_dependent(x, tpu=jk.softmax, default=kernel),
+        ):
+            self.assertRegex(jk.explain(function, x), r"^It calls 1 kernel.\n.*\(vmap_test.py:")
+
+    def test_an_error_names_the_users_function_and_argument(self):
+        def branchy(name, values):
+            return values if values.sum() > 0 else name
+
+        with self.assertRaisesRegex(TypeError, r"(?s)branchy at \S*vmap_test.py.*argument values"):
+            jk.explain(branchy, "static", jnp.ones(3))
+
+    def test_it_says_what_a_setting_does(self):
+        x = jnp.ones((2, 8))
+        self.assertIn("cannot run under backend", jk.explain(jk.vmap(jnp.fft.fft), x))
+        with jk.backend("xla"):
+            self.assertIn('backend("xla") is set', jk.explain(jk.fuse(jnp.sin), x))
 
     def test_the_summary_counts_kernels_inside_a_loop_and_comes_before_any_source(self):
         def function(x):

@@ -23,12 +23,13 @@ def fuse(fun: Callable[P, R]) -> Fused[P, R]:
     traced at each call, and compiled only if it computes something new.
     """
     if not callable(fun):
-        raise TypeError(f"fuse() takes a function; got a {type(fun).__name__}.")
+        raise TypeError(f"fuse() takes a function; got {type(fun).__name__}.")
     origin = Origin(name_of(fun), rounds_every_step=True)
 
     def fused(*args: Any, **kwargs: Any) -> Any:
         backend = config.current_backend()
         if backend == "xla":
+            primitive.fall_back(origin, backend, ByDesign('backend("xla") is set', "unset it"))
             return fun(*args, **kwargs)
         changes = Changes(fun, (args, kwargs))
         try:

@@ -89,7 +89,7 @@ def find() -> list[str]:
             f"CXX is {config.compiler()!r}, which is not a program", "correct or unset CXX"
         )
     for name in ("c++", "g++", "clang++"):
-        if shutil.which(name):
+        if platform.has_compiler(name):
             return [name]
     if (zig := importlib.util.find_spec("ziglang")) and zig.origin:
         return [str(Path(zig.origin).with_name("zig")), "c++"]

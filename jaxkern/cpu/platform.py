@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import os
+import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -22,6 +24,14 @@ _loads = itertools.count(1)
 def cores() -> int:
     """How many this process may use."""
     return (os.cpu_count() or 1) if sys.platform == "darwin" else len(os.sched_getaffinity(0))
+
+
+def has_compiler(name: str) -> bool:
+    """Without Apple's Command Line Tools, what is in /usr/bin only offers to install them."""
+    path = shutil.which(name)
+    if IS_MACOS and path == f"/usr/bin/{name}":
+        return not subprocess.run(["xcode-select", "-p"], capture_output=True).returncode
+    return bool(path)
 
 
 def linker_flags(is_zig: bool = False) -> tuple[str, ...]:

@@ -9,6 +9,6 @@ place, when `core.py`'s primitive is lowered.
 from jaxkern.fusion import lowering, rules  # noqa: F401  (they register rules)
 from jaxkern.fusion.core import fused_p, run
 from jaxkern.fusion.plan import Plan
-from jaxkern.fusion.report import kernels_of, refusals_of
+from jaxkern.fusion.report import kernels_of, refusals_of, some
 
-__all__ = ["Plan", "fused_p", "kernels_of", "refusals_of", "run"]
+__all__ = ["Plan", "fused_p", "kernels_of", "refusals_of", "run", "some"]

@@ -7,6 +7,7 @@ from jaxkern.frontend.steps import Step
 from jaxkern.fusion.cuts import Cut
 from jaxkern.fusion.flow import SEQUENTIAL
 from jaxkern.fusion.plan import Plan
+from jaxkern.primitive.core import kernel_p
 from jaxkern.schedule.launch import Launch
 from jaxkern.schedule.price.steps import REDUCTIONS
 
@@ -34,10 +35,11 @@ def refusals_of(name: str, plan: Plan) -> Iterator[str]:
         yield f"all of {name}(): {plan.excuse}"
     causes = collections.defaultdict(list)
     for step, cause in plan.refusals.items():
-        causes[cause].append(step)
+        if step.name != kernel_p.name:  # That has a line of its own.
+            causes[cause].append(step)
     for cause, steps in causes.items():
         steps.sort(key=lambda step: -max((x.size for x in step.outputs), default=0))
-        yield f"{_some(x.name for x in steps)} ({_lines(steps)}): {cause}"
+        yield f"{some(x.name for x in steps)} ({_lines(steps)}): {cause}"
 
 
 def _sizes(shape: Sequence[int]) -> str:
@@ -60,10 +62,10 @@ def _kind(cut: Cut, largest: int) -> str:
 
 
 def _lines(steps: Sequence[Step]) -> str:
-    return _some(str(line) for step in steps if (line := step.line())) or "no line of yours"
+    return some(str(line) for step in steps if (line := step.line())) or "no line of yours"
 
 
-def _some(words: Iterable[str]) -> str:
+def some(words: Iterable[str]) -> str:
     """The first few that differ."""
     found: dict[str, None] = {}
     rest: Iterator[str] = iter(words)

@@ -1,6 +1,7 @@
 """Every difference between the supported JAX versions, and all that JAX keeps private."""
 
 import importlib
+import traceback
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -146,3 +147,9 @@ def gamma_slope() -> Callable[..., Any]:
 def closed(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
     """The two are one class from JAX 0.11."""
     return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+
+
+def being_lowered() -> list[Jaxpr]:
+    """The jaxprs around a lowering rule, outermost first. JAX does not hand them to the rule."""
+    frames = (x for x, _ in traceback.walk_stack(None) if x.f_code.co_name == "jaxpr_subcomp")
+    return [x.f_locals["jaxpr"] for x in frames if "jaxpr" in x.f_locals][::-1]

@@ -24,6 +24,7 @@ Apply = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
 NO_MESH = AbstractMesh((), ())
 # Where each control-flow primitive keeps its bodies.
 _BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr"), "cond": ("branches",)}
+_SETUP = ("reshape", "broadcast_in_dim", "squeeze")
 _SPREADS = ("broadcast_in_dim", "convert_element_type", "pvary", "reshard")
 _HAS_COLLECTIVES: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary()
 # For each primitive of ours, from its parameters to the `Program` that it holds.
@@ -213,6 +214,12 @@ def zero_outputs(jaxpr: ClosedJaxpr) -> tuple[bool, ...]:
         if eqn.primitive.name in _SPREADS and is_zero(eqn.invars[0]):
             zeros.update(eqn.outvars)
     return tuple(map(is_zero, jaxpr.jaxpr.outvars))
+
+
+def is_one_step(nest: Sequence[Jaxpr]) -> bool:
+    """Whether each of these only calls the next, and the last has one equation that computes."""
+    work = [[x.primitive.name for x in own.eqns if x.primitive.name not in _SETUP] for own in nest]
+    return set(map(len, work)) == {1} and all(name in compat.CALLS for (name,) in work[:-1])
 
 
 def frames_of(eqn: JaxprEqn) -> list[Line]:

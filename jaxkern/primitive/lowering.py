@@ -11,12 +11,13 @@ from typing import Any
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from jaxkern import jaxprs
 from jaxkern.frontend.program import Call, Origin
+from jaxkern.jaxprs import compat
 from jaxkern.primitive import foreign, inline, route, sharding
 from jaxkern.primitive.core import kernel_p
 from jaxkern.schedule.launch import Launch
 
-_SETUP = ("stablehlo.constant", "stablehlo.reshape", "stablehlo.broadcast_in_dim")
 # In seconds.
 PATIENCE = 10
 _LONG_COMPILE = "jaxkern has been compiling %s() for %g s. The time grows with the program's size."
@@ -37,17 +38,8 @@ def site_of(platform: str, ctx: mlir.LoweringRuleContext) -> route.Site:
         _devices(module.axis_context),
         module.lowering_parameters.for_export,
         [x for x in devices if x.platform == "gpu"],
-        _is_whole(len(ctx.avals_out)),
+        jaxprs.is_one_step(compat.being_lowered()),
     )
-
-
-def _is_whole(results: int) -> bool:
-    """Whether the main function has computed nothing yet, and gives as many results."""
-    block = mlir.ir.InsertionPoint.current.block
-    owner: Any = block.owner
-    if owner.operation.name != "func.func" or owner.sym_name.value != "main":
-        return False
-    return len(owner.type.results) == results and all(x.name in _SETUP for x in block.operations)
 
 
 @contextlib.contextmanager

@@ -136,18 +136,24 @@ def our_fault(error: Exception) -> OurFault:
     return fault
 
 
+def refusal(backend: str, error: Unsupported) -> str:
+    """What happens to a call, in words that follow its name."""
+    if backend not in ("native", "interpret"):
+        return f"runs as plain XLA, because {error}. To run it natively, {error.fix}."
+    return (
+        f'cannot run under backend("{backend}"), because {error}. '
+        f'To run it there, {error.fix}. backend("auto") runs it as plain XLA.'
+    )
+
+
 def fall_back(origin: Origin, backend: str, error: Unsupported) -> None:
     """Raises under `native` and `interpret`. Otherwise warns, once for each cause."""
+    message = f"{origin.name}() {refusal(backend, error)}"
     if notes := _notes.value:
-        notes.lines.append(
-            f"{origin.name}() runs as plain XLA, because {error}. To run it natively, {error.fix}."
-        )
+        notes.lines.append(message)
         return
     if backend in ("native", "interpret"):
-        raise NotImplementedError(
-            f'{origin.name}() cannot run under backend("{backend}"), because {error}. '
-            f'To run it there, {error.fix}. backend("auto") runs it as plain XLA.'
-        ) from error.__cause__
+        raise NotImplementedError(message) from error.__cause__
     warned = _warned_here if isinstance(error, UnsupportedHere) else origin.warned
     # A compiler's output, which follows the first line, names temporary files. Another size is the
     # same cause.
@@ -156,11 +162,7 @@ def fall_back(origin: Origin, backend: str, error: Unsupported) -> None:
         warned.add(cause)
         stack = (errors.Line(x.f_code.co_filename, n) for x, n in traceback.walk_stack(None))
         line = error.line or errors.user_line(stack) or errors.Line("<unknown>", 0)
-        warnings.warn_explicit(
-            f"{origin.name}() runs as plain XLA, because {error}. To run it natively, {error.fix}.",
-            FallbackWarning,
-            *line,
-        )
+        warnings.warn_explicit(message, FallbackWarning, *line)
 
 
 def plain(call: Call, reason: str) -> Launch:

@@ -108,9 +108,10 @@ class Checks(harness.TestCase):
 class FindsTest(Checks):
     def setUp(self):
         super().setUp()
-        self.enterContext(harness.kernels_win())
+        self.enterContext(mock.patch("jaxkern.fusion.pieces.LEVELS", ()))
 
     @parameterized.parameters(*FOUND)
+    @harness.kernels_win()
     def test_regions(self, name):
         function, kind = FOUND[name]
         text = jk.fuse(function).explain(*self.args)
@@ -125,6 +126,7 @@ class FindsTest(Checks):
         ],
         quick=lambda name, transform: name == "norm" or (name, transform) == ("loop", "outside"),
     )
+    @harness.kernels_win()
     def test_transforms(self, name, transform):
         self.assertFuses(functools.partial(TRANSFORMS[transform], f=FOUND[name][0]), *self.args)
 

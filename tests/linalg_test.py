@@ -319,11 +319,24 @@ class LinalgTest(harness.TestCase):
         def function(a, b):
             values = jnp.linalg.eigvalsh(a), jnp.linalg.svd(a, compute_uv=False)
             solved = jnp.linalg.solve(a, b), jsl.solve_triangular(a, b, lower=True)
-            return jnp.linalg.cholesky(a), jnp.linalg.slogdet(a), solved, values
+            return jnp.linalg.slogdet(a), solved, values
 
         singular = F32([np.zeros((3, 3)), np.ones((3, 3)), np.diag([1, 0, 2])])
-        a = np.concatenate([singular, *map(self.spoiled, (np.nan, 0.5, np.inf, -8, -np.inf))])
+        a = np.concatenate([singular, *map(self.spoiled, (0.5, np.inf, -8, -np.inf))])
         self.assertLikeJax(function, a, np.tile(F32([1, 2, 4]), (len(a), 1)))
+
+    def test_a_pivot_that_is_not_positive_spoils_the_whole_cholesky_factor(self):
+        bad = [np.zeros((1, 3, 3), F32), *map(self.spoiled, (np.nan, -8, -np.inf))]
+        want = np.tril(np.full((19, 3, 3), np.nan, F32))
+        self.assertSame(jk.vmap(jnp.linalg.cholesky)(np.concatenate(bad)), want)
+
+    def test_a_nan_spoils_the_whole_solution(self):
+        def function(a):
+            values = jnp.linalg.eigvalsh(a), jnp.linalg.svd(a, compute_uv=False)
+            return jnp.linalg.solve(a, F32([1, 2, 4])), jnp.linalg.slogdet(a)[1], *values
+
+        for x in jk.vmap(function)(self.spoiled(np.nan)):
+            self.assertTrue(np.isnan(x).all())
 
     def test_vectors_of_non_finite_input_are_nan(self):
         a = np.concatenate([self.spoiled(np.nan), self.spoiled(np.inf)])

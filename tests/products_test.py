@@ -127,6 +127,30 @@ class BlockTest(ProductTest):
         self.assertAlike(got[0][:, -keys:], (scipy.special.softmax(scores, -1) @ v)[:, -keys:])
         self.assertAlike(got, harness.with_gradients(jax.vmap(attention), args), 1024)
 
+    @harness.cpu_only
+    def test_a_softmax_with_a_rule_of_its_own_is_not_kept_and_keeps_that_rule(self):
+        @jax.custom_jvp
+        def softmax(x):
+            weights = jnp.exp(x - x.max(-1, keepdims=True))
+            return weights / weights.sum(-1, keepdims=True)
+
+        @softmax.defjvp
+        def _twice_the_truth(primals, tangents):
+            y = softmax(*primals)
+            return y, 2 * y * (tangents[0] - (y * tangents[0]).sum(-1, keepdims=True))
+
+        def attend(q, k):
+            return softmax(q @ k.T / 6) @ k
+
+        def second(f):
+            return jax.grad(lambda *x: (jax.grad(lambda *x: f(*x).var())(*x) ** 2).sum(), (0, 1))
+
+        q, k = self.normal((2, 400, 32), np.float64)
+        kept = jax.tree.leaves(jax.vjp(jk.fuse(attend), q, k)[1])
+        self.assertLess(max(x.size for x in kept), 400**2)
+        want = second(attend)(q, k)
+        self.assertClose(second(jk.fuse(attend))(q, k), want, 4096, harness.typical(want))
+
     @parameterized.parameters("inside", "outside", "vmap")
     @harness.cpu_only
     def test_memory_is_linear_in_the_length(self, how):

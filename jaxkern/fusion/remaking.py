@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jaxkern import jaxprs
@@ -39,6 +40,42 @@ def expanded(jaxpr: ClosedJaxpr) -> set[Var]:
             bases.update(dict.fromkeys(eqn.outvars, base))
             scores.update(eqn.outvars * has_scores)
     return set(bases)
+
+
+def with_totals_apart(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """The jaxpr, with the long sums taken out of each custom_jvp of an expanded value.
+
+    What stays under the rule is then cheap, as a softmax is once its totals are known.
+    """
+    formulas = expanded(jaxpr)
+
+    def is_split(eqn: JaxprEqn) -> bool:
+        if eqn.primitive.name != "custom_jvp_call" or eqn.effects or len(eqn.invars) != 1:
+            return False
+        return not formulas.isdisjoint(slicing.variables(eqn.invars)) and not _is_cheap(eqn)
+
+    def apply(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        return _split(eqn, *args) if is_split(eqn) else jaxprs.bind(eqn, args)
+
+    if not any(map(is_split, jaxpr.jaxpr.eqns)):
+        return jaxpr
+    return jaxprs.trace(lambda *args: jaxprs.run(jaxpr, args, apply), jaxpr.in_avals)
+
+
+def _split(eqn: JaxprEqn, operand: Any) -> Sequence[Any]:
+    body = slicing.without_jits(jaxprs.callee(eqn), is_plain_call)
+    (source,), results = body.jaxpr.invars, body.jaxpr.outvars
+    cut = [x for own in body.jaxpr.eqns for x in own.outvars if _size(x) < _size(source)]
+
+    @jax.custom_jvp
+    def rest(x: Any, totals: list[Any]) -> list[Any]:
+        return slicing.evaluate(body, dict(zip([source, *cut], [x, *totals], strict=True)), results)
+
+    @rest.defjvp
+    def _by_its_own_rule(primals: Any, tangents: Any) -> Any:
+        return jax.jvp(lambda x: jaxprs.bind(eqn, [x]), primals[:1], tangents[:1])
+
+    return rest(operand, slicing.evaluate(body, {source: jax.lax.stop_gradient(operand)}, cut))
 
 
 def _size(var: Any) -> int:

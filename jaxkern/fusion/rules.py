@@ -52,7 +52,7 @@ class _Parts:
 def _parts(program: Program, late_inputs: Flags) -> _Parts:
     """A value that is far larger than its sources is not handed over, but made again."""
     with program.settings():
-        jaxpr = slicing.without_jits(program.jaxpr, is_plain_call)
+        jaxpr = remaking.with_totals_apart(slicing.without_jits(program.jaxpr, is_plain_call))
     inner = jaxpr.jaxpr
     late, cheap = slicing.reached(jaxpr, only(inner.invars, late_inputs)), remaking.expanded(jaxpr)
     is_late = tuple(isinstance(x, Var) and x in late for x in inner.outvars)

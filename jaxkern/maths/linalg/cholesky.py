@@ -28,8 +28,7 @@ State = tuple[Array, Array]
 def cholesky(a: Array) -> Array:
     """The factor of the lower triangle of `a`, in place of that triangle.
 
-    A pivot that is zero or negative makes the whole result NaN. As in JAX, a NaN in `a` spoils
-    only the entries that depend on it.
+    A pivot that is not positive makes the whole result NaN.
     """
     factor, failed = (_whole if unrolls(len(a), a.size) else _in_tiles)(a, jnp.bool(False))
     return jnp.where(failed, jnp.nan, factor)
@@ -43,7 +42,7 @@ def _whole(a: Array, failed: Array) -> State:
         root = lax.sqrt(pivot)
         column = put(column * (1 / root), k, root)
         rest = jnp.where(columns(a) > k, fma(-column[:, None], column[None, :], rest), rest)
-        return jnp.where(lower, put(rest, k, column, axis=1), a), failed | (pivot <= 0)
+        return jnp.where(lower, put(rest, k, column, axis=1), a), failed | ~(pivot > 0)
 
     lower = rows(a) >= columns(a)
     return for_each(range(len(a)), eliminate, (a, failed), entries=a.size)

@@ -13,8 +13,8 @@ _Triple = tuple[Array, Array, Array]
 def lu(a: Array) -> _Triple:
     """Both factors in one matrix, the row that each step swapped in, and the final order of rows.
 
-    As in LAPACK, the pivot is the first of the largest entries, and one that is zero or NaN is not
-    divided by. Where two candidates differ only by rounding, LAPACK may choose the other.
+    As in LAPACK, the pivot is the first of the largest entries, and one that is zero is not divided
+    by. Where two candidates differ only by rounding, LAPACK may choose the other.
     """
 
     def eliminate(k: Array, state: _Triple) -> _Triple:
@@ -42,7 +42,7 @@ def pivot_size(x: Array) -> Array:
 
 
 def reciprocal(pivot: Array) -> Array:
-    return jnp.where(pivot_size(pivot) > 0, 1 / pivot, 1)
+    return jnp.where(pivot == 0, 1, 1 / pivot)
 
 
 def _find_pivot(a: Array, order: Array, k: Array) -> _Triple:

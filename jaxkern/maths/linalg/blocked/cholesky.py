@@ -59,5 +59,5 @@ def _factored(corner: Array) -> tuple[dict[tuple[int, int], Array], list[Array],
                 rest = fma(-lower[j, k], lower[i, k], rest)
             lower[i, j] = rest * scales[j] if j < i else lax.sqrt(rest)
         scales.append(1 / lower[i, i])
-        failed |= rest <= 0
+        failed |= ~(rest > 0)
     return lower, scales, failed

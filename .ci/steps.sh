@@ -170,6 +170,7 @@ examples() {
   "$VENV/bin/python" examples/gpt2.py --tokens 4 --steps 2
   "$VENV/bin/python" -m benchmarks --filter 'subtract float32 1024$' --runs 2 --out results
   "$VENV/bin/python" -m benchmarks.programs --filter '3 x 3 inverse' --first-calls --out results
+  "$VENV/bin/python" -m benchmarks.corpus --filter 'atax' --forced
 }
 
 # In a copy, because it builds in place.

@@ -52,6 +52,7 @@ def _seconds(runs: Sequence[Callable[[], Any]]) -> list[float]:
     times: list[list[float]] = [[] for _ in runs]
     for _ in range(_ROUNDS):
         for run, own in zip(runs, times, strict=True):
+            run()  # The first call pays for the memory that the last contender freed.
             start = now = time.perf_counter()
             while now - start < _TURN_SECONDS:
                 run()

@@ -67,7 +67,7 @@ class _Report:
                     self._places[id(eqn)] = _Places(eqn, _site(eqn, nest))
                 self._places[id(eqn)].add(callers)
             elif eqn.primitive is fusion.fused_p and id(eqn) not in self._fused:
-                self._add_fused(eqn, _site(eqn, nest))
+                self._add_fused(eqn, nest)
             has_ours |= eqn.primitive in (kernel_p, fusion.fused_p)
             for body in (x for x in _bodies_here(eqn) if id(x) not in self._barren):
                 if self.add(body.eqns, (*callers, eqn), (*nest, body)):
@@ -76,16 +76,16 @@ class _Report:
                     self._barren.add(id(body))
         return has_ours
 
-    def _add_fused(self, eqn: JaxprEqn, site: route.Site) -> None:
+    def _add_fused(self, eqn: JaxprEqn, nest: Sequence[Jaxpr]) -> None:
         program = eqn.params["program"]
         with eqn.ctx.manager:
-            plan = fusion.Plan(program, eqn.params["backend"], site)
+            plan = fusion.Plan(program, eqn.params["backend"], _site(eqn, nest))
         self._fused[id(eqn)] = found = list(fusion.kernels_of(program.name, plan))
         self.left += fusion.refusals_of(program.name, plan)
         for step in (x for x in plan.steps if x in plan.refusals):
             # A loop that stays with XLA as a whole has one line, and not one for each of its steps.
             inner = _Report([])
-            inner.add([plan.equation(step)], step.callers, ())
+            inner.add([plan.equation(step)], step.callers, nest)
             found += inner.kernels()
             self.left += inner.refusals() if inner.kernels() or not step.is_control else ()
 

@@ -173,7 +173,7 @@ class FindsTest(Checks):
     def test_layers_share_a_kernel_and_products_stay(self):
         def function(x, w):
             for k in range(5):
-                x = norm(x @ jnp.roll(jnp.eye(128), k, 0), w)
+                x = norm(x @ np.roll(np.eye(128), k, 0), w)
             return x
 
         text = jk.explain(jk.fuse(function), *self.args)

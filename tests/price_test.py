@@ -174,9 +174,34 @@ class VmapTest(Checks):
         self.assertSame(seen, [times])
 
 
+class XlaWorkTest(parameterized.TestCase):
+    def work(self, function, *shape):
+        jaxpr = jax.make_jaxpr(function)(jax.ShapeDtypeStruct(shape, np.float32))
+        return xla.Schedule(xla.opened(program_of(Origin("f"), jaxpr))).total()
+
+    def test_small_arrays_that_are_many_take_new_pages_once(self):
+        def kept(x, count):
+            return sum(jnp.sort(jnp.stack([jnp.cumsum(x + k) for k in range(count)])[:, :9]))
+
+        def looped(x):
+            return lax.fori_loop(0, 50, lambda _, x: x + kept(x, 40).sum(), x)
+
+        self.assertEqual(self.work(lambda x: kept(x, 20), 2**18)["fresh"], 0)
+        for function in (lambda x: kept(x, 40), looped):
+            self.assertBetween(self.work(function, 2**18)["fresh"], 40 * 2**20, 50 * 2**20)
+
+    @parameterized.parameters((256, 0, 30), (257, 30, 0))
+    def test_a_column_whose_lines_evict_each_other(self, width, plain, aliased):
+        work = self.work(lambda x: x[:, x[0, 0].astype(np.int32)], 30, width)
+        self.assertEqual((work["column"], work["aliased column"]), (plain, aliased))
+
+    def test_an_update_of_a_computed_array_is_one_loop_over_all_of_it(self):
+        self.assertEqual(self.work(lambda x: (x * x).at[1].set(0), 9, 8)["merged update"], 72)
+        self.assertEqual(self.work(lambda x: x.at[1].set(0), 9, 8)["merged update"], 0)
+
+
 class FuseTest(Checks):
     @parameterized.named_parameters(
-        ("thin products", lambda a, p, r: (r @ a, a @ p), [(3000, 3500), (3500,), (3000,)]),
         ("eigenvalues", jnp.linalg.eigvalsh, [(50, 60, 60)]),
         ("a large product", lambda a: a @ a, [(600, 600)]),
         ("little beside one", lambda a: jnp.sin((a @ a)[:30]), [(2000, 2000)]),

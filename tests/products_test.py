@@ -175,7 +175,7 @@ class BlockTest(ProductTest):
             for n in re.findall(r"scratch \+ (\d+)", call.args[0])
         )
         # One head's scores would take four times as much.
-        self.assertLess(max(held, *places), tokens**2)
+        self.assertLess(max([held, *places]), tokens**2)
 
     @parameterized.parameters(False, True)
     @harness.cpu_only

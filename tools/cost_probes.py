@@ -51,6 +51,10 @@ def _definite(x: Array) -> Array:
     return x + x.T + 2 * len(x) * jnp.eye(len(x))
 
 
+def _column_totals(x: Array) -> Array:
+    return lax.fori_loop(1, len(x), lambda j, x: x.at[:, j].set(x[:, j] + x[:, j - 1] / 2), x)
+
+
 _OF_TABLES: dict[str, Callable[[np.ndarray, Array], Array]] = {
     "lookup": lambda table, x: jnp.asarray(table)[_place(table, x)],
     "bisection": jnp.searchsorted,
@@ -118,6 +122,11 @@ _OF_ARRAYS: dict[str, tuple[Callable[[Array], Any], Sequence[tuple[tuple[int, ..
     "loop of solves": (
         functools.partial(repeat, 100, lambda x: jnp.linalg.inv(_definite(x))),
         [((3, 3), 1), ((20, 20), 1)],
+    ),
+    "loop over columns": (_column_totals, [((n, n), 1) for n in (60, 200, 256, 500, 512)]),
+    "loop of updates": (
+        lambda x: lax.fori_loop(0, len(x), lambda i, x: (x - x[i] / 9).at[i].set(x[0]), x),
+        [((30, 30), 1), ((150, 150), 1)],
     ),
     "loop": (
         functools.partial(repeat, 300, lambda x: 0.9 * x + 0.1 * jnp.flip(x) ** 2),

@@ -2,8 +2,9 @@
 
     python -m tools.measure_costs OTHER_PYTHON
 
-It times the probes and the tuned part of the corpus, as one kernel and with XLA, on AVX2. XLA gets
-figures for this Python's JAX, and for the other's. Use two cores, with nothing else running.
+It times the probes, the benchmark's simulations and the tuned part of the corpus, as one kernel and
+with XLA, on AVX2. XLA gets figures for this Python's JAX, and for the other's. Use two cores, with
+nothing else running.
 """
 
 import argparse
@@ -27,6 +28,8 @@ import numpy as np  # noqa: E402
 import scipy.optimize  # noqa: E402
 
 from benchmarks import corpus  # noqa: E402
+from benchmarks.programs import simulations  # noqa: E402
+from benchmarks.programs.cases import CASES  # noqa: E402
 from jaxkern import jaxprs  # noqa: E402
 from jaxkern.cpu import figures, plans  # noqa: E402
 from jaxkern.frontend.program import Call, Origin  # noqa: E402
@@ -59,6 +62,10 @@ _CAUTION = 2
 
 def cases() -> Iterator[Probe]:
     yield from probes()
+    for case in (x for x in CASES if x.copies and not x.gradient):
+        if make := getattr(simulations, case.program, None):
+            function, args = make(np.random.default_rng(0), case.items, case.steps)
+            yield Probe(case.name, function, list(map(np.asarray, jax.device_put(args))))
     for program in (x for x in corpus.programs() if not (x.is_set_aside or x.library)):
         each = [
             Probe(f"{program.name} {n}", program.function, program.arguments(n))
@@ -186,10 +193,13 @@ def main() -> None:
     parser.add_argument("other", nargs="?", help="without it, XLA's figures are only printed")
     other = parser.parse_args().other
     jax.config.update("jax_cpu_enable_async_dispatch", False)
+    # A virtual machine's cores are near each other at some times and far at others, so the kernels
+    # are timed both first and last.
+    ours = list(samples(True)) if other else []
     theirs = {jax.__version__: fitted(list(samples(False)), -1) | {"handover": handover()}}
     if other:
         theirs |= json.loads(subprocess.check_output([other, "-m", "tools.measure_costs"]))
-        Path(figures.__file__).write_text(written(fitted(list(samples(True)), 1), theirs))
+        Path(figures.__file__).write_text(written(fitted([*ours, *samples(True)], 1), theirs))
     else:
         json.dump(theirs, sys.stdout)
 

@@ -15,12 +15,15 @@ from jaxkern.primitive import route
 from jaxkern.primitive.core import kernel_p
 from jaxkern.schedule.launch import Launch
 from jaxkern.schedule.price import Price, Work, xla
+from jaxkern.schedule.price.work import FRESH
 
 SLOWER = "XLA runs it as fast"
 # A kernel may need copies of up to this share of the function's operands and results, or this size.
 _MORE_MEMORY, _LITTLE_MEMORY = 0.1, 24 << 20
 # Two threads keep an entry of a table that items add to, each as a double.
 _SUM_BYTES = 16
+# A kernel asks for huge pages for a result of this size. Smaller ones take XLA's new pages.
+_HUGE_PAGES = 4 << 20
 # Beside a piece, a region's price counts this much: it prefetches, and can write over its operands.
 _OF_A_REGION = 0.75
 # And XLA's counts this much, as it is seldom at its best.
@@ -173,6 +176,9 @@ class Offer:
         work = Work()
         for size in filter(None, self._copies()):
             work.add(xla.moving(size, is_new=True)).add({"start": 1})
+        results = (x.var for cut in self.cuts for x in cut.results)
+        held = sum(x.nbytes for x in results if x.nbytes < _HUGE_PAGES)
+        work["fresh"] += held * (held >= FRESH)
         turned = (x for cut in self.cuts for x in cut.operands + cut.results if x.is_transposed)
         return prices.of_xla(work.add({"shuffle": sum(x.var.size for x in turned)}))
 

@@ -43,6 +43,8 @@ _LIBRARY_TOTAL = 4096
 _TILED_SIDE, _TILED_FEATURES = 8, 8
 # One with no longer side is written out.
 _TINY_SIDE = 4
+# Lines that lie a multiple of this apart evict each other.
+_ALIASING_BYTES = 1024
 _ITERATED = ("eigh", "svd")
 
 
@@ -226,7 +228,17 @@ def _indexed(step: Step, batch: Batch) -> Mapping[str, float]:
     each = 1 if is_slice else math.prod(places[0].shape[:-1])
     windows = each * batch.count(batch.of(*places))
     if windows == 1:
-        return {"copied": size * _width(data) * is_update(step)}
+        return {"copied": size * _width(data) * is_update(step), **_column(step, data, size)}
     kind = "scatter" if is_update(step) else "gather"
     misses = windows * (batch.nbytes(step.inputs[0]) > NEAR)
     return {kind: windows, f"{kind} entry": size, "miss": misses}
+
+
+def _column(step: Step, window: Var, size: int) -> Mapping[str, float]:
+    """Each entry of a column is in a cache line of its own."""
+    whole = step.inputs[0]
+    if "dynamic" not in step.name or window.size < _SHORT_AXIS or window.shape[-1] > 1:
+        return {}
+    stride = whole.nbytes // math.prod(whole.shape[:-1])
+    is_aliased = stride % _ALIASING_BYTES == 0
+    return {"aliased column" if is_aliased else "column": size * (whole.shape[-1] > 1)}

@@ -44,6 +44,7 @@ class Schedule:
     ) -> None:
         """In a loop's body, the `steady` inputs are the same in every step."""
         self._batch, self._callees = batch or Batch(), dict[Hashable, Work]()
+        self._makers = block.makers
         self.in_memory = {*block.inputs, *block.outputs, *_staged(block)}
         hoisted = list(_hoisted(block, set(steady)))
         self.in_memory.update(x for step in hoisted if step.name not in VIEWS for x in step.outputs)
@@ -65,6 +66,7 @@ class Schedule:
             members[min(self._loops[step], key=order.__getitem__, default=step)].append(step)
         for last, own in members.items():
             self._use_threads(last, own)
+        self._use_new_pages(block, order)
 
     def total(self, some: Iterable[Step] | None = None) -> Work:
         work = Work()
@@ -104,10 +106,14 @@ class Schedule:
         readers = (x for var in step.outputs for x in self._readers[var])
         if "exp" in work and is_fused(step) and any(x.name == "reduce_sum" for x in readers):
             work["summed exp"] = work.pop("exp")
+        maker = self._makers.get(step.inputs[0]) if is_update(step) and "copied" in work else None
+        if maker and is_fused(maker) and "plain" in self._own(maker):
+            # It computes the array and its update in one loop, which has no vectors.
+            work["merged update"] = self._batch.size(step.output)
         if step in loops:
-            work.add({"start": 1}).add(moving(sum(map(nbytes, _written(step))), True), share)
+            work.add({"start": 1}).add(moving(sum(map(nbytes, _written(step)))), share)
         if is_update(step) and nbytes(step.output) > nbytes(step.inputs[0]):
-            work.add(moving(nbytes(step.output), True))
+            work.add(moving(nbytes(step.output)))
         for var in (x for x in step.inputs if x in self.in_memory and not _stays(step, x)):
             new = {(loop, var) for loop in loops} - self._read
             self._read |= new
@@ -123,6 +129,22 @@ class Schedule:
                 work.update(
                     {k: n / THREADS for k, n in work.items() if not k.startswith(_IN_ORDER)}
                 )
+
+    def _use_new_pages(self, block: Block, order: Mapping[Step, int]) -> None:
+        """The arrays between its loops are all in one allocation, as large as their peak."""
+        returned = set(block.outputs)
+        changes, sizes = [0.0] * (len(order) + 1), collections.Counter[Step]()
+        for step in (x for x in block.steps if x in self._loops[x] and not is_update(x)):
+            for var in (x for x in step.outputs if x not in returned):
+                ends = (order[y] for x in self._readers[var] for y in self._loops[x])
+                sizes[step] += (size := self._batch.nbytes(var))
+                changes[order[step]] += size
+                changes[max(ends, default=order[step]) + 1] -= size
+        if (peak := max(accumulate(changes))) >= FRESH:
+            for step, size in sizes.items():
+                self.work[step]["fresh"] += size * peak / sizes.total()
+        for step, var in ((block.makers[x], x) for x in returned if x in block.makers):
+            self.work[step]["fresh"] += (size := self._batch.nbytes(var)) * (size >= FRESH)
 
     def _own(self, step: Step) -> Mapping[str, float]:
         if step.callee:
@@ -140,7 +162,7 @@ class Schedule:
         largest = max((self._batch.nbytes(y) for x in inner for y in _written(x)), default=0)
         if step.name != "cond" and largest <= _SMALL_LOOP and not any(map(work.get, _CALLS)):
             work["small start"] += work.pop("start")
-        return Work().add(work, runs)
+        return Work({kind: n * (1 if kind == "fresh" else runs) for kind, n in work.items()})
 
 
 def moving(size: float, is_new: bool = False) -> Work:

@@ -28,6 +28,8 @@ _HUGE_PAGES = 4 << 20
 _OF_A_REGION = 0.75
 # And XLA's counts this much, as it is seldom at its best.
 _OF_XLA = 1.6
+# It is further from its best in a loop, where it copies arrays that it could have updated in place.
+_OF_A_LOOP = 1.25
 # After a fault of ours XLA runs the function, since `fuse` never refuses. The tests empty this.
 FORGIVEN: tuple[type[Exception], ...] = (Exception,)
 
@@ -135,8 +137,8 @@ class Offer:
         """The best that it could be. That takes no scheduling, and so spares the hopeless ones."""
         market, ports = self._market, [x for cut in self.cuts for x in cut.operands + cut.results]
         own = prices.least(market.schedule.total(self.steps), [x.var.nbytes for x in ports])
-        theirs = sum(map(market.times.__getitem__, self.steps)) + market.spared(self.steps)
-        return Price(own + self._around, theirs)
+        theirs = sum(market.times[x] * (_OF_A_LOOP if x.is_control else 1) for x in self.steps)
+        return Price(own + self._around, theirs + market.spared(self.steps))
 
     @functools.cached_property
     def price(self) -> Price:

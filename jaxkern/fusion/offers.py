@@ -30,6 +30,8 @@ _OF_A_REGION = 0.75
 _OF_XLA = 1.6
 # It is further from its best in a loop, where it copies arrays that it could have updated in place.
 _OF_A_LOOP = 1.25
+# And further still with this many bytes that a kernel never keeps, as with attention's scores.
+_HUGE_BYTES, _OF_HUGE_ARRAYS = 256 << 20, 2.5
 # After a fault of ours XLA runs the function, since `fuse` never refuses. The tests empty this.
 FORGIVEN: tuple[type[Exception], ...] = (Exception,)
 
@@ -136,8 +138,10 @@ class Offer:
     def least(self) -> Price:
         """The best that it could be. That takes no scheduling, and so spares the hopeless ones."""
         market, ports = self._market, [x for cut in self.cuts for x in cut.operands + cut.results]
-        own = prices.least(market.schedule.total(self.steps), [x.var.nbytes for x in ports])
+        work, sizes = market.schedule.total(self.steps), [x.var.nbytes for x in ports]
+        own, unkept = prices.least(work, sizes), work["fresh"] - sum(sizes)
         theirs = sum(market.times[x] * (_OF_A_LOOP if x.is_control else 1) for x in self.steps)
+        theirs *= _OF_HUGE_ARRAYS if unkept >= _HUGE_BYTES else 1
         return Price(own + self._around, theirs + market.spared(self.steps))
 
     @functools.cached_property

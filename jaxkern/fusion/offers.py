@@ -30,8 +30,9 @@ _OF_A_REGION = 0.75
 _OF_XLA = 1.6
 # It is further from its best in a loop, where it copies arrays that it could have updated in place.
 _OF_A_LOOP = 1.25
-# And further still with this many bytes that a kernel never keeps, as with attention's scores.
-_HUGE_BYTES, _OF_HUGE_ARRAYS = 256 << 20, 2.5
+# With this many bytes that a kernel never keeps, as attention's scores, XLA took 2.5 times its
+# price. The rest of the factor is for the memory, which narrow vectors should save too.
+_HUGE_BYTES, _OF_HUGE_ARRAYS = 256 << 20, 8
 # After a fault of ours XLA runs the function, since `fuse` never refuses. The tests empty this.
 FORGIVEN: tuple[type[Exception], ...] = (Exception,)
 

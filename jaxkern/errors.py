@@ -60,6 +60,11 @@ class NotARow(Unsupported):
     """The program cannot run as passes over its row. It may still run with a row in each lane."""
 
 
+class InsideLoop(NotARow):
+    def __init__(self) -> None:
+        super().__init__("it reduces over the row inside a loop")
+
+
 class OurFault(Unsupported):
     """The program is valid, and jaxkern failed on it."""
 

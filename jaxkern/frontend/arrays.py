@@ -1,27 +1,28 @@
-"""How an array of an item is held while a program is expanded into a graph.
+"""The arrays of an item, as data: one value, a node for each entry, buffers, or a formula.
 
 Every kind answers one question, `at(index)`, and rules are written in terms of that alone. So the
 kind is only a strategy: a small array is unrolled into nodes, and a long one is a formula of its
-index, which fuses into the loop that reads it, or lies in a buffer.
+index, which fuses into the loop that reads it, or lies in a buffer. `updates.py` has one more kind.
 """
 
 from __future__ import annotations
 
 import abc
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxkern.frontend import elements, indices
-from jaxkern.frontend.elements import Element, from_parts, parts, partwise
-from jaxkern.frontend.indices import Index
-from jaxkern.ir.attributes import Table
+from jaxkern.frontend import elements
+from jaxkern.frontend.elements import Element, from_parts, lane_dtype, part_count, parts, partwise
+from jaxkern.ir import indices
+from jaxkern.ir.attributes import Entry, Table
 from jaxkern.ir.builder import Builder
+from jaxkern.ir.formulas import Formula
 from jaxkern.ir.graph import Node, Shape
+from jaxkern.ir.indices import Index
 from jaxkern.ir.ops import Op
 
 # Up to this many entries, compares and selects beat loading each lane from memory.
@@ -59,6 +60,9 @@ class Array(abc.ABC):
     def at(self, index: Index) -> Element:
         """The entry at an index that is in range."""
 
+    def parts_at(self, index: Index) -> tuple[Node, ...]:
+        return parts(self.at(index))
+
     def item(self) -> Node:
         """The one entry of a real array."""
         (node,) = parts(self.at((0,) * len(self.shape)))
@@ -83,61 +87,78 @@ class Filled(Array):
         return all(x.op is Op.CONST and not any(x.attr.tobytes()) for x in parts(self.element))
 
 
-class Lazy(Array):
-    """A formula of the index."""
+class Indexed(Array):
+    """An array whose entries differ. A later formula holds a reference to it, and no copy."""
+
+    def __init__(self, b: Builder, shape: Shape, dtype: np.dtype) -> None:
+        super().__init__(shape, dtype)
+        self._b, self._home = b, b.open_formula
+
+    def at(self, index: Index) -> Element:
+        b = self._b
+        if b.open_formula == self._home:
+            return self._entry(index)
+        nodes, lane = indices.nodes(b, index), lane_dtype(self.dtype)
+        return from_parts(
+            b.entry(Entry(self, k), lane, nodes) for k in range(part_count(self.dtype))
+        )
+
+    @abc.abstractmethod
+    def _entry(self, index: Index) -> Element: ...
+
+
+class Map(Indexed):
+    """Its entry is the results of a formula from `first` on. `cost` leaves out its operands."""
 
     def __init__(
-        self,
-        shape: Shape,
-        dtype: np.dtype,
-        formula: Callable[[Index], Element],
-        operands: Sequence[Array] = (),
-        cost: int = 0,
+        self, b: Builder, dtype: np.dtype, formula: Formula, cost: int, first: int = 0
     ) -> None:
-        super().__init__(shape, dtype)
-        # Besides the time, this keeps a loop inside the formula from being made twice.
-        self._formula = functools.cache(formula)
-        self.cost = cost + sum(x.cost for x in set(operands))
+        super().__init__(b, formula.shape, dtype)
+        self.formula, self._parts = formula, slice(first, first + part_count(dtype))
+        operands = formula.operands
+        self.cost = cost + sum(x.cost for x in operands)
         self.depth = 1 + max((x.depth for x in operands), default=0)
         self.ways = max((x.ways for x in operands), default=1)
         self.reads = self.reads.union(*(x.reads for x in operands))
         self.footprint = max((x.footprint for x in operands), default=0)
         self.is_blocked = any(x.is_blocked and x.size == self.size for x in operands)
 
-    def at(self, index: Index) -> Element:
-        return self._formula(index)
+    def _entry(self, index: Index) -> Element:
+        return from_parts(self.formula.at(self._b, index)[self._parts])
+
+    def one_of(self, pieces: Sequence[Array]) -> Map:
+        """Says that it reads one piece or another. In a nest, most positions know which."""
+        self.cost = max(x.cost for x in pieces)
+        self.ways = sum(x.ways for x in pieces)
+        return self
 
 
-class Window(Lazy):
-    """Neighbouring entries of another array, from `start` on."""
-
-    def __init__(self, b: Builder, shape: Shape, whole: Array, start: Shape) -> None:
-        def entry(index: Index) -> Element:
-            return whole.at(tuple(map(functools.partial(indices.plus, b), index, start)))
-
-        super().__init__(shape, whole.dtype, entry, [whole])
-        self.whole, self.start = whole, start
-
-
-def one_of(like: Any, formula: Callable[[Index], Element], pieces: Sequence[Array]) -> Lazy:
-    """A formula that reads one piece or another. In a nest, most positions know which."""
-    x = Lazy(like.shape, like.dtype, formula, pieces)
-    x.cost = max(piece.cost for piece in pieces)
-    x.ways = sum(piece.ways for piece in pieces)
-    return x
+def window_of(b: Builder, x: Array) -> tuple[Array, Shape]:
+    """The array that `x` is neighbouring entries of, and where they start. Failing that, itself."""
+    itself = x, (0,) * len(x.shape)
+    if not isinstance(x, Map) or len(x.formula.operands) != 1:
+        return itself
+    (whole,), results = x.formula.operands, x.formula.results
+    wanted = [(Entry(whole, k), results[0].args) for k in range(part_count(x.dtype))]
+    is_read = [(y.attr, y.args) for y in results if y.op is Op.ENTRY] == wanted
+    is_read &= len(results) == len(wanted)
+    if not is_read or (len(whole.shape), whole.dtype) != (len(x.shape), x.dtype):
+        return itself
+    pairs = zip(results[0].args, indices.nodes(b, x.formula.axes), strict=True)
+    start = [indices.known(b(Op.SUB, *pair)) for pair in pairs]
+    return (whole, tuple(start)) if all(isinstance(i, int) for i in start) else itself  # type: ignore[arg-type]
 
 
-class Stored(Array):
+class Stored(Indexed):
     """A buffer for each part of its entries."""
 
     def __init__(self, b: Builder, dtype: np.dtype, buffers: Sequence[Node]) -> None:
-        super().__init__(buffers[0].shape, dtype)
-        self._b = b
+        super().__init__(b, buffers[0].shape, dtype)
         self.buffers = tuple(buffers)
         self.footprint = self.size
         self.reads = frozenset(self.buffers if self.is_scratch else ())
 
-    def at(self, index: Index) -> Element:
+    def _entry(self, index: Index) -> Element:
         index_nodes = indices.nodes(self._b, index)
         return from_parts(self._b.load(x, index_nodes) for x in self.buffers)
 
@@ -146,19 +167,18 @@ class Stored(Array):
         return self.buffers[0].is_scratch
 
 
-class Unrolled(Array):
+class Unrolled(Indexed):
     """An element for each entry."""
 
     def __init__(
         self, b: Builder, shape: Shape, dtype: np.dtype, entries: Sequence[Element]
     ) -> None:
-        super().__init__(shape, dtype)
-        self._b = b
+        super().__init__(b, shape, dtype)
         self._entries: Any = np.empty(len(entries), object)
         self._entries[:] = entries
         self._entries = self._entries.reshape(shape)
 
-    def at(self, index: Index) -> Element:
+    def _entry(self, index: Index) -> Element:
         traced = [i for i in index if type(i) is Node]
         if not traced:
             return self._entries[index]
@@ -191,36 +211,3 @@ class Unrolled(Array):
 
 def table(b: Builder, values: np.ndarray) -> Node:
     return b.node(Op.TABLE, values.dtype, attr=Table(values), shape=values.shape)
-
-
-@dataclasses.dataclass(frozen=True)
-class Writes:
-    """Some values to put into an array. For each index of `shape`: where, whether, and what."""
-
-    shape: Shape
-    write: Callable[[Index], tuple[Index, Node, Element]]
-    cost: int = 0
-
-
-class Sparse(Array):
-    """Zeros, plus some terms: what the derivative of reading part of a long array is.
-
-    Adding it to an array, or to a sum over items, then costs only its terms.
-    """
-
-    def __init__(
-        self, shape: Shape, dtype: np.dtype, terms: Sequence[Writes], dense: Callable[[], Array]
-    ) -> None:
-        super().__init__(shape, dtype)
-        self.terms = tuple(terms)
-        self.dense = functools.cache(dense)
-
-    def at(self, index: Index) -> Element:
-        return self.dense().at(index)
-
-
-def terms_of(x: Array) -> tuple[Writes, ...] | None:
-    """The terms of an array that is zero elsewhere, or None for any other."""
-    if isinstance(x, Filled) and x.is_zero:
-        return ()
-    return x.terms if isinstance(x, Sparse) else None

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxkern.frontend import indices
 from jaxkern.frontend.arrays import Array, Filled
 from jaxkern.frontend.steps import Block, Var
+from jaxkern.ir import indices
 from jaxkern.ir.builder import Builder
 from jaxkern.ir.graph import Node
 from jaxkern.ir.ops import I32, Op

@@ -11,7 +11,7 @@ import numpy as np
 from jaxkern.errors import Unsupported
 from jaxkern.ir.builder import Builder
 from jaxkern.ir.graph import Node
-from jaxkern.ir.ops import BOOL, F32, U16, Op
+from jaxkern.ir.ops import BOOL, F32, Op
 
 HALVES = (np.dtype(jnp.float16), np.dtype(jnp.bfloat16))
 
@@ -129,17 +129,11 @@ def select_n(b: Builder, which: Node, *cases: Element) -> Element:
     return result
 
 
-def half_bits(b: Builder, x: Node, half: np.dtype) -> Node:
-    if x.op is Op.FROM_HALF and x.attr == half:
-        return x.args[0]
-    return b.node(Op.TO_HALF, U16, x, attr=half)
-
-
 def rounded(b: Builder, x: Node, half: np.dtype) -> Node:
     """The float32 that is `x` rounded to a half type."""
     if x.op is Op.CONST:
         return b.const(b.const(x.attr, half).attr, F32)
-    return b.node(Op.FROM_HALF, F32, half_bits(b, x, half), attr=half)
+    return b.node(Op.FROM_HALF, F32, b.half_bits(x, half), attr=half)
 
 
 def _saturate(b: Builder, x: Node, dtype: np.dtype) -> Node:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxkern.collector import paused_collector
 from jaxkern.errors import NotARow, TooLargeForLane, Unsupported
 from jaxkern.frontend import accumulators, axes, elements, halves, rows, steps
-from jaxkern.frontend.arrays import Array, Filled, Stored, terms_of
+from jaxkern.frontend.arrays import Array, Filled, Stored
 from jaxkern.frontend.elements import from_parts, lane_dtype, part_count, parts
 from jaxkern.frontend.program import Call, Flags, Program, per_program
 from jaxkern.frontend.registry import AlongRow
@@ -17,6 +17,7 @@ from jaxkern.frontend.scope import Scope, too_long
 from jaxkern.frontend.staging import Staging
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.frontend.unrolling import unrolled_size
+from jaxkern.frontend.updates import terms_of
 from jaxkern.ir.affine import AffineBuilder
 from jaxkern.ir.attributes import Part
 from jaxkern.ir.builder import MAX_OPERATIONS, Builder, TooLarge
@@ -243,7 +244,7 @@ def _by_rule(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
 def _finished(scope: Scope, var: Var, x: Array, is_reread: bool) -> Array:
     if var.rounds:
         wide = x
-        x = scope.array(var, lambda i: elements.rounded(scope.b, wide.at(i), var.dtype), [wide], 4)  # type: ignore[arg-type]
+        x = scope.array(var, lambda i: elements.rounded(scope.b, wide.at(i), var.dtype), 4)  # type: ignore[arg-type]
     if x.depth > (_DEEPEST_ALONE if scope.alone else _DEEPEST_FORMULA) or x.ways > _MOST_WAYS:
         return scope.settled(x)
     return scope.reusable(x) if is_reread else x

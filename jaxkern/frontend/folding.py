@@ -13,15 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxkern.frontend import elements, indices
-from jaxkern.frontend.arrays import Array, Lazy, Stored
+from jaxkern.frontend import elements
+from jaxkern.frontend.arrays import Array, Stored
 from jaxkern.frontend.elements import Element, Pair, from_parts, lane_dtype, parts, partwise
-from jaxkern.frontend.indices import Index, Position
 from jaxkern.frontend.scope import MAX_ENTRIES, Body, Scope, too_long
+from jaxkern.frontend.steps import Var
 from jaxkern.frontend.unrolling import OPERATIONS_PER_ENTRY
+from jaxkern.ir import indices
 from jaxkern.ir.attributes import Traits
 from jaxkern.ir.builder import Builder
 from jaxkern.ir.graph import Node, Shape
+from jaxkern.ir.indices import Index, Position
 from jaxkern.ir.ops import BOOL, I32, Op
 
 # A running sum's error grows with its length. So a long one is added up in blocks.
@@ -101,7 +103,7 @@ class Fold:
                 return finish(self._totals(scope.in_lane(), [index])[0])
             return finish(self._nest(scope.replace(active=scope.b.true), [index], is_vast)[0])
 
-        x = Lazy(like.shape, like.dtype, entry, operands, count * self.cost)
+        x = scope.formula(like, entry, count * self.cost)
         # Two readers of a formula might group its terms in two ways.
         x.is_blocked = is_nest and self.is_wide
         is_vast &= not x.is_blocked
@@ -200,6 +202,16 @@ class Fold:
         for index in np.ndindex(self.shape):
             total = self.step(total, result, index)
         return total or self.start
+
+
+def any_of(scope: Scope, flags: Array) -> Node:
+    b = scope.b
+
+    def join(total: Element | None, _: Index, index: Index) -> Node:
+        return b(Op.OR, *parts(flags.at(index)), total or b.false)
+
+    fold = Fold(flags.shape, b.false, join, flags.cost + 1, Op.OR)
+    return fold.array(scope, Var((), BOOL), [flags]).item()
 
 
 def sum_of(scope: Scope, shape: Shape, dtype: np.dtype, step: Step, cost: int) -> Fold:

@@ -5,10 +5,9 @@ would otherwise go through the whole array each time.
 """
 
 from jaxkern.frontend import elements
-from jaxkern.frontend.arrays import Array, Filled, Stored, Writes, terms_of
-from jaxkern.frontend.elements import Element
-from jaxkern.frontend.indices import Index
+from jaxkern.frontend.arrays import Array, Filled, Stored
 from jaxkern.frontend.scope import Scope
+from jaxkern.frontend.updates import Update, Writes, terms_of
 from jaxkern.ir.builder import Builder
 from jaxkern.ir.graph import Node
 from jaxkern.ir.ops import Form, Op
@@ -21,7 +20,7 @@ def added(scope: Scope, x: Array, y: Array) -> Array | None:
         return None
     left, right = terms_of(x), terms_of(y)
     if left is not None and right is not None:
-        return scope.sparse(x, left + right) if left + right else None
+        return Update(scope, x, left + right) if left + right else None
     for total, other, terms in ((x, y, right), (y, x, left)):
         if isinstance(total, Stored) and total.is_scratch:
             if terms:
@@ -42,8 +41,7 @@ def either(scope: Scope, mask: Node, yes: Array, no: Array) -> Array:
         sides = ((mask, yes, no), (b(Op.NOT, mask), no, yes))
         if terms_of(yes) is not None and terms_of(no) is not None:
             terms = [_masked(b, term, m) for m, x, _ in sides for term in terms_of(x) or ()]
-            plain = _selected(scope, mask, yes, no)
-            return scope.sparse(yes, terms, lambda: plain)
+            return Update(scope, yes, terms, _selected(scope, mask, yes, no))
         for m, new, old in sides:
             if isinstance(new, Stored) and isinstance(old, Stored):
                 pairs = zip(new.buffers, old.buffers, strict=True)
@@ -54,17 +52,11 @@ def either(scope: Scope, mask: Node, yes: Array, no: Array) -> Array:
 
 
 def _selected(scope: Scope, mask: Node, yes: Array, no: Array) -> Array:
-    return scope.array(
-        yes, lambda i: elements.choose(scope.b, mask, yes.at(i), no.at(i)), [yes, no]
-    )
+    return scope.array(yes, lambda i: elements.choose(scope.b, mask, yes.at(i), no.at(i)))
 
 
 def _masked(b: Builder, term: Writes, mask: Node) -> Writes:
-    def write(index: Index) -> tuple[Index, Node, Element]:
-        position, wanted, element = term.write(index)
-        return position, b(Op.AND, mask, wanted), element
-
-    return Writes(term.shape, write, term.cost)
+    return term.changed(b, lambda position, wanted, x: (position, b(Op.AND, mask, wanted), x))
 
 
 def _rewritten(b: Builder, mask: Node, new: Node, old: Node) -> Node | None:

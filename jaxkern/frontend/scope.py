@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,24 +12,17 @@ import jax
 import numpy as np
 
 from jaxkern.errors import Unsupported
-from jaxkern.frontend import elements, indices
-from jaxkern.frontend.arrays import (
-    SELECTED_ENTRIES,
-    Array,
-    Filled,
-    Lazy,
-    Sparse,
-    Stored,
-    Unrolled,
-    Writes,
-    table,
-)
+from jaxkern.frontend import elements
+from jaxkern.frontend.arrays import SELECTED_ENTRIES, Array, Filled, Map, Stored, Unrolled, table
 from jaxkern.frontend.elements import KEY, Element, lane_dtype, part_count, parts
-from jaxkern.frontend.indices import Index, Position
 from jaxkern.frontend.steps import Block
+from jaxkern.frontend.updates import Update, Write, Writes
+from jaxkern.ir import indices
 from jaxkern.ir.attributes import Traits
 from jaxkern.ir.builder import Builder
+from jaxkern.ir.formulas import Formula
 from jaxkern.ir.graph import Node, Shape
+from jaxkern.ir.indices import Index, Position
 from jaxkern.ir.ops import I32, Op
 
 # One item gains nothing from a loop longer than this: XLA shares such an array among its threads.
@@ -101,25 +95,34 @@ class Scope:
         """Whether it is small, and has not been put in scratch to be written to."""
         return self.unrolls(x.shape) and not (isinstance(x, Stored) and x.is_scratch)
 
-    def array(
-        self,
-        like: Any,
-        formula: Callable[[Index], Element],
-        operands: Sequence[Array] = (),
-        cost: int = 1,
-    ) -> Array:
+    def array(self, like: Any, entry: Callable[[Index], Element], cost: int = 1) -> Array:
         """An array of the shape and dtype of `like`, whose entries are worked out from others."""
         if not self.unrolls(like.shape):
-            return Lazy(like.shape, like.dtype, formula, operands, cost)
-        return self.unrolled(like, [formula(index) for index in np.ndindex(like.shape)])
+            return self.formula(like, entry, cost)
+        return self.unrolled(like, [entry(index) for index in np.ndindex(like.shape)])
+
+    def arrays(
+        self, like: Sequence[Any], entries: Callable[[Index], Sequence[Element]], cost: int
+    ) -> list[Array]:
+        """Several of one shape, which share the work for an index."""
+        if self.unrolls(shape := like[0].shape):
+            each = [entries(index) for index in np.ndindex(shape)]
+            return [self.unrolled(y, [x[k] for x in each]) for k, y in enumerate(like)]
+        formula = Formula.of(self.b, shape, lambda i: [p for x in entries(i) for p in parts(x)])
+        firsts = itertools.accumulate((part_count(y.dtype) for y in like), initial=0)
+        return [Map(self.b, y.dtype, formula, cost, k) for y, k in zip(like, firsts, strict=False)]
+
+    def formula(self, like: Any, entry: Callable[[Index], Element], cost: int = 0) -> Map:
+        """As `array`, whatever its size."""
+        formula = Formula.of(self.b, like.shape, lambda index: parts(entry(index)))
+        return Map(self.b, like.dtype, formula, cost)
 
     def view(self, like: Any, x: Array, source: Callable[[Index], Index]) -> Array:
         """An array of entries of `x`. It stays a formula if `x` can be read at any position."""
         if isinstance(x, Filled):
             return Filled(like.shape, x.dtype, x.element)
-        if isinstance(x, Unrolled) or math.prod(like.shape) <= 1:
-            return self.array(like, lambda index: x.at(source(index)), [x], cost=0)
-        return Lazy(like.shape, x.dtype, lambda index: x.at(source(index)), [x])
+        is_small = isinstance(x, Unrolled) or math.prod(like.shape) <= 1
+        return (self.array if is_small else self.formula)(like, lambda i: x.at(source(i)), 0)
 
     def unrolled(self, like: Any, entries: Sequence[Element]) -> Array:
         if len(entries) == 1:
@@ -237,19 +240,22 @@ class Scope:
         scope, mask = self.masked(writes.shape, mask)
 
         def body(index: Index, buffers: list[Node]) -> list[Node]:
-            position, wanted, element = writes.write(index)
+            position, wanted, element = writes.at(self.b, index)
             return self.put(op, buffers, position, self.b(Op.AND, mask, wanted), element)
 
         return scope.for_all(writes.shape, buffers, body, writes.cost + 4)
 
+    def writes(self, shape: Shape, write: Callable[[Index], Write], cost: int) -> Writes:
+        return Writes.of(self.b, shape, write, cost)
+
     def whole(self, x: Array) -> Writes:
         """Each entry of an array, to its own place."""
-        return Writes(x.shape, lambda index: (index, self.b.true, x.at(index)), x.cost)
+        return self.writes(x.shape, lambda index: (index, self.b.true, x.at(index)), x.cost)
 
     def stored(self, x: Array) -> Stored:
         """The array in scratch."""
-        while isinstance(x, Sparse):
-            x = x.dense()
+        while isinstance(x, Update):
+            x = x.whole
         if isinstance(x, Stored) and x.is_scratch:
             return x
         if isinstance(x, Filled) and x.is_zero:
@@ -266,13 +272,6 @@ class Scope:
         for term in terms:
             buffers = self.write(Op.ACCUMULATE, buffers, term, self.active)
         return Stored(self.b, x.dtype, buffers)
-
-    def sparse(
-        self, like: Any, terms: Sequence[Writes], dense: Callable[[], Array] | None = None
-    ) -> Sparse:
-        """Zeros plus the terms. `dense` gives the same array, if there is a better way to it."""
-        dense = dense or (lambda: self.plus_terms(self.filled(like, 0), terms))
-        return Sparse(like.shape, like.dtype, terms, dense)
 
     def settled(self, x: Array) -> Array:
         """The array, with no formula left to go through."""

@@ -7,7 +7,7 @@ buffer as it was, and so a copy of all of it in each step of a sweep.
 import math
 from collections.abc import Iterable
 
-from jaxkern.frontend.arrays import Array, Lazy, Stored
+from jaxkern.frontend.arrays import Array, Map, Stored
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.ir.graph import Node
@@ -38,7 +38,7 @@ class Staging:
         """Returns those that are still formulas of scratch."""
         left = []
         for var in variables:
-            if isinstance(x := self._values[var], Lazy) and x.reads:
+            if isinstance(x := self._values[var], Map) and x.reads:
                 # To write half of a buffer costs about as much as to copy it.
                 if any(2 * x.size <= math.prod(y.shape) for y in x.reads & self._written):
                     self._values[var] = self._scope.settled(x)

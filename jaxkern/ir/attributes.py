@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -20,6 +20,18 @@ class Part:
 
     port: int
     part: int = 0
+
+
+class Readable(Protocol):
+    def parts_at(self, index: tuple[Any, ...]) -> tuple[Node, ...]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """An array that a formula reads, and as in `Part`, which part of its entry."""
+
+    array: Readable
+    part: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

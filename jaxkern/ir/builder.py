@@ -1,18 +1,19 @@
 """Makes graph nodes. It shares equal ones and applies only rewrites that change no bit."""
 
+import contextlib
 import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxkern.errors import Unsupported
-from jaxkern.ir.attributes import Nest, Region, Traits
+from jaxkern.errors import InsideLoop, Unsupported
+from jaxkern.ir.attributes import Entry, Nest, Region, Traits
 from jaxkern.ir.graph import Graph, Node, Shape, ordered
-from jaxkern.ir.ops import ARITHMETIC, BOOL, I32, Form, Op, identity
+from jaxkern.ir.ops import ARITHMETIC, BOOL, I32, U16, Form, Op, identity
 
 # Twenty times a humanoid robot's step, and minutes in the compiler.
 MAX_OPERATIONS = 1_000_000
@@ -56,6 +57,7 @@ class Builder:
         cannot do. Loops and branches pass it on, and such a lane keeps no loop going.
       ranges: the least and the greatest value of some integers, in every lane.
       functions: the graphs that have been made for calls, by what each is of.
+      open_formula: the level of the innermost formula that is being made, or 0.
     """
 
     def __init__(self, most_nodes: int = MAX_OPERATIONS, may_stop: bool = False) -> None:
@@ -70,6 +72,7 @@ class Builder:
         self.stopped = self.false
         self.ranges: dict[Node, Range] = {}
         self.functions: dict[Hashable, Graph | None] = {}
+        self.open_formula = 0
 
     def apart(self) -> "Builder":
         """One for a graph that this one's nodes will call."""
@@ -157,6 +160,12 @@ class Builder:
             return self._halved(a, int(b.attr).bit_length() - 1)
         if op in (Op.SUB, Op.SHL, Op.SHR) and is_whole and is_const(b, 0):
             return a
+        if op in (Op.MAX, Op.MIN, Op.LE) and is_whole and Op.CONST in (a.op, b.op):
+            left, right = self.range_of(a), self.range_of(b)
+            if left[1] <= right[0]:
+                return {Op.MAX: b, Op.MIN: a, Op.LE: self.true}[op]
+            if left[0] >= right[1] + (op is Op.LE):
+                return {Op.MAX: a, Op.MIN: b, Op.LE: self.false}[op]
         for x, y in ((a, b), (b, a)):
             if y.op is not Op.CONST:
                 continue
@@ -204,6 +213,51 @@ class Builder:
         if x.op is Op.CONST:
             return self.const(x.attr.view(dtype), dtype)
         return self.node(Op.BITCAST, dtype, x)
+
+    def half_bits(self, x: Node, half: np.dtype) -> Node:
+        if x.op is Op.FROM_HALF and x.attr == half:
+            return x.args[0]
+        return self.node(Op.TO_HALF, U16, x, attr=half)
+
+    def over_row(self, op: Op, x: Node) -> Node:
+        """See `Op.REDUCE`. One in a formula is judged again where that is read."""
+        if x.level not in (0, self.open_formula):
+            raise InsideLoop
+        if x.op is Op.CONST and op is Op.ADD:
+            return self(Op.MUL, self.node(Op.LENGTH, x.dtype), x)
+        if x.op is Op.INDEX and op is Op.MAX:
+            return self(Op.SUB, self.node(Op.LENGTH, x.dtype), 1)
+        return self.node(Op.REDUCE, x.dtype, x, attr=op)
+
+    @contextlib.contextmanager
+    def formula(self, shape: Shape) -> Iterator[tuple[Node | int, ...]]:
+        """Opens a `Formula`, and gives its axes."""
+        outer, self.open_formula = self.open_formula, next(self._levels)
+        axes = [Node(Op.PARAM, I32, (), 0, (), self.open_formula) for _ in shape]
+        self.ranges.update((x, (0, max(n - 1, 0))) for x, n in zip(axes, shape, strict=True))
+        self._open.append(self.open_formula)
+        try:
+            yield tuple(0 if n == 1 else x for x, n in zip(axes, shape, strict=True))
+        finally:
+            self._open.pop()
+            self.open_formula = outer
+
+    def entry(self, entry: Entry, dtype: np.dtype, index: Sequence[Node]) -> Node:
+        """It belongs to the open formula, even if its index does not."""
+        level = max(self.open_formula, *(x.level for x in index), 0)
+        node = Node(Op.ENTRY, dtype, tuple(index), entry, (), level)
+        node = self._nodes.setdefault((entry, node.args, level), node)
+        self._made.setdefault(node, len(self._made))
+        return node
+
+    @contextlib.contextmanager
+    def unstopped(self) -> Iterator[None]:
+        """For copies of loops, which carry what they need of `stopped` already."""
+        outer, self._may_stop, self.stopped = (self._may_stop, self.stopped), False, self.false
+        try:
+            yield
+        finally:
+            self._may_stop, self.stopped = outer
 
     def fresh(self, op: Op, dtype: np.dtype, shape: Shape) -> Node:
         """An `EMPTY` or `ZEROS` buffer that is equal to no other node."""

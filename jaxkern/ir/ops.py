@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxkern.ir.attributes import Nest, Part, Region, Table
+from jaxkern.ir.attributes import Entry, Nest, Part, Region, Table
 
 BOOL = np.dtype(bool)
 F32 = np.dtype(np.float32)
@@ -171,6 +171,8 @@ class Op(enum.Enum):
     EMPTY = _source()
     ZEROS = _source()
     LOAD = Spec(Form.READ, None, cost=4)
+    # (*index): an entry of an array of any kind. Only a `Formula` has these, and no graph.
+    ENTRY = Spec(Form.READ, None, cost=4, attribute=Entry)
     STORE = Spec(Form.WRITE, None, cost=4)
     ACCUMULATE = Spec(Form.WRITE, None, "iuf", cost=4)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxkern.ir.affine import AffineBuilder
 from jaxkern.ir.attributes import Nest
+from jaxkern.ir.builder import Builder
 from jaxkern.ir.graph import Graph, Node, Shape
 from jaxkern.ir.ops import Form, Op
 
@@ -13,21 +14,16 @@ from jaxkern.ir.ops import Form, Op
 NestStep = Callable[[Sequence[Node], list[Node]], Sequence[Node]]
 
 
-class Rewriter:
+class Copier:
     """Whatever has become known, such as a narrower range, simplifies all that reads it.
 
     Attributes:
       known: the new node for each old one, or for a region, its new results.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self.old, self.b = graph, AffineBuilder()
+    def __init__(self, b: Builder) -> None:
+        self.b = b
         self.known: dict[Node, Any] = {}
-
-    def graph(self) -> Graph:
-        self.body(self.old.nodes(), self.old.roots)
-        results = tuple(tuple(self.values(parts)) for parts in self.old.results)
-        return Graph(self.old.inputs, self.old.outputs, results)
 
     def value(self, x: Node) -> Node:
         if x.op is Op.CONST:
@@ -72,6 +68,10 @@ class Rewriter:
                 return b.bitcast(args[0], x.dtype)
             case Op.FIT:
                 return b.fit(args[0], int(args[1].attr))
+            case Op.TO_HALF:
+                return b.half_bits(args[0], x.attr)
+            case Op.REDUCE:
+                return b.over_row(x.attr, args[0])
             case Op.LANE:
                 return b.lane(x.attr)
         if form in (Form.SAME, Form.COMPARE) and x.attr is None:
@@ -110,3 +110,18 @@ class Rewriter:
         nest: Nest = x.attr
         changed = dataclasses.replace(nest.traits, **traits)
         return self.b.nest(shape, self.value(x.args[0]), self.starts(x), step, changed)
+
+
+class Rewriter(Copier):
+    """A pass over a graph with nests."""
+
+    b: AffineBuilder
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(AffineBuilder())
+        self.old = graph
+
+    def graph(self) -> Graph:
+        self.body(self.old.nodes(), self.old.roots)
+        results = tuple(tuple(self.values(parts)) for parts in self.old.results)
+        return Graph(self.old.inputs, self.old.outputs, results)

@@ -56,7 +56,7 @@ def _check_body(
 ) -> None:
     known = set(given)
     for node in nodes:
-        _require(node.op is not Op.PARAM, node, "is used outside its loop")
+        _require(node.op not in (Op.PARAM, Op.ENTRY), node, "is used outside its loop or formula")
         _require(node.op is not Op.REDUCE or not inside, node, "is inside a region")
         for arg in node.args:
             _require(arg in known or arg.is_ambient, node, "reads what is out of scope")

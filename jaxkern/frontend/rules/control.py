@@ -10,20 +10,23 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxkern import jaxprs
-from jaxkern.frontend import axes, counters, elements, indices, merging, rows, unrolling
-from jaxkern.frontend.arrays import Array, Stored, Writes
+from jaxkern.errors import InsideLoop
+from jaxkern.frontend import axes, counters, elements, merging, unrolling
+from jaxkern.frontend.arrays import Array, Stored
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.carries import held, packed, unpacked, updates
 from jaxkern.frontend.elements import parts
-from jaxkern.frontend.folding import Fold
-from jaxkern.frontend.indices import Index, Position
+from jaxkern.frontend.folding import any_of
 from jaxkern.frontend.registry import Rule, register
 from jaxkern.frontend.rules.elementwise import cost_of
 from jaxkern.frontend.rules.moves import stacked
 from jaxkern.frontend.scope import NEIGHBOURS, Scope
 from jaxkern.frontend.steps import Block, Step, Var
+from jaxkern.frontend.updates import Writes
+from jaxkern.ir import indices
 from jaxkern.ir.graph import GUESSED_STEPS, Node, cost, flattened
-from jaxkern.ir.ops import BOOL, I32, I64, Op
+from jaxkern.ir.indices import Index, Position
+from jaxkern.ir.ops import I32, I64, Op
 from jaxkern.ir.passes import MAX_PASSES
 from jaxkern.jaxprs import compat
 
@@ -51,21 +54,13 @@ def _while(scope: Scope, step: Step, *args: Array) -> list[Array]:
         return scope.run(test, [*constants[:split], *carry], active)[0]
 
     def runs(carry: Sequence[Array], active: Node) -> Node:
-        x = holds(carry, active)
-        fold = Fold(
-            x.shape,
-            b.false,
-            lambda total, _, i: b(Op.OR, parts(x.at(i))[0], total or b.false),
-            x.cost + 1,
-            Op.OR,
-        )
-        return b(Op.AND, active, fold.array(scope, Var((), BOOL), [x]).item())
+        return b(Op.AND, active, any_of(scope, holds(carry, active)))
 
     def where_held(held: Array, new: Array, old: Array) -> Array:
         def entry(i: Index) -> elements.Element:
             return elements.choose(b, parts(held.at(i[: flags.ndim]))[0], new.at(i), old.at(i))
 
-        return scope.array(old, entry, [held, new, old])
+        return scope.array(old, entry)
 
     def frozen(running: Node, new: Array, old: Array, result: Var) -> Array:
         """A carry that nothing reads after the loop may go on changing in finished lanes."""
@@ -157,7 +152,7 @@ def _scan(scope: Scope, step: Step, *args: Array) -> list[Array]:
     if scope.row_length is None or length >= MAX_PASSES // 4:
         return _scan_loop(scope, step, args)
     # Unrolled, each step's reductions are a pass over the row.
-    with contextlib.suppress(rows.InsideLoop):
+    with contextlib.suppress(InsideLoop):
         return _scan_loop(scope, step, args)
     return _unrolled_scan(scope, step, args)
 
@@ -209,7 +204,7 @@ def _steps_in_a_turn(scope: Scope, step: Step, args: Sequence[Array]) -> int:
 
 
 def _at(scope: Scope, i: Position, y: Array) -> Writes:
-    return Writes(y.shape, lambda index: ((i, *index), scope.b.true, y.at(index)), y.cost)
+    return scope.writes(y.shape, lambda index: ((i, *index), scope.b.true, y.at(index)), y.cost)
 
 
 def _scan_loop(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:

@@ -13,14 +13,14 @@ from jaxkern import jaxprs
 from jaxkern.frontend import axes, elements, merging
 from jaxkern.frontend.arrays import Array, Filled
 from jaxkern.frontend.elements import Element, Pair, is_half, lane_dtype
-from jaxkern.frontend.folding import Fold
-from jaxkern.frontend.indices import Index
+from jaxkern.frontend.folding import any_of
 from jaxkern.frontend.registry import Numbers, Rule, register
 from jaxkern.frontend.rules.random import equal_keys
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import CALLBACK, Block, Step, Var
 from jaxkern.ir.builder import Builder, is_const
-from jaxkern.ir.graph import Node, Shape
+from jaxkern.ir.graph import Node
+from jaxkern.ir.indices import Index
 from jaxkern.ir.ops import BOOL, F32, MATHS, U16, Op
 from jaxkern.maths import arithmetic
 
@@ -50,35 +50,27 @@ def mapped(
             return x.at(index)
         return x.at(tuple(i if n != 1 else 0 for i, n in zip(index, x.shape, strict=False)))
 
-    def formula(index: Index) -> Sequence[Element]:
+    def entries(index: Index) -> Sequence[Element]:
         return function(*[entry(x, index) for x in args])
 
-    has_checks = any(x.name == CALLBACK for body in step.bodies for x in body.every_step())
-    entries = functools.cache(_checked(scope, shape, formula, cost) if has_checks else formula)
-    return [
-        scope.array(y, lambda index, k=k: entries(index)[k], args, cost)  # type: ignore[misc]
-        for k, y in enumerate(step.outputs)
-    ]
+    if any(x.name == CALLBACK for body in step.bodies for x in body.every_step()):
+        return _checked(scope, step.outputs, entries, cost)
+    return scope.arrays(step.outputs, entries, cost)
 
 
 def _checked(
-    scope: Scope, shape: Shape, results: Callable[[Index], Sequence[Element]], cost: int
-) -> Callable[[Index], Sequence[Element]]:
+    scope: Scope, like: Sequence[Var], entries: Callable[[Index], Sequence[Element]], cost: int
+) -> list[Array]:
     """Makes every entry's checks now, as a formula may be read too late, or never."""
-    b, earlier = scope.b, scope.b.stopped
+    b, earlier, shape = scope.b, scope.b.stopped, like[0].shape
 
-    @functools.cache
-    def apart(index: Index) -> tuple[Sequence[Element], Node]:
-        outside, b.stopped = b.stopped, earlier
-        found = results(index), b.stopped
-        b.stopped = outside
+    def with_flag(index: Index) -> list[Element]:
+        found, b.stopped = [*entries(index), b.stopped], earlier
         return found
 
-    fold = Fold(
-        shape, b.false, lambda total, _, i: b(Op.OR, apart(i)[1], total or b.false), cost, Op.OR
-    )
-    b.stopped = b(Op.OR, earlier, fold.array(scope, Var((), BOOL), []).item())
-    return lambda index: apart(index)[0]
+    *results, flags = scope.arrays([*like, Var(shape, BOOL)], with_flag, cost)
+    b.stopped = b(Op.OR, earlier, any_of(scope, flags))
+    return results
 
 
 def on_elements(scope: Scope, block: Block, args: Sequence[Element]) -> list[Element]:
@@ -191,7 +183,7 @@ def _pow(b: Builder, x: Node, y: Node) -> Node:
 def _bitcast(scope: Scope, step: Step, x: Node) -> Node:
     b, old, new = scope.b, step.inputs[0].dtype, step.output.dtype
     if is_half(old):
-        x = elements.half_bits(b, x, old)
+        x = b.half_bits(x, old)
     if is_half(new):
         return b.node(Op.FROM_HALF, F32, b.bitcast(x, U16), attr=new)
     return b.bitcast(x, lane_dtype(new))

@@ -9,16 +9,18 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jaxkern.frontend import axes, elements, indices, rows
-from jaxkern.frontend.arrays import Array, Stored, Writes, one_of, terms_of
+from jaxkern.frontend import axes, elements, rows
+from jaxkern.frontend.arrays import Array, Stored
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import Element
-from jaxkern.frontend.indices import Index, Position
 from jaxkern.frontend.registry import AlongRow, Rule, register
 from jaxkern.frontend.rules.elementwise import on_elements, passes_on
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Step, Var
+from jaxkern.frontend.updates import Update, Write, Writes, terms_of
+from jaxkern.ir import indices
 from jaxkern.ir.graph import Node
+from jaxkern.ir.indices import Index, Position
 from jaxkern.ir.ops import Op
 
 Mode = lax.GatherScatterMode
@@ -45,7 +47,7 @@ def _dynamic_slice(scope: Scope, step: Step, x: Array, *starts: Array) -> Array:
     # As in a roll by a traced shift. Where its pieces meet is unknown, so lanes would gather.
     if scope.alone and x.ways > 1 and x.size <= 2 * step.output.size:
         x = scope.settled(x)
-    return scope.array(step.output, lambda index: x.at(_shifted(scope, index, start)), [x])
+    return scope.array(step.output, lambda index: x.at(_shifted(scope, index, start)))
 
 
 def _full_axes(whole: Var, part: Var) -> Iterator[list[Axis]]:
@@ -58,12 +60,12 @@ def _dynamic_update(scope: Scope, step: Step, x: Array, update: Array, *starts: 
     b, start = scope.b, _start(scope, starts, update.shape, x)
     if result := _overlaid(scope, x, update, start, update.shape, lambda _, i: update.at(i)):
         return result
-    writes = Writes(
+    writes = scope.writes(
         update.shape, lambda i: (_shifted(scope, i, start), b.true, update.at(i)), update.cost
     )
     result = _updated(scope, x, writes)
     if terms_of(x) == () and isinstance(result, Stored):
-        return scope.sparse(x, [writes], lambda: result)
+        return Update(scope, x, [writes], result)
     return result
 
 
@@ -94,7 +96,7 @@ def _overlaid(
         window = tuple(map(functools.partial(indices.fitted, b), places, lasts))
         return elements.choose(b, inside, new(old, window), old)
 
-    return one_of(x, entry, [x, update])
+    return scope.formula(x, entry).one_of([x, update])
 
 
 def _update_links(step: Step) -> Iterator[list[Axis]]:
@@ -127,21 +129,23 @@ def _updated(
         raise rows.moves_row()
     is_formula = scope.pulls
     if is_formula or (scope.is_unrolled(x) and scope.unrolls(writes.shape)):
-        each = [writes.write(index) for index in np.ndindex(writes.shape)]
+        each = [writes.at(b, index) for index in np.ndindex(writes.shape)]
         selects = sum(
             math.prod(n for i, n in zip(position, x.shape, strict=True) if isinstance(i, Node))
             for position, _, _ in each
         )
         if is_formula or selects <= _SELECTS_PER_ENTRY * scope.small:
-            return scope.array(x, entry, [x])
+            return scope.array(x, entry)
     if adds:
         terms = terms_of(x)
-        return scope.plus_terms(x, [writes]) if terms is None else scope.sparse(x, [*terms, writes])
+        return (
+            scope.plus_terms(x, [writes]) if terms is None else Update(scope, x, [*terms, writes])
+        )
 
     inside, mask = scope.masked(writes.shape, scope.active)
 
     def write(index: Index, buffers: list[Node]) -> list[Node]:
-        position, wanted, new = writes.write(index)
+        position, wanted, new = writes.at(b, index)
         if combine:
             new = combine(Stored(b, x.dtype, buffers).at(position), new)
         return scope.put(Op.STORE, buffers, position, b(Op.AND, mask, wanted), new)
@@ -211,13 +215,13 @@ def _gather(scope: Scope, step: Step, x: Array, starts: Array) -> Array:
         position, fits = windows.locate(scope, starts, index)
         return elements.choose(b, fits if fills else b.true, x.at(position), fill.element)
 
-    return scope.array(result, entry, [x, starts], cost=12)
+    return scope.array(result, entry, cost=12)
 
 
 def _scatter(scope: Scope, step: Step, x: Array, starts: Array, updates: Array) -> Array:
     b, windows, clips = scope.b, _Windows(step), step.params["mode"] == Mode.CLIP
 
-    def write(index: Index) -> tuple[Index, Node, Element]:
+    def write(index: Index) -> Write:
         position, fits = windows.locate(scope, starts, index)
         return position, b.true if clips else fits, updates.at(index)
 
@@ -235,7 +239,7 @@ def _scatter(scope: Scope, step: Step, x: Array, starts: Array, updates: Array) 
         is_whole = (clips or fits is b.true) and not (is_sparse and 2 * updates.size <= x.size)
         if is_whole and (result := _overlaid(scope, x, updates, start, sizes, in_window)):
             return result
-    writes = Writes(updates.shape, write, updates.cost + starts.cost + 8)
+    writes = scope.writes(updates.shape, write, updates.cost + starts.cost + 8)
     adds = step.name == "scatter-add" and x.dtype.kind != "b"
     return _updated(scope, x, writes, combine if step.bodies else None, adds)
 

@@ -13,17 +13,17 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jaxkern import jaxprs
 from jaxkern.errors import TooLargeForLane
 from jaxkern.frontend import steps
-from jaxkern.frontend.arrays import Array, Lazy
+from jaxkern.frontend.arrays import Array
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import Element, from_parts, is_half, parts
 from jaxkern.frontend.folding import multiply_add
-from jaxkern.frontend.indices import Index
 from jaxkern.frontend.registry import Numbers, Rule, register
 from jaxkern.frontend.rules.composites import keywords_of
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Step
 from jaxkern.ir.attributes import Traits
 from jaxkern.ir.graph import Node
+from jaxkern.ir.indices import Index
 from jaxkern.ir.ops import Op
 from jaxkern.maths import linalg
 from jaxkern.maths.linalg import blocked
@@ -115,7 +115,7 @@ def _leading_product(scope: Scope, step: Step, x: Array, y: Array, terms: Array)
 
         return from_parts(b.nest(x.shape[:1], count, start, add, traits))
 
-    return scope.settled(Lazy(step.output.shape, x.dtype, entry, [x, y]))
+    return scope.settled(scope.formula(step.output, entry))
 
 
 def _batch_axes(step: Step) -> Iterator[list[Axis]]:

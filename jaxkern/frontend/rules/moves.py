@@ -1,32 +1,23 @@
 """Primitives that move entries to places that are known."""
 
-import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from jaxkern.frontend import axes, elements, indices, rows
-from jaxkern.frontend.arrays import (
-    Array,
-    Filled,
-    Lazy,
-    Sparse,
-    Stored,
-    Unrolled,
-    Window,
-    Writes,
-    one_of,
-)
+from jaxkern.frontend import axes, elements, rows
+from jaxkern.frontend.arrays import Array, Filled, Stored, window_of
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import Element, lane_dtype
-from jaxkern.frontend.indices import Index, Position
 from jaxkern.frontend.registry import AlongRow, Rule, register
 from jaxkern.frontend.rules.elementwise import passes_on
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Step, Var
+from jaxkern.frontend.updates import Update, Write
+from jaxkern.ir import indices
 from jaxkern.ir.graph import Node, Shape
+from jaxkern.ir.indices import Index, Position
 from jaxkern.ir.ops import Op
 
 # So many pieces of this cost are joined by a formula, if the item is alone.
@@ -130,17 +121,10 @@ def _rearranged(
 ) -> Array:
     """A view that moves each entry once. A table's gradient stays as few terms as it was."""
     view = scope.view(step.output, x, source)
-    if not isinstance(x, Sparse) or scope.is_unrolled(x):
+    if not isinstance(x, Update) or scope.is_unrolled(x):
         return view
-
-    def moved(term: Writes) -> Writes:
-        def write(index: Index) -> tuple[Index, Node, Element]:
-            position, wanted, value = term.write(index)
-            return target(position), wanted, value
-
-        return dataclasses.replace(term, write=write)
-
-    return scope.sparse(view, list(map(moved, x.terms)), lambda: view)
+    moved = [y.changed(scope.b, lambda place, *rest: (target(place), *rest)) for y in x.terms]
+    return Update(scope, view, moved, view)
 
 
 _rule("reshape", ("new_sizes", "dimensions"), _reshape_links)(_reshape)
@@ -191,13 +175,6 @@ def _sliced(
     def place(i: Position, start: int, stride: int) -> Position:
         return indices.plus(scope.b, indices.times(scope.b, i, int(stride)), int(start))
 
-    if (
-        scope.alone
-        and set(steps) <= {1}
-        and result.size > 1
-        and not isinstance(x, Filled | Unrolled)
-    ):
-        return Window(scope.b, result.shape, x, tuple(map(int, starts)))
     return scope.view(result, x, lambda index: tuple(map(place, index, starts, steps)))
 
 
@@ -245,7 +222,7 @@ def _unstack(scope: Scope, step: Step, x: Array) -> list[Array]:
 def stacked(scope: Scope, result: Var, pieces: Sequence[Array], axis: int) -> Array:
     def widened(x: Array) -> Array:
         shape = (*x.shape[:axis], 1, *x.shape[axis:])
-        return Lazy(shape, x.dtype, lambda index: x.at(indices.without(index, axis)), [x])
+        return scope.view(Var(shape, x.dtype), x, lambda index: indices.without(index, axis))
 
     return _joined(scope, result, list(map(widened, pieces)), axis)
 
@@ -290,12 +267,16 @@ def _joined(scope: Scope, result: Var, pieces: Sequence[Array], axis: int) -> Ar
             rolled.ways += 1
             return rolled
         if is_narrow or is_mostly_one or all(x.cost <= _CHEAP_PIECE for x in pieces):
-            return one_of(result, entry, pieces)
+            return scope.formula(result, entry).one_of(pieces)
     if scope.unrolls(result.shape) or scope.pulls or is_narrow or len(pieces) == 1:
-        return scope.array(result, entry, pieces, cost=0)
+        return scope.array(result, entry, cost=0)
+
+    def write(start: int, x: Array, index: Index) -> Write:
+        return shifted(index, start), b.true, x.at(index)
+
     buffers = scope.buffers(Op.EMPTY, result)
     for start, x in placed:
-        writes = Writes(x.shape, lambda i, s=start, x=x: (shifted(i, s), b.true, x.at(i)), x.cost)  # type: ignore[misc]
+        writes = scope.writes(x.shape, functools.partial(write, start, x), x.cost)
         buffers = scope.write(Op.STORE, buffers, writes, b.true)
     return Stored(b, result.dtype, buffers)
 
@@ -304,8 +285,8 @@ def _of_one_array(
     scope: Scope, result: Var, placed: Sequence[tuple[int, Array]], axis: int
 ) -> Array | None:
     """Pieces of one array, as of a `roll`, are that array at another position."""
-    b, origin = scope.b, (0,) * result.ndim
-    windows = [(x.whole, x.start) if isinstance(x, Window) else (x, origin) for _, x in placed]
+    b = scope.b
+    windows = [window_of(b, x) for _, x in placed]
     if len({(whole, indices.without(start, axis)) for whole, start in windows}) > 1:
         return None
 
@@ -319,7 +300,7 @@ def _of_one_array(
         return whole.at(indices.replaced(shifted, axis, indices.known(source)))
 
     whole = windows[0][0]
-    return Lazy(result.shape, result.dtype, entry, [whole])
+    return scope.formula(result, entry)
 
 
 def _pad_links(step: Step) -> Links:
@@ -351,11 +332,9 @@ def padded(scope: Scope, x: Array, fill: Element, pads: Sequence[Sequence[Any]])
             return fill
         return elements.choose(b, inside, x.at(tuple(source)), fill)
 
-    return (
-        Lazy(shape, x.dtype, entry, [x], cost=0 if scope.alone else 4)
-        if any(map(any, config))
-        else x
-    )
+    if not any(map(any, config)):
+        return x
+    return scope.formula(Var(shape, x.dtype), entry, cost=0 if scope.alone else 4)
 
 
 @_rule("pad", ("padding_config",), _pad_links)
@@ -363,7 +342,7 @@ def _pad(scope: Scope, step: Step, x: Array, padding: Array) -> Array:
     b, result, fill = scope.b, step.output, Filled((), x.dtype, padding.at(()))
     config = [tuple(map(int, pads)) for pads in step.params["padding_config"]]
 
-    def write(index: Index) -> tuple[Index, Node, Element]:
+    def write(index: Index) -> Write:
         places = zip(index, config, strict=True)
         target = (indices.plus(b, indices.times(b, i, gap + 1), low) for i, (low, _, gap) in places)
         return tuple(target), b.true, x.at(index)
@@ -373,7 +352,7 @@ def _pad(scope: Scope, step: Step, x: Array, padding: Array) -> Array:
         return scope.settled(dense)
     only_grows = all(low >= 0 and high >= 0 for low, high, _ in config)
     if fill.is_zero and only_grows and 0 < 2 * x.size <= dense.size:
-        return scope.sparse(result, [Writes(x.shape, write, x.cost)], lambda: dense)
+        return Update(scope, result, [scope.writes(x.shape, write, x.cost)], dense)
     return dense
 
 
@@ -391,7 +370,7 @@ def _iota(scope: Scope, step: Step) -> Array:
     def entry(index: Index) -> Element:
         return elements.convert(b, indices.node(b, index[axis]), result.dtype)
 
-    return Lazy(result.shape, result.dtype, entry)
+    return scope.formula(result, entry)
 
 
 for _name in ("empty", "empty2"):

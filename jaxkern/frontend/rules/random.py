@@ -11,14 +11,15 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.extend.random import threefry_prng_impl
 
 from jaxkern import jaxprs
-from jaxkern.frontend import axes, elements, indices, rows
-from jaxkern.frontend.arrays import Array, Filled, Lazy
+from jaxkern.frontend import axes, elements, rows
+from jaxkern.frontend.arrays import Array, Filled
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import THREEFRY, Element, Pair, parts
-from jaxkern.frontend.indices import Index
 from jaxkern.frontend.registry import AlongRow, Rule, register
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Step
+from jaxkern.ir import indices
+from jaxkern.ir.indices import Index
 from jaxkern.ir.ops import U32
 from jaxkern.jaxprs import compat
 
@@ -27,7 +28,7 @@ def _wrap(scope: Scope, step: Step, words: Array) -> Array:
     def entry(index: Index) -> Element:
         return Pair(*(parts(words.at((*index, k)))[0] for k in range(2)))
 
-    return scope.array(step.output, entry, [words], cost=0)
+    return scope.array(step.output, entry, cost=0)
 
 
 def _unwrap(scope: Scope, step: Step, keys: Array) -> Array:
@@ -35,7 +36,7 @@ def _unwrap(scope: Scope, step: Step, keys: Array) -> Array:
         word = indices.node(scope.b, index[-1])
         return elements.select_n(scope.b, word, *parts(keys.at(index[:-1])))
 
-    return scope.array(step.output, entry, [keys], cost=0)
+    return scope.array(step.output, entry, cost=0)
 
 
 def _words_links(step: Step) -> Iterator[list[Axis]]:
@@ -52,7 +53,7 @@ def _counter(scope: Scope, step: Step) -> list[Array]:
             index = indices.replaced(index, low.row, rows.position(scope))
         return b.cast(indices.node(b, indices.ravel(b, index, shape)), U32)
 
-    return [Filled(high.shape, U32, b.const(0, U32)), Lazy(low.shape, U32, entry)]
+    return [Filled(high.shape, U32, b.const(0, U32)), scope.formula(low, entry)]
 
 
 def _refuse_long_draw(step: Step) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from jaxkern.frontend import elements, indices, rows
+from jaxkern.frontend import elements, rows
 from jaxkern.frontend.arrays import Array
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import (
@@ -21,13 +21,14 @@ from jaxkern.frontend.elements import (
     partwise,
 )
 from jaxkern.frontend.folding import Fold, combine, sum_of_products
-from jaxkern.frontend.indices import Index
 from jaxkern.frontend.registry import AlongRow, Numbers, Rule, register
 from jaxkern.frontend.regrouping import sides_of
 from jaxkern.frontend.rules.elementwise import cost_of, on_elements, passes_on
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Step, Var
+from jaxkern.ir import indices
 from jaxkern.ir.graph import Node, Shape
+from jaxkern.ir.indices import Index
 from jaxkern.ir.ops import BOOL, I32, Op, identity
 from jaxkern.jaxprs import compat
 
@@ -121,7 +122,7 @@ def _arg_reduce_twice(op: Op, scope: Scope, step: Step, x: Array) -> Array:
         return b.select(b(Op.OR, is_best, is_nan), b.cast(here, dtype), last)
 
     first = _reduced(scope, Op.MIN, step, Var(result.shape, dtype), x, place)
-    return scope.array(result, lambda i: b.cast(parts(first.at(i))[0], result.dtype), [first])
+    return scope.array(result, lambda i: b.cast(parts(first.at(i))[0], result.dtype))
 
 
 def _reduce_links(step: Step) -> Iterator[list[Axis]]:
@@ -141,7 +142,6 @@ def _reduce_by_body(scope: Scope, step: Step, *args: Array) -> list[Array]:
         rest = iter(nodes)
         return [from_parts(next(rest) for _ in parts(x.at(()))) for x in args[count:]]
 
-    @functools.cache
     def totals(kept: Index) -> list[Element]:
         def fold(folded: Index, nodes: list[Node]) -> list[Node]:
             terms = [x.at(place(kept, folded)) for x in operands]
@@ -150,10 +150,7 @@ def _reduce_by_body(scope: Scope, step: Step, *args: Array) -> list[Array]:
         start = [p for x in args[count:] for p in parts(x.at(()))]
         return split(scope.for_each(shape, start, fold, cost))
 
-    return [
-        scope.array(y, lambda index, k=k: totals(index)[k], args, math.prod(shape) * cost)  # type: ignore[misc]
-        for k, y in enumerate(step.outputs)
-    ]
+    return scope.arrays(step.outputs, totals, math.prod(shape) * cost)
 
 
 def _dot_axes(step: Step) -> list[tuple[Sequence[int], Sequence[int], Sequence[int]]]:

@@ -7,17 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from jaxkern.frontend import elements, indices
+from jaxkern.frontend import elements
 from jaxkern.frontend.arrays import Array, Stored, table
 from jaxkern.frontend.elements import parts
-from jaxkern.frontend.indices import Index, Position
 from jaxkern.frontend.registry import Numbers, Rule, register
 from jaxkern.frontend.rules.elementwise import passes_on
 from jaxkern.frontend.rules.reductions import lines_links
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Step
+from jaxkern.ir import indices
 from jaxkern.ir.builder import Builder
 from jaxkern.ir.graph import Node
+from jaxkern.ir.indices import Index, Position
 from jaxkern.ir.ops import BOOL, I32, Op
 
 # The networks for this many entries have 191 and 24,063 swaps.

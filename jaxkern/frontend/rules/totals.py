@@ -6,18 +6,19 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern.frontend import elements, indices
+from jaxkern.frontend import elements
 from jaxkern.frontend.arrays import Array, Stored
 from jaxkern.frontend.elements import Element, from_parts, lane_dtype, parts, partwise
 from jaxkern.frontend.folding import SUM_BLOCK, combine
-from jaxkern.frontend.indices import Index, Position
 from jaxkern.frontend.rules.composites import block_of
 from jaxkern.frontend.rules.elementwise import on_elements
 from jaxkern.frontend.rules.reductions import TOTALS, identity_of, lines_links, register_total
 from jaxkern.frontend.scope import VECTOR_AXIS, Scope
 from jaxkern.frontend.steps import Step
+from jaxkern.ir import indices
 from jaxkern.ir.attributes import Traits
 from jaxkern.ir.graph import Node
+from jaxkern.ir.indices import Index, Position
 from jaxkern.ir.ops import BOOL, Op
 
 # Along a vector, the terms of a block meet in a tree, so it can be longer.

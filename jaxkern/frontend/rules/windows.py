@@ -4,18 +4,20 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from jaxkern.frontend import elements, indices
-from jaxkern.frontend.arrays import Array, Writes
+from jaxkern.frontend import elements
+from jaxkern.frontend.arrays import Array
 from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import Element, Pair, parts
 from jaxkern.frontend.folding import Fold, combine, sum_of_products
-from jaxkern.frontend.indices import Index, Position
 from jaxkern.frontend.registry import Numbers, Rule, register
 from jaxkern.frontend.rules.moves import padded
 from jaxkern.frontend.rules.reductions import identity_of, placer, refuse_algorithm
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Step, Var
+from jaxkern.frontend.updates import Write
+from jaxkern.ir import indices
 from jaxkern.ir.graph import Node
+from jaxkern.ir.indices import Index, Position
 from jaxkern.ir.ops import I32, Op
 
 _WINDOW = ("window_dimensions", "window_strides", "padding")
@@ -151,7 +153,7 @@ def _scatter_extremes(scope: Scope, step: Step, source: Array, x: Array) -> Arra
     def flat(_: Index, offsets: Index) -> Node:
         return indices.node(b, indices.ravel(b, offsets, windows.shape))
 
-    def write(index: Index) -> tuple[Index, Node, Element]:
+    def write(index: Index) -> Write:
         number = b.clamp(parts(chosen.at(index))[0], math.prod(windows.shape) - 1)
         return (
             windows.place(index, indices.unravel(b, number, windows.shape)),
@@ -161,7 +163,7 @@ def _scatter_extremes(scope: Scope, step: Step, source: Array, x: Array) -> Arra
 
     chosen = scope.settled(_at_extremes(scope, step, x, Var(source.shape, I32), flat))
     zeros = scope.filled(windows.over(scope.filled(x, 0), Op.ADD), 0)
-    sums = scope.plus_terms(zeros, [Writes(source.shape, write, source.cost + 4)])
+    sums = scope.plus_terms(zeros, [scope.writes(source.shape, write, source.cost + 4)])
     return padded(
         scope, sums, zeros.element, [(-low, -high, 0) for low, high in step.params["padding"]]
     )

@@ -29,7 +29,8 @@ from jaxkern.cpu import TARGET
 from jaxkern.frontend import accumulators, arrays, carries, expand, folding, registry, rows, scope
 from jaxkern.frontend.rules import linalg, sorting, totals
 from jaxkern.fusion import flow
-from jaxkern.primitive import entries, tape
+from jaxkern.primitive import tape
+from jaxkern.schedule.forms import entries
 
 # The lengths of an axis, and the counts of entries, at which something is done in another way.
 THRESHOLDS = {

@@ -16,7 +16,7 @@ from rule_cases import CASES, ONLY_IN_FORMS
 from jaxkern import jaxprs
 from jaxkern.frontend import expand, registry, steps
 from jaxkern.frontend.rules import moves
-from jaxkern.primitive import entries
+from jaxkern.schedule.forms import entries
 
 # It has no native form.
 REFUSED = "custom_vmap_call"

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jaxkern import cpu, gpu
 from jaxkern.cpu import launcher
 from jaxkern.frontend import expand, scope
-from jaxkern.gpu import groups
-from jaxkern.primitive import entries, forms, route, strategy
-from jaxkern.schedule import choice
+from jaxkern.primitive import route
+from jaxkern.schedule import choice, strategy
+from jaxkern.schedule.forms import entries, rows
 from jaxkern.schedule.launch import ITEM_IN_EACH_LANE, Launch
 
 # What a launch's summary says. That of passes over elements or rows says none of these.
@@ -107,7 +107,6 @@ def _alone(name):
         (choice, "in_threads", _always(math.inf)),
         (choice, "in_groups", lambda item, axes, count, target: 1 + (count != threads)),
         (choice, "on_grids", _always(3 if threads else 0)),
-        (groups, "as_xla", _always(math.inf)),
         *[(scope, "VECTOR_AXIS", 2)] * (name == "short"),
     ]
 
@@ -147,11 +146,11 @@ def forced(form, compiles=True):
     """Gives the `Record` of what is lowered inside. Without `compiles`, kernels give zeros."""
     record, choose = Record(form), strategy.launch
 
-    def launch(call, operands, platform):
+    def launch(back, call, operands):
         if call.axes and form.lanes in (ITEM, ALONE):
-            found = forms.row_in_each_lane(lambda *args: choose(*args, platform), call, operands)
+            found = rows.row_in_each_lane(lambda *args: choose(back, *args), call, operands)
         else:
-            found = choose(call, operands, platform)
+            found = choose(back, call, operands)
         record.calls.append(call)
         named = (x for x in (ROWS, ITEM, ALONE) if x in found.summary)
         record.lanes.append(next(named, PASSES))
@@ -166,8 +165,7 @@ def forced(form, compiles=True):
     if form.small:
         patches.append((expand, "SMALL_SIZES", (form.small,)))
     if not compiles and not form.group:
-        patches += [(cpu, "launch", _graph_only), (cpu, "launch_items", _graph_only)]
-        patches += [(gpu, "launch", _graph_only)]
+        patches += [(x.launcher, "in_lanes", _graph_only) for x in (cpu, gpu)]
     with contextlib.ExitStack() as stack:
         stack.enter_context(harness.kernels_win(pieces=form.pieces))
         for patch in patches:

@@ -16,7 +16,7 @@ import jaxkern as jk
 from jaxkern.frontend.expand import SMALL_SIZES
 from jaxkern.gpu import groups, launcher
 from jaxkern.ir.loops import Place
-from jaxkern.primitive import forms
+from jaxkern.schedule import forms
 
 _WHO = {
     "plain": "a warp for each item",

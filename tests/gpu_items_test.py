@@ -15,8 +15,7 @@ from jax import lax
 
 import jaxkern as jk
 from jaxkern.gpu import launcher
-from jaxkern.primitive import forms
-from jaxkern.schedule import choice
+from jaxkern.schedule import choice, forms
 
 QUICK = ("small arrays", "buffer")
 

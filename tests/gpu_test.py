@@ -283,7 +283,7 @@ class TilingTest(harness.TestCase):
             self.assertNotIn("int64", jk.add.explain(*[array(2**31 + 64, dtype="int8")] * 2))
 
     def test_64_bit_positions_with_x64_off(self):
-        self.enterContext(mock.patch("jaxkern.schedule.positions.U32", np.dtype(np.int64)))
+        self.enterContext(mock.patch("jaxkern.schedule.lanes.positions.U32", np.dtype(np.int64)))
         self.enterContext(jax.enable_x64(False))
         x, y = self.normal((701, 3)), self.normal(3)
         self.assertSame(jk.elementwise(lambda a, b: a - b)(x, y), x - y)

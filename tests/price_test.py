@@ -90,9 +90,9 @@ class WorkTest(Checks):
             return jnp.tanh(x @ jnp.exp(w)).sum()
 
         call = call_of(item, 500, array(40), array(40, 30))
-        mapped = xla.work_of(call, [array(500, 40), array(1, 40, 30)])
+        mapped = xla.work_of(call, [array(500, 40), array(1, 40, 30)], xla.OnCpu)
         whole = call_of(jax.vmap(item, (0, None)), 1, array(500, 40), array(40, 30))
-        batched = xla.work_of(whole, [array(1, 500, 40), array(1, 40, 30)])
+        batched = xla.work_of(whole, [array(1, 500, 40), array(1, 40, 30)], xla.OnCpu)
         self.assertGreater(mapped["tile"], 0)
         self.assertAlmostEqual(prices.of_xla(mapped) / prices.of_xla(batched), 1, delta=0.05)
 
@@ -104,7 +104,7 @@ class WorkTest(Checks):
                 array(99),
                 array(99),
             )
-            return xla.work_of(loop, [array(1, 99)] * 2)["pow"]
+            return xla.work_of(loop, [array(1, 99)] * 2, xla.OnCpu)["pow"]
 
         self.assertEqual([work(lambda y, w: y + w**w), work(lambda y, w: y**w)], [0, 50 * 99])
 
@@ -177,7 +177,7 @@ class VmapTest(Checks):
 class XlaWorkTest(parameterized.TestCase):
     def work(self, function, *shape):
         jaxpr = jax.make_jaxpr(function)(jax.ShapeDtypeStruct(shape, np.float32))
-        return xla.Schedule(xla.opened(program_of(Origin("f"), jaxpr))).total()
+        return xla.OnCpu(xla.opened(program_of(Origin("f"), jaxpr))).total()
 
     def test_small_arrays_that_are_many_take_new_pages_once(self):
         def kept(x, count):

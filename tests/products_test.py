@@ -99,7 +99,9 @@ class BlockTest(ProductTest):
     def use_small_blocks(self):
         groups = dataclasses.replace(cpu.TARGET.groups, block_bytes=8 << 10)
         self.enterContext(
-            mock.patch.object(cpu, "TARGET", dataclasses.replace(launcher.TARGET, groups=groups))
+            mock.patch.object(
+                launcher, "TARGET", dataclasses.replace(launcher.TARGET, groups=groups)
+            )
         )
 
     @parameterized.parameters("group", "machine")

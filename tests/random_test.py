@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 from jax import lax, random
 
 import jaxkern as jk
-from jaxkern.primitive import inline
+from jaxkern.frontend import inline
 
 KEYS = 19
 COVARIANCE = np.array([[2, 0.5], [0.5, 1]])

@@ -32,10 +32,11 @@ from benchmarks.programs import simulations  # noqa: E402
 from benchmarks.programs.cases import CASES  # noqa: E402
 from jaxkern import jaxprs  # noqa: E402
 from jaxkern.cpu import figures, plans  # noqa: E402
+from jaxkern.frontend import inline  # noqa: E402
 from jaxkern.frontend.program import Call, Origin  # noqa: E402
 from jaxkern.frontend.trace import program_of  # noqa: E402
-from jaxkern.primitive import inline, route  # noqa: E402
-from jaxkern.schedule.price import Work, kernels, xla  # noqa: E402
+from jaxkern.primitive import route  # noqa: E402
+from jaxkern.schedule.price import Work, vectors, xla  # noqa: E402
 from tools.cost_probes import Probe, probes  # noqa: E402
 
 # The work of a program, and its time in nanoseconds.
@@ -102,14 +103,14 @@ def prepared(case: Probe) -> Iterator[tuple[Call, list[jax.Array]]]:
 
 
 def scheduled(call: Call, args: Sequence[jax.Array]) -> tuple[Work, Callable[..., Any]] | None:
-    counted, count = list[Work](), kernels.work_of
+    counted, count = list[Work](), vectors.work_of
 
     def noting(*given: Any) -> Work:
         counted.append(count(*given))
         return counted[-1]
 
     with (
-        mock.patch.object(kernels, "work_of", noting),
+        mock.patch.object(vectors, "work_of", noting),
         mock.patch.object(plans, "name_of", lambda *_: None),
         # The old figures may lack a kind.
         mock.patch.object(Work, "nanoseconds", lambda *_: 0),
@@ -183,7 +184,7 @@ def samples(of_kernels: bool) -> Iterator[Sample]:
             if not has_known_length(call):
                 continue
             if not (of_kernels or case.is_summed):
-                yield xla.work_of(call, args), xla_time(case, call, args)
+                yield xla.work_of(call, args, xla.OnCpu), xla_time(case, call, args)
             elif found := of_kernels and scheduled(call, args):
                 yield found[0], net_time(found[1], args)
 

@@ -1,4 +1,6 @@
-from jaxkern.cpu.launcher import launch, launch_items
+"""The CPU back end: C++, compiled at run time and called through XLA's FFI."""
+
+from jaxkern.cpu import launcher
 from jaxkern.cpu.target import TARGET
 
-__all__ = ["TARGET", "launch", "launch_items"]
+__all__ = ["TARGET", "launcher"]

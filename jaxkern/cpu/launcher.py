@@ -3,8 +3,8 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -12,23 +12,23 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxkern import _runtime, config, schedule
-from jaxkern.cpu import cache, compiler, dispatch, handler, plans, prices, printer
+from jaxkern import _runtime, config
+from jaxkern.cpu import cache, compiler, dispatch, handler, plans, prices, printer, store
 from jaxkern.cpu.plans import Plan
 from jaxkern.cpu.target import TARGET
-from jaxkern.errors import NotARow, UnsupportedHere
+from jaxkern.errors import UnsupportedHere
 from jaxkern.frontend.expand import graph_of
 from jaxkern.frontend.program import Call, Flags, Program, per_program
 from jaxkern.ir.graph import Graph, Shape
 from jaxkern.ir.loops import Kernel
-from jaxkern.ir.ops import Op
-from jaxkern.schedule import choice, groups
-from jaxkern.schedule.groups.axes import Axes
-from jaxkern.schedule.groups.item import Item
+from jaxkern.schedule import groups, lanes
+from jaxkern.schedule.back_end import Alone
 from jaxkern.schedule.groups.vectors import widest_lane
-from jaxkern.schedule.items import Domain, choose_lanes, passed_tables
+from jaxkern.schedule.lanes.items import Domain
 from jaxkern.schedule.launch import ITEM_IN_EACH_LANE, Launch
-from jaxkern.schedule.price import Price, xla
+from jaxkern.schedule.price import Price
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +68,7 @@ def source_of(call: Call) -> str:
 
 @per_program
 def _of_rows(program: Program, graph: Graph, rowwise: bool, scalars: Flags) -> Kernel:
-    return schedule.rows_on_vectors(graph, rowwise, scalars, TARGET)
+    return lanes.rows_on_vectors(graph, rowwise, scalars, TARGET)
 
 
 def _lower(
@@ -101,23 +101,37 @@ def _run(call: Call, loaded: Callable[[], Plan], *args: Any) -> Any:
     )
 
 
-def launch(call: Call, operands: Sequence[Any]) -> Launch:
-    """With an element or an item in each lane."""
-    return _launch(call, operands, _in_lanes)
+def platform_of(call: Call) -> str:
+    return "cpu"
 
 
-def launch_items(call: Call, operands: Sequence[Any]) -> Launch:
-    """With each item in a lane or alone, whichever is cheaper."""
-    return _launch(call, operands, _cheaper)
+def width_of(graph: Graph) -> int:
+    return compiler.vector_bytes() // widest_lane(graph)
 
 
-def _launch(call: Call, operands: Sequence[Any], make: Callable[..., _Scheduled]) -> Launch:
+def remembered(call: Call, operands: Sequence[Any], choose: Callable[[], T]) -> T:
+    if not (found := plans.recall(name := plans.name_of(call, operands, "choice"))):
+        plans.keep(name, found := choose())
+    return found
+
+
+def in_lanes(call: Call, operands: Sequence[Any]) -> Launch:
+    return _launch(call, operands, "lanes", functools.partial(_in_lanes, call, operands))
+
+
+def alone(job: Alone, threads: int) -> Launch:
+    return _launch(job.call, job.operands, "alone", functools.partial(_alone, job))
+
+
+def _launch(
+    call: Call, operands: Sequence[Any], form: str, make: Callable[[], _Scheduled]
+) -> Launch:
     handler.require()
-    name = plans.name_of(call, operands, make.__name__)
+    name = plans.name_of(call, operands, form)
 
     @functools.cache
     def made() -> _Scheduled:
-        return next((x for key, x in list(_unloaded) if key == name), None) or make(call, operands)
+        return next((x for key, x in list(_unloaded) if key == name), None) or make()
 
     if not (plan := plans.recall(name)):
         plan = made().plan
@@ -129,7 +143,8 @@ def _launch(call: Call, operands: Sequence[Any], make: Callable[..., _Scheduled]
     def loaded() -> Plan:
         if plan.key and cache.is_found(plan.key):
             return plan
-        plans.keep(name, whole := made().loaded())
+        if not store.prebuilt((whole := made().loaded()).key):
+            plans.keep(name, whole)
         _unloaded.clear()
         return whole
 
@@ -138,31 +153,11 @@ def _launch(call: Call, operands: Sequence[Any], make: Callable[..., _Scheduled]
     return Launch(run, summary, lambda: made().source, price=plan.price, prepare=loaded)
 
 
-def _cheaper(call: Call, operands: Sequence[Any]) -> _Scheduled:
-    in_lanes = functools.partial(_in_lanes, call, operands)
-
-    def priced() -> Iterator[choice.Offer[_Scheduled]]:
-        item = groups.item_of(call, operands, "cpu", TARGET.groups)
-        lanes = compiler.vector_bytes() // widest_lane(item.graph)
-        axes = Axes(item, lanes, lanes, TARGET.groups)
-        yield choice.Offer(axes.cost, functools.partial(_alone, call, item, axes))
-        yield choice.Offer(choice.in_vector_lanes(item, lanes, TARGET), in_lanes)
-
-    found = choice.cheapest(call, TARGET, in_lanes, priced)
-    price = found.plan.price._replace(xla=prices.of_xla(xla.work_of(call, operands)))
-    return dataclasses.replace(found, plan=dataclasses.replace(found.plan, price=price))
-
-
 def _in_lanes(call: Call, operands: Sequence[Any]) -> _Scheduled:
     graph = graph_of(call, "cpu")
     is_long = dispatch.is_long(call, graph)
-    # Only a kernel of items is cut into pieces.
-    most = TARGET.longest_row_program if call.axes else TARGET.whole_statements
-    has_pieces = len(graph.every) > most or any(x.op is Op.CALL for x in graph.every)
-    if call.has_arrays or passed_tables(graph, TARGET.longest_table) or has_pieces:
-        if call.axes:
-            raise NotARow("it has a long table or a long program as well as a row")
-        kernel, domain = schedule.items_on_vectors(call, graph, operands, TARGET)
+    if lanes.needs_shapes(call, graph, TARGET):
+        kernel, domain = lanes.items_on_vectors(call, graph, operands, TARGET)
         return _of_items(kernel, domain, is_long, ITEM_IN_EACH_LANE)
     scalars = () if call.axes else tuple(x.size == 1 for x in operands)
     kernel = _of_rows(call.program, graph, bool(call.axes), scalars)
@@ -172,11 +167,9 @@ def _in_lanes(call: Call, operands: Sequence[Any]) -> _Scheduled:
     return _Scheduled(kernel, plan, functools.partial(source_of, call))
 
 
-def _alone(call: Call, item: Item, axes: Axes) -> _Scheduled:
-    graph, count = item.graph, len(item.graph.inputs)
-    layouts = item.layouts[:count], item.layouts[count:]
-    domain = choose_lanes(call.shape, *layouts, passed_tables(graph, 0), TARGET)
-    kernel = groups.on_vectors(graph, axes, domain, call.really_summed, TARGET)
+def _alone(job: Alone) -> _Scheduled:
+    call, graph, axes = job.call, job.item.graph, job.axes()
+    kernel, domain = groups.on_vectors(call, job.item, axes, TARGET)
     assert kernel.vectors
     who = "all threads for each item" if kernel.vectors.sharers else "a thread for each item"
     how = "vectors along its own axes" if axes.along else "scalar code"

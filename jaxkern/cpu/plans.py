@@ -45,14 +45,14 @@ def name_of(call: Call, operands: Sequence[Any], form: str) -> str | None:
     return f"{cache.key_of(text, compiler.target(), compiler.users_flags())}.plan"
 
 
-def recall(name: str | None) -> Plan | None:
+def recall(name: str | None) -> Any:
     """The folder is as trusted as the libraries in it, so it may hold pickles."""
     with store.user_folder(is_needed=False) as folder:
         content = name and folder and store.fetch(folder, name)
     return pickle.loads(content) if content else None
 
 
-def keep(name: str | None, plan: Plan) -> None:
+def keep(name: str | None, plan: object) -> None:
     with store.user_folder(is_needed=False) as folder:
-        if name and folder and not store.prebuilt(plan.key):
+        if name and folder:
             store.put(folder, name, pickle.dumps(plan))

@@ -10,9 +10,10 @@ from jaxkern.cpu import compiler, figures
 from jaxkern.frontend.steps import Step
 from jaxkern.ir.graph import Shape
 from jaxkern.ir.loops import Kernel
-from jaxkern.schedule.price import Work, kernels, xla
+from jaxkern.schedule.price import Work, vectors, xla
 from jaxkern.schedule.price.work import THREADS
 
+Schedule = xla.OnCpu
 # A version of JAX that has not been measured is taken to be as fast as any that has.
 _XLA = [figures.XLA[jax.__version__]] if jax.__version__ in figures.XLA else figures.XLA.values()
 # The kinds that XLA's library computes. It takes the widest vectors, whichever ours are held to.
@@ -24,12 +25,11 @@ _AT_BEST = 0.8
 def of_kernel(kernel: Kernel, domain: Shape, row: int, arguments: Sequence[Any]) -> float:
     """Each of the arguments has a shape."""
     shapes = [x.shape for x in arguments]
-    work = kernels.work_of(kernel, domain, row, compiler.vector_bytes(), shapes)
+    work = vectors.work_of(kernel, domain, row, compiler.vector_bytes(), shapes)
     return work.nanoseconds(figures.KERNEL)
 
 
 def least(work: Work, arguments: Sequence[int]) -> float:
-    """No kernel takes less over what is this work for XLA, with arguments of so many bytes."""
     own = Work({kind: work[kind] for kind in _TILES})
     for size in arguments:
         own.add(xla.moving(size), 1 / THREADS)
@@ -37,7 +37,6 @@ def least(work: Work, arguments: Sequence[int]) -> float:
 
 
 def handover(every: Iterable[Step], items: int = 1) -> float:
-    """What JAX adds to a computation of these steps, and not to one that is only a kernel."""
     return of_xla(Work({"handover": 1})) * xla.is_handed_over(every, items)
 
 

@@ -72,6 +72,11 @@ TARGET = VectorTarget(
     groups=_GROUPS,
     # Items leave their lanes only for a price that is this share of the lanes', as both are rough.
     sure_gain=0.8,
+    # Items that share a matrix are joined in blocks, whose products have tiles.
+    joins_items=True,
+    # Each thread has its own copy of a sum, and reads a shared table from its cache.
+    copies_sums=False,
+    splits_tables=False,
     # How code slows, as its scratch leaves each cache.
     misses=(
         (32 << 10, 4),

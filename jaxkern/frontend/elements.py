@@ -43,6 +43,10 @@ class Pair:
 Element = Node | Pair
 
 
+def own_dtype(dtype: Any) -> Any:
+    return KEY if dtype == THREEFRY else dtype
+
+
 def lane_dtype(dtype: Any) -> np.dtype:
     """The type of the nodes that hold an element of this dtype."""
     if dtype in _LANES:

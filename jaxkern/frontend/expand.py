@@ -1,7 +1,8 @@
 """Expands a program into a graph, or raises `Unsupported` with the cause and the user's line."""
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import compress
 
 import jax
 import numpy as np
@@ -10,8 +11,8 @@ from jaxkern.collector import paused_collector
 from jaxkern.errors import NotARow, TooLargeForLane, Unsupported
 from jaxkern.frontend import accumulators, axes, elements, halves, rows, steps
 from jaxkern.frontend.arrays import Array, Filled, Stored
-from jaxkern.frontend.elements import from_parts, lane_dtype, part_count, parts
-from jaxkern.frontend.program import Call, Flags, Program, per_program
+from jaxkern.frontend.elements import from_parts, lane_dtype, own_dtype, part_count, parts
+from jaxkern.frontend.program import Argument, Call, Flags, Program, per_program
 from jaxkern.frontend.registry import AlongRow
 from jaxkern.frontend.scope import Scope, too_long
 from jaxkern.frontend.staging import Staging
@@ -21,7 +22,7 @@ from jaxkern.frontend.updates import terms_of
 from jaxkern.ir.affine import AffineBuilder
 from jaxkern.ir.attributes import Part
 from jaxkern.ir.builder import MAX_OPERATIONS, Builder, TooLarge
-from jaxkern.ir.graph import Graph, Node, Port
+from jaxkern.ir.graph import Graph, Node, Port, Shape
 from jaxkern.ir.memory import memory_of
 from jaxkern.ir.ops import I32, Op
 from jaxkern.ir.passes import varying_nodes
@@ -100,17 +101,21 @@ class _Expansion:
         summed: Flags,
         alone: bool,
     ) -> None:
-        def ports(variables: Sequence[Var], flags: Flags, shapes: list) -> tuple[Port, ...]:
-            per_row = (row_length is not None and not is_row for is_row in flags)
-            return tuple(map(Port, (x.dtype for x in variables), per_row, shapes))
+        def ports(arguments: Sequence[Argument]) -> tuple[Port, ...]:
+            has_row = row_length is not None
+            return tuple(
+                Port(own_dtype(x.dtype), has_row and not x.is_row, x.shape) for x in arguments
+            )
 
         self.block = block
         self._along_row = along_row
         self._row_length = row_length
         self._summed = summed
         self._alone, self._repeats = alone, program.repeats
-        self._inputs = ports(block.inputs, program.row_inputs, program.input_shapes)
-        self._outputs = ports(block.outputs, program.row_outputs, program.output_shapes)
+        self._inputs, self._outputs = ports(program.operands), ports(program.results)
+        self._entrywise = program.entrywise
+        self._rows = set(compress(block.inputs, program.row_inputs))
+        self._own_results = list(compress(block.outputs, (not x for x in program.row_outputs)))
 
     def graph(self, small: int, platform: str, most: int) -> Graph:
         may_stop = any(x.name == steps.CALLBACK for x in self.block.every_step())
@@ -118,8 +123,12 @@ class _Expansion:
         scope = Scope(
             b, b.true, small, self._row_length, platform, self._run, self._alone, self._repeats
         )
-        operands = [self._operand(scope, i, x) for i, x in enumerate(self.block.inputs)]
-        values = scope.run(self.block, operands)
+        ports = iter(range(len(self._inputs)))
+        values = scope.run(self.block, [self._operand(scope, ports, x) for x in self.block.inputs])
+        if any(x.row is not None for x in self._own_results):
+            raise rows.moves_row()
+        if self._entrywise:
+            values = [Filled((), x.dtype, entry) for x in values for entry in x.entries()]
         results = [self._result(scope, i, x) for i, x in enumerate(values)]
         graph = Graph(self._inputs, self._outputs, tuple(results))
         if self._row_length is not None:
@@ -129,19 +138,23 @@ class _Expansion:
         is_same = tuple(results) == graph.results
         return graph if is_same else Graph(self._inputs, self._outputs, tuple(results))
 
-    def _operand(self, scope: Scope, i: int, var: Var) -> Array:
-        shape, lane = self._inputs[i].shape, lane_dtype(var.dtype)
-        count = part_count(var.dtype)
-        nodes = [scope.b.node(Op.INPUT, lane, attr=Part(i, p), shape=shape) for p in range(count)]
-        if shape:
-            return rows.erased(scope, var, Stored(scope.b, var.dtype, nodes))
-        return Filled(var.shape, var.dtype, from_parts(nodes))
+    def _operand(self, scope: Scope, ports: Iterator[int], var: Var) -> Array:
+        def nodes(shape: Shape) -> list[Node]:
+            i, lane, count = next(ports), lane_dtype(var.dtype), part_count(var.dtype)
+            return [
+                scope.b.node(Op.INPUT, lane, attr=Part(i, p), shape=shape) for p in range(count)
+            ]
+
+        if var in self._rows or not (shape := var.aval.shape):
+            return Filled(var.shape, var.dtype, from_parts(nodes(())))
+        if not self._entrywise:
+            return rows.erased(scope, var, Stored(scope.b, var.dtype, nodes(shape)))
+        entries = [from_parts(nodes(())) for _ in np.ndindex(shape)]
+        return rows.erased(scope, var, scope.unrolled(Var(shape, var.dtype), entries))
 
     def _result(self, scope: Scope, i: int, x: Array) -> tuple[Node, ...]:
         if not self._outputs[i].shape:
             return tuple(_unrounded(node, x.dtype) for node in parts(x.entries()[0]))
-        if self.block.outputs[i].row is not None:
-            raise rows.moves_row()
         if not self._summed[i]:
             return scope.stored(x).buffers
         terms = terms_of(x)

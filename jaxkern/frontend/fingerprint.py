@@ -36,7 +36,7 @@ def fingerprint(program: Program) -> str | None:
     """None if the program holds something that cannot be told apart for sure."""
     block = steps.opened(program)
     steps.check(block)
-    flags = program.row_inputs, program.row_outputs, program.x64, program.repeats
+    flags = program.row_inputs, program.row_outputs, program.x64, program.repeats, program.entrywise
     try:
         whole = _OURSELVES, jax.__version__, np.__version__, flags, _of_block(block)
     except _Unknown:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from itertools import accumulate, compress
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import jax
 from jax.core import ShapedArray
@@ -38,6 +38,14 @@ class Origin:
     warned: set[str] = dataclasses.field(default_factory=set)
 
 
+class Argument(NamedTuple):
+    """An operand or a result of a call. `shape` has its axes besides the domain's."""
+
+    dtype: Any
+    shape: Shape
+    is_row: bool
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Program:
     """The maths of one item, as a jaxpr.
@@ -49,6 +57,7 @@ class Program:
       x64: whether 64-bit types were on when it was traced.
       repeats: another kernel computes some of its values too, and must get the same bits.
       steady: the inputs that are the same in each step of the loop around it. Only a price asks.
+      entrywise: a call has an operand or a result for each entry of an item's own arrays.
     """
 
     origin: Origin
@@ -59,6 +68,7 @@ class Program:
     suffix: str = ""
     repeats: bool = False
     steady: tuple[int, ...] = ()
+    entrywise: bool = False
     cache: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
@@ -68,14 +78,29 @@ class Program:
     def name(self) -> str:
         return self.origin.name + self.suffix
 
+    @functools.cached_property
+    def operands(self) -> list[Argument]:
+        return self._arguments(self.jaxpr.in_avals, self.row_inputs)
+
+    @functools.cached_property
+    def results(self) -> list[Argument]:
+        return self._arguments(self.jaxpr.out_avals, self.row_outputs)
+
+    def _arguments(self, avals: Sequence[ShapedArray], rows: Flags) -> list[Argument]:
+        found = []
+        for aval, is_row in zip(avals, rows, strict=True):
+            shape = () if is_row else aval.shape
+            shapes = [()] * math.prod(shape) if self.entrywise else [shape]
+            found += [Argument(aval.dtype, x, is_row) for x in shapes]
+        return found
+
     @property
     def input_shapes(self) -> list[Shape]:
-        """The axes that each operand has besides the domain's."""
-        return _own_shapes(self.jaxpr.in_avals, self.row_inputs)
+        return [x.shape for x in self.operands]
 
     @property
     def output_shapes(self) -> list[Shape]:
-        return _own_shapes(self.jaxpr.out_avals, self.row_outputs)
+        return [x.shape for x in self.results]
 
     def settings(self) -> AbstractContextManager[None]:
         """What anything that is derived from the program is traced under."""
@@ -107,10 +132,6 @@ class Program:
         used = (True,) * first + kept
         jaxpr, _ = jaxprs.prune(self.jaxpr, used, keep_inputs=True)
         return self.replace(jaxpr=jaxpr, row_outputs=tuple(compress(self.row_outputs, used))), kept
-
-
-def _own_shapes(avals: Sequence[ShapedArray], rows: Flags) -> list[Shape]:
-    return [() if is_row else aval.shape for aval, is_row in zip(avals, rows, strict=True)]
 
 
 def per_program(
@@ -197,7 +218,7 @@ class Call:
     @classmethod
     def of(cls, program: Program, shape: Shape, axes: Axes, backend: str) -> Call:
         """The plain case: nothing is summed, and the domain's axes come first."""
-        operands, results = len(program.row_inputs), len(program.row_outputs)
+        operands, results = len(program.operands), len(program.results)
         leads = (0,) * operands, (0,) * results
         return cls(program, shape, axes, ((),) * results, *leads, backend)
 
@@ -251,16 +272,18 @@ class Call:
         return [Layout.of(item, n, x.shape[n : n + len(self.shape)]) for item, n, x in given]
 
     def result_layouts(self) -> list[Layout]:
-        program, layouts = self.program, []
-        for i, item in enumerate(program.output_shapes):
-            collapsed = self.summed[i] + (() if program.row_outputs[i] else self.axes)
+        layouts = []
+        for x, summed, lead in zip(
+            self.program.results, self.summed, self.result_leads, strict=True
+        ):
+            collapsed = summed + (() if x.is_row else self.axes)
             domain = [1 if d in collapsed else n for d, n in enumerate(self.shape)]
-            layouts.append(Layout.of(item, self.result_leads[i], domain))
+            layouts.append(Layout.of(x.shape, lead, domain))
         return layouts
 
     def results(self) -> list[jax.ShapeDtypeStruct]:
-        pairs = zip(self.result_layouts(), self.program.jaxpr.out_avals, strict=True)
-        return [jax.ShapeDtypeStruct(layout.shape, aval.dtype) for layout, aval in pairs]
+        pairs = zip(self.result_layouts(), self.program.results, strict=True)
+        return [jax.ShapeDtypeStruct(layout.shape, x.dtype) for layout, x in pairs]
 
     def aliases(self, operands: Sequence[Any]) -> dict[int, int]:
         """Which result is written over which operand: the meaning of `donate` on every back end.

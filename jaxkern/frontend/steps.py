@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from jaxkern import errors, jaxprs
 from jaxkern.errors import Unsupported
 from jaxkern.frontend import registry
-from jaxkern.frontend.elements import KEY, THREEFRY, is_half, lane_dtype
+from jaxkern.frontend.elements import is_half, lane_dtype, own_dtype
 from jaxkern.frontend.program import Program, per_program
 from jaxkern.frontend.regrouping import regrouped
 from jaxkern.frontend.repeats import Repeats
@@ -173,7 +173,7 @@ def has_checks(program: Program) -> bool:
 
 def var_of(aval: Any, value: Any = None) -> Var:
     dtype = getattr(aval, "dtype", aval)
-    return Var(getattr(aval, "shape", ()), KEY if dtype == THREEFRY else dtype, value, aval=aval)
+    return Var(getattr(aval, "shape", ()), own_dtype(dtype), value, aval=aval)
 
 
 class Flattener:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Collection, Hashable, Iterator, Sequence
 
 from jaxkern import jaxprs
-from jaxkern.cpu import prices
 from jaxkern.errors import OurFault, Unsupported
 from jaxkern.frontend.program import Call, Program
 from jaxkern.frontend.steps import Block, Step, Var
@@ -64,6 +63,7 @@ class Market:
     def __init__(self, block: Block, program: Program, backend: str, site: route.Site) -> None:
         self.block, self.on_cpu = block, site.platform == "cpu"
         self._origin, self._backend, self._site = program.origin, backend, site
+        self.prices = site.back_end("auto").prices
         self._steady = [block.inputs[i] for i in program.steady]
         self._candidates: dict[Hashable, Candidate] = {}
         held = sum(x.nbytes for x in (*block.inputs, *block.outputs) if x.shape)
@@ -71,19 +71,19 @@ class Market:
 
     @functools.cached_property
     def schedule(self) -> xla.Schedule:
-        return xla.Schedule(self.block, steady=self._steady)
+        return self.prices.Schedule(self.block, steady=self._steady)
 
     @functools.cached_property
     def times(self) -> dict[Step, float]:
         """XLA's, for each step."""
-        return {step: prices.of_xla(work) for step, work in self.schedule.work.items()}
+        return {step: self.prices.of_xla(work) for step, work in self.schedule.work.items()}
 
     def spared(self, taken: Collection[Step]) -> float:
         """What JAX no longer adds to the computation once these steps are kernels."""
         every = self.block.steps
-        if not self._site.is_whole or prices.handover(x for x in every if x not in taken):
+        if not self._site.is_whole or self.prices.handover(x for x in every if x not in taken):
             return 0
-        return prices.handover(every)
+        return self.prices.handover(every)
 
     def is_in_memory(self, var: Var) -> bool:
         while (maker := self.block.makers.get(var)) and maker.name in ("reshape", "squeeze"):
@@ -140,7 +140,7 @@ class Offer:
         """The best that it could be. That takes no scheduling, and so spares the hopeless ones."""
         market, ports = self._market, [x for cut in self.cuts for x in cut.operands + cut.results]
         work, sizes = market.schedule.total(self.steps), [x.var.nbytes for x in ports]
-        own, unkept = prices.least(work, sizes), work["fresh"] - sum(sizes)
+        own, unkept = market.prices.least(work, sizes), work["fresh"] - sum(sizes)
         theirs = sum(market.times[x] * (_OF_A_LOOP if x.is_control else 1) for x in self.steps)
         theirs *= _OF_HUGE_ARRAYS if unkept >= _HUGE_BYTES else 1
         return Price(own + self._around, theirs + market.spared(self.steps))
@@ -148,16 +148,11 @@ class Offer:
     @functools.cached_property
     def price(self) -> Price:
         given = [x.launch.price if x.launch else Price(math.inf) for x in self.kernels]
-        ours, theirs = map(sum, zip(*given, strict=True))
-        return (
-            Price(ours + self._around, self.least.xla)
-            if self._market.on_cpu
-            else Price(ours, theirs)
-        )
+        return Price(sum(x.ours for x in given) + self._around, self.least.xla)
 
     @property
     def refusal(self) -> str:
-        if not self.is_forced and self._market.on_cpu and not self.least.wins:
+        if not self.is_forced and not self.least.wins:
             return SLOWER
         if not self.is_forced and sum(self._copies()) > self._market.spare_bytes:
             return "a kernel would need copies of large arrays"
@@ -187,7 +182,7 @@ class Offer:
         held = sum(x.nbytes for x in results if x.nbytes < _HUGE_PAGES)
         work["fresh"] += held * (held >= FRESH)
         turned = (x for cut in self.cuts for x in cut.operands + cut.results if x.is_transposed)
-        return prices.of_xla(work.add({"shuffle": sum(x.var.size for x in turned)}))
+        return self._market.prices.of_xla(work.add({"shuffle": sum(x.var.size for x in turned)}))
 
 
 def beats(offer: Offer, rivals: Sequence[Offer], market: Market) -> bool:

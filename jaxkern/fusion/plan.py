@@ -53,8 +53,7 @@ class Plan:
     def _find(self) -> None:
         if self._site.exported:
             raise Unsupported("it is being exported")
-        if self._site.platform not in ("cpu", "cuda", "gpu"):
-            raise Unsupported(f"there is no back end for {self._site.platform}")
+        self._site.back_end(self._backend)
         if equality.compares_copies(self._program.jaxpr):
             raise Unsupported("it computes a value twice, and needs the same bits both times")
         # A loop's unread counter may be its one wide value, which would halve the lanes.

@@ -3,35 +3,68 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax import lax
 
-from jaxkern import schedule
 from jaxkern.frontend.expand import graph_of
 from jaxkern.frontend.program import Call
+from jaxkern.gpu import prices
+from jaxkern.gpu.groups import run_grids, run_groups
 from jaxkern.gpu.insulation import insulated
 from jaxkern.gpu.running import Runner, folded, run_kernel, runner_of
 from jaxkern.gpu.target import TARGET
-from jaxkern.ir.loops import Kernel, Use
+from jaxkern.ir.graph import Graph
+from jaxkern.ir.loops import WARP, Kernel, Use
 from jaxkern.ir.ops import Op
 from jaxkern.ir.text import text_of
+from jaxkern.schedule import groups, lanes
+from jaxkern.schedule.back_end import Alone
+from jaxkern.schedule.groups.grids import phases_of
+from jaxkern.schedule.groups.layouts import lay_out
+from jaxkern.schedule.groups.on_threads import Job
+from jaxkern.schedule.lanes.stages import Array, Output
+from jaxkern.schedule.lanes.threads import Stage
 from jaxkern.schedule.launch import ITEM_IN_EACH_LANE, Launch
-from jaxkern.schedule.stages import Array, Output
-from jaxkern.schedule.threads import Stage
+from jaxkern.schedule.price import Price
+
+T = TypeVar("T")
 
 
 def platform_of(call: Call) -> str:
     return jax.default_backend() if call.backend == "interpret" else "cuda"
 
 
-def launch(call: Call, operands: Sequence[Any]) -> Launch:
-    """With an element or an item in each thread."""
-    stages = schedule.on_threads(call, graph_of(call, platform_of(call)), operands, TARGET)
+def width_of(graph: Graph) -> int:
+    return WARP
+
+
+def remembered(call: Call, operands: Sequence[Any], choose: Callable[[], T]) -> T:
+    """Nothing is kept: Mosaic needs the kernel itself each time."""
+    return choose()
+
+
+def in_lanes(call: Call, operands: Sequence[Any]) -> Launch:
+    stages = lanes.on_threads(call, graph_of(call, platform_of(call)), operands, TARGET)
     summary = "; then ".join(str(x.tiling) for x in stages)
     found = launch_of(call, summary, [x.kernel for x in stages], functools.partial(_run, stages))
     return found.noted(ITEM_IN_EACH_LANE) if call.has_arrays else found
+
+
+def alone(job: Alone, threads: int) -> Launch:
+    call, item = job.call, job.item
+    graph = lay_out(item.graph, job.axes(threads or TARGET.busy_threads))
+    if not threads:
+        phases = [(x, groups.on_threads(x.job, TARGET)) for x in phases_of(graph, TARGET)]
+        summary = "all items as one, with the whole grid for each nest"
+        run = functools.partial(run_grids, call, graph, phases)
+        return launch_of(call, summary, [bound.kernel for _, bound in phases], run)
+    one = Job(graph, call.shape, item.layouts, call.really_summed, threads)
+    bound = groups.on_threads(one, TARGET)
+    who = "a warp" if threads == WARP else f"a block of {threads:,} threads"
+    run = functools.partial(run_groups, call, bound)
+    return launch_of(call, f"{who} for each item", [bound.kernel], run)
 
 
 def launch_of(
@@ -47,6 +80,7 @@ def launch_of(
         functools.partial(insulated, function, call.results()),
         f"{where}, {summary}",
         lambda: "\n".join(map(text_of, kernels)),
+        price=Price(sum(map(prices.of_kernel, kernels))),
     )
 
 

@@ -51,20 +51,22 @@ _GROUPS = GroupTarget(
 TARGET = ThreadTarget(
     groups=_GROUPS,
     sure_gain=0.8,
-    # Prices are in cycles. So many lanes start an instruction in each, in all and in one core, and
-    # a warp that is alone waits this many for each result.
+    # XLA's tensor cores are faster at the products that joined items would have.
+    joins_items=False,
+    # Atomic additions to few entries wait for each other, and their order does not repeat.
+    copies_sums=True,
+    # With an operand for each entry of its tables, a kernel of elements has wide loads.
+    splits_tables=True,
+    # Estimates are in cycles. So many lanes start an instruction in each, in all and in one core,
+    # and a warp that is alone waits this many for each result.
     lanes=132 * 128,
     core_lanes=128,
     latency=4,
     # Instructions that a barrier is worth, and an atomic addition that others contend for.
     barrier=10,
     atomic=40,
-    # A kernel in a chain takes about 2 microseconds, and a step of XLA's loop twice as much again.
+    # A kernel in a chain takes about 2 microseconds.
     launch=3500,
-    # In nanoseconds.
-    cycle=0.57,
-    # XLA is priced as our kernels for each nest, which it seldom equals. It takes this much longer.
-    xla_doubt=1.65,
     # The threads that an item may have, and the shared memory of their block. Turing has 64 KiB.
     group_sizes=(32, 128, 256, 512, 1024),
     group_scratch=60 << 10,

@@ -15,11 +15,12 @@ from jax.interpreters import ad
 
 from jaxkern import jaxprs
 from jaxkern.errors import ByDesign, Unsupported
+from jaxkern.frontend import inline
 from jaxkern.frontend.program import Call, Flags, Program, per_program
 from jaxkern.frontend.signs import has_free_signs
 from jaxkern.jaxprs import compat
 from jaxkern.jaxprs.dependence import Dependence
-from jaxkern.primitive import choosing, inline, residuals, route, sharding, shared_rules, tape
+from jaxkern.primitive import choosing, residuals, route, sharding, shared_rules, tape
 from jaxkern.primitive.core import bind, kernel_p, pruned
 from jaxkern.primitive.flags import inexact, merged, only, without
 

@@ -18,7 +18,7 @@ from jaxkern import jaxprs
 from jaxkern.frontend.program import Call, Program, per_program
 from jaxkern.frontend.rules.checks import stopped_p
 from jaxkern.jaxprs.callbacks import call_back
-from jaxkern.primitive.forms import Launcher
+from jaxkern.schedule.forms import Launcher
 from jaxkern.schedule.launch import Launch
 
 

@@ -12,9 +12,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxkern import jaxprs
+from jaxkern.frontend import inline
 from jaxkern.frontend.program import Call, Origin
 from jaxkern.jaxprs import compat
-from jaxkern.primitive import foreign, inline, route, sharding
+from jaxkern.primitive import foreign, route, sharding
 from jaxkern.primitive.core import kernel_p
 from jaxkern.schedule.launch import Launch
 

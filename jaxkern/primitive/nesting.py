@@ -7,13 +7,13 @@ from typing import Any
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxkern import jaxprs
+from jaxkern.frontend import inline
 from jaxkern.frontend.arrays import Array
 from jaxkern.frontend.program import Call
 from jaxkern.frontend.registry import register
 from jaxkern.frontend.rules.elementwise import cost_of, elementwise_rule, mapped, on_elements
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Step, Var
-from jaxkern.primitive import inline
 from jaxkern.primitive.core import bind, kernel_p
 
 

@@ -11,8 +11,7 @@ from typing import Any
 
 import jax
 
-from jaxkern import errors, gpu
-from jaxkern.cpu import prices
+from jaxkern import cpu, errors, gpu
 from jaxkern.errors import (
     ByDesign,
     FallbackWarning,
@@ -20,11 +19,13 @@ from jaxkern.errors import (
     Unsupported,
     UnsupportedHere,
 )
-from jaxkern.frontend import steps
+from jaxkern.frontend import inline, steps
 from jaxkern.frontend.program import Call, Origin
 from jaxkern.frontend.signs import with_fixed_signs
 from jaxkern.frontend.widen import widened
-from jaxkern.primitive import checks, equality, foreign, inline, keys, sharding, strategy
+from jaxkern.primitive import checks, equality, foreign, keys, sharding
+from jaxkern.schedule import strategy
+from jaxkern.schedule.back_end import BackEnd
 from jaxkern.schedule.launch import Launch
 from jaxkern.schedule.price import Price, xla
 
@@ -65,6 +66,13 @@ class Site:
     gpus: Sequence[Any] = ()
     is_whole: bool = False
 
+    def back_end(self, backend: str) -> BackEnd:
+        if backend == "interpret" or self.platform in ("cuda", "gpu"):
+            return gpu.launcher
+        if self.platform != "cpu":
+            raise ByDesign(f"there is no back end for {self.platform}", "use a CPU or a CUDA GPU")
+        return cpu.launcher
+
 
 def run(call: Call, operands: Sequence[Any], error: Unsupported | None) -> list[Any]:
     """Binds the primitive, unless there is a reason why it cannot carry the program."""
@@ -81,11 +89,8 @@ def choose(call: Call, operands: Sequence[Any], site: Site) -> Outcome:
         return plain(call, WITH_DERIVATIVE), None
     launch, error = offer(call, operands, site)
     if call.backend == "auto" and not (call.is_chosen or launch.price.wins):
-        spared = (
-            site.is_whole
-            and site.platform == "cpu"
-            and prices.handover(xla.opened(call.program).steps, call.size // call.row_length)
-        )
+        handover, items = site.back_end(call.backend).prices.handover, call.size // call.row_length
+        spared = site.is_whole and handover(xla.opened(call.program).steps, items)
         if not (Price(launch.price.ours, launch.price.xla + spared).wins or must_be_native(call)):
             return plain(call, str(error := slower(launch.price))), error
     return (launch, error) if launch.plain else prepared(call, launch)
@@ -179,7 +184,7 @@ def _native(call: Call, operands: Sequence[Any], site: Site) -> Launch:
     if site.platform in ("cuda", "gpu") and call.backend != "interpret":
         gpu.check_devices(site.gpus)
     if site.devices == 1:
-        return _on_one_device(call, operands, site.platform)
+        return _on_one_device(call, operands, site)
     mesh = sharding.mesh_of(operands)
     if sharding.explicit_devices(mesh) != site.devices:
         raise ByDesign("XLA partitions it by itself", "use Explicit mesh axes or jax.shard_map")
@@ -188,13 +193,13 @@ def _native(call: Call, operands: Sequence[Any], site: Site) -> Launch:
         raise ByDesign("its rows are split over devices", "shard only the other axes")
     if sharding.splits_items(call, operands):
         raise ByDesign("its items are split over devices", "shard only the batch axes")
-    launch = _on_one_device(*sharding.shard_of(call, operands, mesh, placement), site.platform)
+    launch = _on_one_device(*sharding.shard_of(call, operands, mesh, placement), site)
     run = sharding.on_each_shard(launch.run, call, mesh, placement)
     return dataclasses.replace(launch, run=run).noted(f"on each of {site.devices} shards")
 
 
-def _on_one_device(call: Call, operands: Sequence[Any], platform: str) -> Launch:
-    launch = functools.partial(strategy.launch, platform=platform)
+def _on_one_device(call: Call, operands: Sequence[Any], site: Site) -> Launch:
+    launch = functools.partial(strategy.launch, site.back_end(call.backend))
     if steps.has_checks(call.program):
         return checks.checked(launch, plain(call, "a run-time check has fired"), call, operands)
     return launch(call, operands)

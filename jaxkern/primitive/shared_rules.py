@@ -13,10 +13,11 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxkern import jaxprs
 from jaxkern.errors import Unsupported
+from jaxkern.frontend import inline
 from jaxkern.frontend.program import Call, Flags, Program, per_program
 from jaxkern.jaxprs import compat, slicing
 from jaxkern.jaxprs.dependence import Dependence
-from jaxkern.primitive import inline, keys
+from jaxkern.primitive import keys
 from jaxkern.primitive.flags import inexact, only
 
 

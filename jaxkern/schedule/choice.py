@@ -1,57 +1,97 @@
-"""Chooses who runs an item: a lane, a group, or the machine. Prices are in rough instructions."""
+"""Chooses who runs an item: a lane, a group, or the machine.
 
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from typing import Generic, TypeVar
+Only the chosen way is scheduled and priced, so this goes by estimates, in rough instructions.
+"""
 
+import contextlib
+import enum
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from jaxkern import jaxprs
 from jaxkern.errors import TooLargeForLane, Unsupported, UnsupportedHere
 from jaxkern.frontend import steps
 from jaxkern.frontend.program import Call
 from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.scope import VECTOR_AXIS
 from jaxkern.ir.builder import TooLarge
-from jaxkern.ir.graph import steps_of
 from jaxkern.ir.loops import WARP
-from jaxkern.ir.ops import Op
+from jaxkern.schedule.back_end import Alone
+from jaxkern.schedule.forms.blocks import as_one_item
 from jaxkern.schedule.groups.axes import Axes
-from jaxkern.schedule.groups.grids import writes_alone
-from jaxkern.schedule.groups.item import Item, runs_of
+from jaxkern.schedule.groups.grids import fits_grids, writes_alone
+from jaxkern.schedule.groups.item import Item
+from jaxkern.schedule.groups.layouts import lay_out
+from jaxkern.schedule.price.threads import cycles
 from jaxkern.schedule.target import Target, ThreadTarget, VectorTarget, climb
 
-T = TypeVar("T")
+
+class Who(enum.Enum):
+    LANE = enum.auto()
+    GROUP = enum.auto()  # On a CPU, its nests are also shared among threads where that gains.
+    MACHINE = enum.auto()  # All the items as one, with a GPU's whole grid for each nest.
 
 
-@dataclasses.dataclass(frozen=True)
-class Offer(Generic[T]):
-    """A way to run a call. `make` schedules it, or raises `Unsupported`."""
-
-    price: float
-    make: Callable[[], T]
+class Way(NamedTuple):
+    who: Who
+    threads: int = 0
 
 
-def cheapest(
-    call: Call, target: Target, in_lanes: Callable[[], T], priced: Callable[[], Iterable[Offer[T]]]
-) -> T:
-    """The first way that can be made. `priced` gives all, with `in_lanes`."""
+_IN_LANES = Way(Who.LANE)
 
-    errors: dict[object, Unsupported] = {}
 
-    def offers() -> Iterator[Offer[T]]:
-        yield from [Offer(0, in_lanes)] * (not may_gain_alone(call, target))
-        try:
-            found = sorted(priced(), key=lambda x: x.price)
-        except Unsupported as error:
-            found, errors[priced] = [Offer(0, in_lanes)], error
-        yield from found
+class Choice:
+    """That for one call."""
 
-    for offer in (x for x in offers() if x.make not in errors):
-        try:
-            return offer.make()
-        except (UnsupportedHere, TooLarge):
-            raise
-        except Unsupported as error:
-            errors[offer.make] = error
-    raise min(errors.values(), key=lambda x: isinstance(x, TooLargeForLane))
+    def __init__(self, job: Alone) -> None:
+        self._job = job
+
+    @functools.cached_property
+    def whole(self) -> Alone:
+        job = self._job
+        return Alone(job.back, as_one_item(job.call, job.operands), job.operands)
+
+    def first(self, make: Callable[[Way], object]) -> Way:
+        """The cheapest way for which `make` does not raise `Unsupported`."""
+        errors: dict[Way | None, Unsupported] = {}
+
+        def ways() -> Iterator[Way]:
+            yield from [_IN_LANES] * (not may_gain_alone(self._job.call, self._job.back.TARGET))
+            try:
+                found = [way for _, way in sorted(self._estimates(), key=lambda x: x[0])]
+            except Unsupported as error:
+                found, errors[None] = [_IN_LANES], error
+            yield from found
+
+        for way in (x for x in ways() if x not in errors):
+            try:
+                make(way)
+                return way
+            except (UnsupportedHere, TooLarge):
+                raise
+            except Unsupported as error:
+                errors[way] = error
+        raise min(errors.values(), key=lambda x: isinstance(x, TooLargeForLane))
+
+    def _estimates(self) -> Iterator[tuple[float, Way]]:
+        job, item, target = self._job, self._job.item, self._job.back.TARGET
+        if isinstance(target, VectorTarget):
+            yield job.axes().cost, Way(Who.GROUP)
+            yield in_vector_lanes(item, job.axes().width, target), _IN_LANES
+            return
+        assert isinstance(target, ThreadTarget)
+        yield in_threads(item, target) * target.sure_gain, _IN_LANES
+        # Items that share a block must go the same way, as they share its barriers too.
+        sizes = (n for n in target.group_sizes if n >= target.least_threads or not item.diverges)
+        groups = ((in_groups(item, job.axes(n), n, target), Way(Who.GROUP, n)) for n in sizes)
+        yield min(groups, key=lambda x: x[0])
+        if jaxprs.has_loops(job.call.program.jaxpr) or steps.has_checks(job.call.program):
+            return
+        with contextlib.suppress(Unsupported):
+            item, axes = self.whole.item, self.whole.axes(target.busy_threads)
+            if fits_grids(lay_out(item.graph, axes)):
+                yield on_grids(item, axes, target), Way(Who.MACHINE)
 
 
 def may_gain_alone(call: Call, target: Target) -> bool:
@@ -82,13 +122,6 @@ def in_vector_lanes(item: Item, lanes: int, target: VectorTarget) -> float:
     return in_lanes * (1 if filled == 1 else target.sure_gain)
 
 
-def cycles(warps: float, instructions: float, target: ThreadTarget, block: int = 0) -> float:
-    """A warp waits for its last instruction, for its core's other warps, or for the machine's."""
-    return instructions * max(
-        target.latency, block / target.core_lanes, warps * WARP / target.lanes
-    )
-
-
 def in_threads(item: Item, target: ThreadTarget) -> float:
     work = item.work
     extra = work["apart"] * target.groups.scattered_access * WARP + work["sums"] * target.atomic
@@ -100,11 +133,7 @@ def in_groups(item: Item, axes: Axes, threads: int, target: ThreadTarget) -> flo
     return cycles(item.items * threads / WARP, axes.cost + extra, target, threads)
 
 
-def on_grids(item: Item, axes: Axes, target: ThreadTarget, rounds: float = 1) -> float:
-    """Each nest is a kernel. So this is also XLA's price, for a graph with nests in its loops."""
-    loops = (
-        x for x in runs_of(item.graph.nodes(), inside_nests=False) if x[0].op in (Op.FOR, Op.WHILE)
-    )
-    launches = item.nests + sum(2 * count * steps_of(x) for x, count in loops)
-    launches += sum(map(writes_alone, item.graph.nodes()))
-    return launches * target.launch + cycles(target.busy_threads / WARP, rounds * axes.cost, target)
+def on_grids(item: Item, axes: Axes, target: ThreadTarget) -> float:
+    """Each nest is a kernel."""
+    launches = item.nests + sum(map(writes_alone, item.graph.nodes()))
+    return launches * target.launch + cycles(target.busy_threads / WARP, axes.cost, target)

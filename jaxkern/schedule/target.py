@@ -59,6 +59,11 @@ class GroupTarget:
 class Target:
     groups: GroupTarget
     sure_gain: float
+    # Forms.
+    joins_items: bool
+    copies_sums: bool
+    splits_tables: bool
+    # Code.
     long_maths: frozenset[Op]
     inlined_maths: int
     whole_statements: int
@@ -117,8 +122,6 @@ class ThreadTarget(Target):
     barrier: int
     atomic: int
     launch: int
-    cycle: float
-    xla_doubt: float
     # Items that run alone.
     group_sizes: Sequence[int]
     group_scratch: int

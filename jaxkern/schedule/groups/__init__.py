@@ -29,7 +29,7 @@ from jaxkern.schedule.groups.reshaping import factor_axes, unroll_short_axes
 from jaxkern.schedule.groups.threads import spread
 from jaxkern.schedule.groups.tiles import park_totals
 from jaxkern.schedule.groups.vectors import sharers, vectorise, widest_lane
-from jaxkern.schedule.items import Domain
+from jaxkern.schedule.lanes.items import Domain, choose_lanes, passed_tables
 from jaxkern.schedule.outlining import outline_maths
 from jaxkern.schedule.pieces import cut_into_pieces
 from jaxkern.schedule.pruning import drop_unread_values
@@ -51,21 +51,22 @@ def item_of(call: Call, operands: Sequence[Any], platform: str, target: GroupTar
 
 
 @paused_collector()
-def on_vectors(
-    graph: Graph, axes: Axes, domain: Domain, summed: Sequence[bool], target: VectorTarget
-) -> Kernel:
+def on_vectors(call: Call, item: Item, axes: Axes, target: VectorTarget) -> tuple[Kernel, Domain]:
+    graph, count = item.graph, len(item.graph.inputs)
+    layouts = item.layouts[:count], item.layouts[count:]
+    domain = choose_lanes(call.shape, *layouts, passed_tables(graph, 0), target)
     groups, widest = target.groups, widest_lane(graph)
     graph = lay_out(graph, axes)
     graph = vectorise(graph, axes.width, groups, math.prod(domain.shape) <= target.few_items)
     graph = _without_nests(graph, lambda graph: vectorise(graph, axes.width, groups, False), groups)
     threads = sharers(graph, groups)
     vectors = Vectors(widest, None, int(axes.cost), lanes=axes.width, sharers=threads)
-    kernel = item_on_each_thread(graph, domain, summed, vectors, target)
+    kernel = item_on_each_thread(graph, domain, call.really_summed, vectors, target)
     _finish(kernel, target)
     park_totals(kernel, groups)
     cut_into_pieces(kernel, target)
     verify_loops(kernel)
-    return kernel
+    return kernel, domain
 
 
 @paused_collector()

@@ -25,8 +25,8 @@ from jaxkern.ir.loops import (
 from jaxkern.ir.memory import Storage
 from jaxkern.ir.offsets import Offset, row_major
 from jaxkern.ir.ops import I32, U32, Op
-from jaxkern.schedule.arguments import flat_buffer, summed_buffer
 from jaxkern.schedule.groups.statements import GroupStatements
+from jaxkern.schedule.lanes.arguments import flat_buffer, summed_buffer
 from jaxkern.schedule.statements import View
 from jaxkern.schedule.target import ThreadTarget
 

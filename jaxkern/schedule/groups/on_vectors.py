@@ -25,7 +25,7 @@ from jaxkern.ir.offsets import Offset, offset_of
 from jaxkern.ir.ops import F32, I32, Op, is_half
 from jaxkern.schedule.groups.neighbours import Neighbours
 from jaxkern.schedule.groups.statements import GroupStatements
-from jaxkern.schedule.items import Domain, ItemArguments
+from jaxkern.schedule.lanes.items import Domain, ItemArguments
 from jaxkern.schedule.statements import View
 from jaxkern.schedule.target import VectorTarget
 

@@ -1,5 +1,6 @@
-"""The work of XLA at its best on a CPU: its loops, what they compute, and the bytes they move."""
+"""The work of XLA at its best: its loops, what they compute, and the bytes that they move."""
 
+import abc
 import collections
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, compress
@@ -29,9 +30,14 @@ INLINE_FLOPS = 1000
 # A user's loop is compiled as one function, if no array in it is larger and it has none of these.
 _SMALL_LOOP = 8 << 10
 _CALLS = ("lapack", "library", "sort", "scatter")
+_ON_GPU = {
+    **dict.fromkeys(("start", "library", "lapack call"), "launch"),
+    **dict.fromkeys((*steps.FUNCTIONS.values(), "sort", "top", "iterated term"), "function"),
+    **{"first": "byte", "step": "step", "lapack": "matrix"},
+}
 
 
-class Schedule:
+class Schedule(abc.ABC):
     """A block as XLA runs it.
 
     Attributes:
@@ -60,13 +66,6 @@ class Schedule:
         self._scalar = {y for x in block.steps if steps.breaks_vectors(x) for y in self._loops[x]}
         self.work = {step: self._work(step) for step in block.steps}
         self.work.update((step, Work()) for step in hoisted)
-        order = {step: i for i, step in enumerate(block.steps)}
-        members: dict[Step, list[Step]] = collections.defaultdict(list)
-        for step in (x for x in block.steps if x.outputs and not (x.is_control or x.callee)):
-            members[min(self._loops[step], key=order.__getitem__, default=step)].append(step)
-        for last, own in members.items():
-            self._use_threads(last, own)
-        self._use_new_pages(block, order)
 
     def total(self, some: Iterable[Step] | None = None) -> Work:
         work = Work()
@@ -120,6 +119,46 @@ class Schedule:
             work.add(moving(nbytes(var) * _taken(step, var)), share * len(new))
         return work
 
+    def _own(self, step: Step) -> Mapping[str, float]:
+        if step.callee:
+            axes = tuple(map(self._batch.of, step.inputs))
+            if (key := (step.callee, axes)) not in self._callees:
+                self._callees[key] = _mapped(type(self), step.callee, self._batch.domain, axes)
+            return self._callees[key]
+        if not step.is_control:
+            return steps.work_of(step, self._batch)
+        work, runs = Work(), step.params.get("length", GUESSED_STEPS if step.name == "while" else 1)
+        for body, count in zip(step.bodies, jaxprs.steady_inputs(step.eqn), strict=True):
+            work.add(type(self)(body, self._batch, body.inputs[:count]).total())
+        work["start"] += len(_written(step))
+        self._turn(step, work)
+        return Work({kind: n * (1 if kind == "fresh" else runs) for kind, n in work.items()})
+
+    @abc.abstractmethod
+    def _turn(self, step: Step, work: Work) -> None:
+        """Adds what it takes to run the body of a loop or a branch once."""
+
+
+class OnCpu(Schedule):
+    def __init__(
+        self, block: Block, batch: Batch | None = None, steady: Iterable[Var] = ()
+    ) -> None:
+        super().__init__(block, batch, steady)
+        order = {step: i for i, step in enumerate(block.steps)}
+        members: dict[Step, list[Step]] = collections.defaultdict(list)
+        for step in (x for x in block.steps if x.outputs and not (x.is_control or x.callee)):
+            members[min(self._loops[step], key=order.__getitem__, default=step)].append(step)
+        for last, own in members.items():
+            self._use_threads(last, own)
+        self._use_new_pages(block, order)
+
+    def _turn(self, step: Step, work: Work) -> None:
+        work["start"] += 1
+        inner = (x for body in step.bodies for x in body.every_step())
+        largest = max((self._batch.nbytes(y) for x in inner for y in _written(x)), default=0)
+        if step.name != "cond" and largest <= _SMALL_LOOP and not any(map(work.get, _CALLS)):
+            work["small start"] += work.pop("start")
+
     def _use_threads(self, last: Step, own: Sequence[Step]) -> None:
         moved = self.total(own)["first"]
         operations = sum(self._batch.size(x.output) for x in own if x.name not in MOVES)
@@ -146,23 +185,19 @@ class Schedule:
         for step, var in ((block.makers[x], x) for x in returned if x in block.makers):
             self.work[step]["fresh"] += (size := self._batch.nbytes(var)) * (size >= FRESH)
 
-    def _own(self, step: Step) -> Mapping[str, float]:
-        if step.callee:
-            axes = tuple(map(self._batch.of, step.inputs))
-            if (key := (step.callee, axes)) not in self._callees:
-                self._callees[key] = _mapped(step.callee, self._batch.domain, axes)
-            return self._callees[key]
-        if not step.is_control:
-            return steps.work_of(step, self._batch)
-        work, runs = Work(), step.params.get("length", GUESSED_STEPS if step.name == "while" else 1)
-        for body, count in zip(step.bodies, jaxprs.steady_inputs(step.eqn), strict=True):
-            work.add(Schedule(body, self._batch, body.inputs[:count]).total())
-        work["start"] += 1 + len(_written(step))
-        inner = (x for body in step.bodies for x in body.every_step())
-        largest = max((self._batch.nbytes(y) for x in inner for y in _written(x)), default=0)
-        if step.name != "cond" and largest <= _SMALL_LOOP and not any(map(work.get, _CALLS)):
-            work["small start"] += work.pop("start")
-        return Work({kind: n * (1 if kind == "fresh" else runs) for kind, n in work.items()})
+
+class OnGpu(Schedule):
+    def _turn(self, step: Step, work: Work) -> None:
+        work["step"] += 1
+
+
+def on_gpu(work: Work) -> Work:
+    """In the few kinds that a GPU tells apart."""
+    found = Work()
+    for kind, units in work.items():
+        if kind not in ("near", "middle", "far", "fresh"):
+            found[_ON_GPU.get(kind.removesuffix(" 64"), "entry")] += units
+    return found
 
 
 def moving(size: float, is_new: bool = False) -> Work:
@@ -222,10 +257,12 @@ def _flops(step: Step) -> int:
     return max(x.size for x in (*step.inputs, *step.outputs)) * (1 + 15 * (step.name in RUNNING))
 
 
-def _mapped(block: Block, domain: Shape, axes: Iterable[frozenset[int]]) -> Work:
+def _mapped(
+    kind: type[Schedule], block: Block, domain: Shape, axes: Iterable[frozenset[int]]
+) -> Work:
     batch = Batch(domain, dict(zip(block.inputs, axes, strict=True)))
     batch.spread(block)
-    return Schedule(block, batch).total()
+    return kind(block, batch).total()
 
 
 class Opener(Flattener):
@@ -241,11 +278,11 @@ def opened(program: Program) -> Block:
         return Opener(rounds=False, keeps_calls=True).block(program.jaxpr, ())
 
 
-def work_of(call: Call, operands: Sequence[Any]) -> Work:
+def work_of(call: Call, operands: Sequence[Any], kind: type[Schedule]) -> Work:
     """That of its program under `jax.vmap`."""
     block, domains = opened(call.program), (x.domain for x in call.operand_layouts(operands))
     axes = (frozenset(d for d, n in enumerate(x) if n > 1 and d not in call.axes) for x in domains)
-    work = _mapped(block, call.shape, axes)
+    work = _mapped(kind, block, call.shape, axes)
     for x in compress(block.outputs, call.really_summed):
         work.add(moving(x.nbytes * call.size)).add({"column total": x.size * call.size})
     return work

@@ -8,10 +8,10 @@ from jaxkern.ir.loops import WARP, Allocate, Buffer, Kind, Place, Store, Use, Va
 from jaxkern.ir.memory import Storage
 from jaxkern.ir.offsets import Offset, row_major
 from jaxkern.ir.ops import BOOL, I32, Op
-from jaxkern.schedule import folds
-from jaxkern.schedule.arguments import Arguments
-from jaxkern.schedule.positions import Positions, Slot
-from jaxkern.schedule.stages import Array
+from jaxkern.schedule.lanes import folds
+from jaxkern.schedule.lanes.arguments import Arguments
+from jaxkern.schedule.lanes.positions import Positions, Slot
+from jaxkern.schedule.lanes.stages import Array
 from jaxkern.schedule.statements import Statements, View
 
 

@@ -1,4 +1,8 @@
-"""Makes a block of items one item, so that their vectors meet a shared matrix as one product."""
+"""Makes several items one item, in which the batch axes are ordinary axes.
+
+Their vectors then meet a shared matrix as one product, and a sum over them is an ordinary
+reduction. JAX's batching rules make that item, since they are what `jk.vmap` means.
+"""
 
 import functools
 import math
@@ -8,14 +12,20 @@ from typing import Any
 from jax import lax
 
 from jaxkern import jaxprs
-from jaxkern.frontend import products, steps
+from jaxkern.frontend import inline, products, steps
 from jaxkern.frontend.program import Call, Layout, Program
-from jaxkern.primitive import inline
-from jaxkern.primitive.forms import Launcher, through
+from jaxkern.schedule.forms import Launcher, through
 from jaxkern.schedule.launch import Launch
 
 # A block is best about this share of the items, so that threads have several, within these sizes.
 _BLOCKS, _FEWEST, _MOST = 4, 16, 48
+
+
+def as_one_item(call: Call, operands: Sequence[Any]) -> Call:
+    avals = [jaxprs.bare(x) for x in operands]
+    rows = {"row_inputs": (False,) * len(avals), "row_outputs": (False,) * len(call.summed)}
+    program = call.program.derive(functools.partial(inline.run, call), avals, **rows)
+    return Call.of(program, (), (), call.backend)
 
 
 def _thin_work(program: Program) -> int:
@@ -72,7 +82,7 @@ def in_blocks(launch: Launcher, call: Call, operands: Sequence[Any]) -> Launch |
     layouts = call.operand_layouts(operands)
     block = call.replace(shape=(size,), summed=tuple((0,) * (axis in x) for x in call.summed))
     avals = [jaxprs.bare(x, own(layout)) for x, layout in zip(operands, layouts, strict=True)]
-    program = call.program.derive(functools.partial(inline.run, block), avals)
+    program = as_one_item(block, avals).program
     if 2 * _thin_work(program) > size * thin:
         return None
     inner = call.replace(

@@ -10,9 +10,9 @@ from jaxkern.ir.graph import cost
 from jaxkern.ir.loops import Allocate, Barrier, Buffer, Place, Store, Value
 from jaxkern.ir.offsets import Offset
 from jaxkern.ir.ops import I64, Op
-from jaxkern.schedule.stages import Array
+from jaxkern.schedule.lanes.stages import Array
+from jaxkern.schedule.lanes.tiling import Tiling
 from jaxkern.schedule.target import ThreadTarget
-from jaxkern.schedule.tiling import Tiling
 
 
 class Staged:

@@ -10,10 +10,10 @@ from jaxkern.ir.graph import has_loops
 from jaxkern.ir.loops import Buffer, Place, Store, Use, Value, is_varying
 from jaxkern.ir.offsets import Offset
 from jaxkern.ir.ops import F32, F64, is_half
-from jaxkern.schedule.stages import Array, Output
-from jaxkern.schedule.staging import Staged
+from jaxkern.schedule.lanes.stages import Array, Output
+from jaxkern.schedule.lanes.staging import Staged
+from jaxkern.schedule.lanes.tiling import Tiling
 from jaxkern.schedule.target import ThreadTarget
-from jaxkern.schedule.tiling import Tiling
 
 
 class Arguments:

@@ -14,7 +14,7 @@ from jaxkern.frontend.program import Axes
 from jaxkern.ir.graph import Shape, cost, has_loops
 from jaxkern.ir.loops import WARP
 from jaxkern.ir.memory import Storage
-from jaxkern.schedule.stages import Output, Task, in_stages
+from jaxkern.schedule.lanes.stages import Output, Task, in_stages
 from jaxkern.schedule.target import ThreadTarget
 
 

@@ -10,13 +10,13 @@ from jaxkern.ir.loops import Barrier, Buffer, Kernel, Kind, Use, Value
 from jaxkern.ir.offsets import Offset
 from jaxkern.ir.ops import U32, Op, identity
 from jaxkern.ir.passes import Pass
-from jaxkern.schedule import folds
-from jaxkern.schedule.arguments import Arguments
-from jaxkern.schedule.elements import Element, may_diverge
-from jaxkern.schedule.positions import Leftovers, Positions, Slot
-from jaxkern.schedule.stages import Array, Output
+from jaxkern.schedule.lanes import folds
+from jaxkern.schedule.lanes.arguments import Arguments
+from jaxkern.schedule.lanes.elements import Element, may_diverge
+from jaxkern.schedule.lanes.positions import Leftovers, Positions, Slot
+from jaxkern.schedule.lanes.stages import Array, Output
+from jaxkern.schedule.lanes.tiling import Tiling
 from jaxkern.schedule.target import ThreadTarget
-from jaxkern.schedule.tiling import Tiling
 
 
 @dataclasses.dataclass(frozen=True)

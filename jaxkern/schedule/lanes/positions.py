@@ -14,7 +14,7 @@ from jaxkern.ir.graph import Shape
 from jaxkern.ir.loops import Value
 from jaxkern.ir.offsets import Offset, row_major
 from jaxkern.ir.ops import I64, U32, Op
-from jaxkern.schedule.tiling import Tiling
+from jaxkern.schedule.lanes.tiling import Tiling
 
 Slot = tuple[int, ...]
 

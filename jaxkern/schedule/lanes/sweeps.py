@@ -23,8 +23,8 @@ from jaxkern.ir.memory import Memory, Storage
 from jaxkern.ir.offsets import Offset
 from jaxkern.ir.ops import Op
 from jaxkern.ir.passes import Pass, passes_of, varying_nodes
+from jaxkern.schedule.lanes.vectors import VectorStatements, together
 from jaxkern.schedule.target import VectorTarget, climb
-from jaxkern.schedule.vectors import VectorStatements, together
 
 
 def hoist_scalars(graph: Graph, scalars: Sequence[bool], target: VectorTarget) -> Graph:

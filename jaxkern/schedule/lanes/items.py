@@ -27,9 +27,9 @@ from jaxkern.ir.loops import (
 from jaxkern.ir.memory import Storage, memory_of
 from jaxkern.ir.offsets import Offset, offset_of
 from jaxkern.ir.ops import I32, Form, Op
+from jaxkern.schedule.lanes.vectors import VectorStatements, together
 from jaxkern.schedule.statements import View
 from jaxkern.schedule.target import VectorTarget
-from jaxkern.schedule.vectors import VectorStatements, together
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,27 @@
+"""Times on a GPU, in nanoseconds."""
+
+from collections.abc import Iterable, Sequence
+
+from jaxkern.frontend.steps import Step
+from jaxkern.gpu import figures
+from jaxkern.gpu.target import TARGET
+from jaxkern.ir.loops import Kernel
+from jaxkern.schedule.price import Work, threads, xla
+
+Schedule = xla.OnGpu
+
+
+def of_kernel(kernel: Kernel) -> float:
+    return threads.work_of(kernel, TARGET).nanoseconds(figures.KERNEL)
+
+
+def least(work: Work, arguments: Sequence[int]) -> float:
+    return Work({"launch": 1, "byte": sum(arguments)}).nanoseconds(figures.KERNEL)
+
+
+def handover(every: Iterable[Step], items: int = 1) -> float:
+    return 0
+
+
+def of_xla(work: Work) -> float:
+    return min(map(xla.on_gpu(work).nanoseconds, figures.XLA.values()))

@@ -249,6 +249,7 @@ class PromisesTest(Checks):
 
         self.assertAlike(trained(jk.fuse), trained(unchanged))
 
+    @harness.kernels_win()
     def test_effects_in_a_custom_rule(self):
         seen = []
 

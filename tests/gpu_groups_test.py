@@ -16,7 +16,7 @@ import jaxkern as jk
 from jaxkern.frontend.expand import SMALL_SIZES
 from jaxkern.gpu import groups, launcher
 from jaxkern.ir.loops import Place
-from jaxkern.schedule import forms
+from jaxkern.schedule.forms import sums
 
 _WHO = {
     "plain": "a warp for each item",
@@ -70,7 +70,7 @@ class GpuGroupsTest(harness.TestCase):
     @parameterized.parameters("plain", "group")
     def test_atomic_sums_count_each_item_once(self, form):
         x, w = self.doubles(5, 40), self.doubles(33, 40) / 8
-        with mock.patch.object(forms, "_FEW_TERMS", 0):
+        with mock.patch.object(sums, "_FEW_TERMS", 0):
             self.check(form, _layer, x, w, in_axes=(0, None), gradients=True)
 
     @parameterized.parameters(*_WHO)

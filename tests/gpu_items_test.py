@@ -15,7 +15,8 @@ from jax import lax
 
 import jaxkern as jk
 from jaxkern.gpu import launcher
-from jaxkern.schedule import choice, forms
+from jaxkern.schedule import choice
+from jaxkern.schedule.forms import sums
 
 QUICK = ("small arrays", "buffer")
 
@@ -43,7 +44,7 @@ class ItemsTest(harness.TestCase):
         return jk.explain(item.mapped(jk.vmap), *map(jnp.asarray, args))
 
     def use_atomics(self):
-        self.enterContext(mock.patch.multiple(forms, _FEW_TERMS=0, _FEW_ENTRIES=0))
+        self.enterContext(mock.patch.multiple(sums, _FEW_TERMS=0, _FEW_ENTRIES=0))
 
     @harness.sweep(harness.product(name=item_table.PROGRAMS), quick=lambda name: name in QUICK)
     def test_values_and_gradients(self, name):
@@ -112,7 +113,7 @@ class PlanTest(harness.TestCase):
             return lax.fori_loop(0, 500, lambda _, y: jnp.sin(y) + x, x)
 
         def pairs(x):
-            return jnp.exp(-((x[:, None] - x) ** 2)).sum(1)
+            return jnp.exp(-((x[:, None] - x) ** 2)) @ x
 
         def chain(x):
             return jax.nn.softmax(jnp.sin(x.reshape(-1, 128)) ** x[0])

@@ -242,5 +242,34 @@ class FuseTest(Checks):
         self.assertEqual([x.name for cut in plan.kernels for x in cut.steps], ["scan"])
 
 
+class GpuTest(Checks):
+    """The kernels are only scheduled."""
+
+    def price(self, function, items, *shapes):
+        call = call_of(function, items, *(array(*x) for x in shapes))
+        operands = [jax.typeof(array(items, *x)) for x in shapes]
+        return route.offer(call, operands, route.Site("cuda", 1))[0].price
+
+    def test_a_kernel_grows_with_its_steps_and_with_items_that_fill_the_machine(self):
+        one = self.price(swing(1000), 1, (3,)).ours
+        self.assertBetween(self.price(swing(10_000), 1, (3,)).ours / one, 9, 10)
+        self.assertBetween(self.price(swing(1000), 1000, (3,)).ours / one, 1, 1.1)
+        full = [self.price(swing(1000), n, (3,)).ours for n in (2**20, 2**22)]
+        self.assertBetween(full[1] / full[0], 3.9, 4)
+
+    def test_a_cheap_kernel_takes_as_long_as_its_bytes(self):
+        ours, moved = self.price(lambda x: x[::-1] + x, 2**24, (4,)).ours, 2**24 * 32
+        self.assertBetween(moved / ours, 2000, 3000)
+
+    @parameterized.named_parameters(
+        ("a loop", swing(1000), 4096, (3,), True),
+        ("running totals", jnp.cumsum, 16_384, (1024,), True),
+        ("one pass that XLA fuses too", lambda x: x[:512] * x[512:], 16_384, (1024,), False),
+        ("a loop over one large grid", swing(50), 1, (2**22,), False),
+    )
+    def test_who_wins(self, function, items, shape, wins):
+        self.assertEqual(self.price(function, items, shape).wins, wins)
+
+
 if __name__ == "__main__":
     absltest.main()

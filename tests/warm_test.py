@@ -115,8 +115,8 @@ class PlanTest(machine.TestCase):
 
     def test_a_damaged_plan_is_made_again(self):
         self.assertMisses(lambda vmap, c: vmap(lambda x: x[::-1] + c)(X), [7.0])
-        (plan,) = self.cache.glob("*.plan")
-        plan.write_bytes(plan.read_bytes()[1:])
+        for plan in self.cache.glob("*.plan"):
+            plan.write_bytes(plan.read_bytes()[1:])
         self.assertMisses(lambda vmap, c: vmap(lambda x: x[::-1] + c)(X), [7.0])
 
 

@@ -80,10 +80,12 @@ class Market:
 
     def spared(self, taken: Collection[Step]) -> float:
         """What JAX no longer adds to the computation once these steps are kernels."""
-        every = self.block.steps
-        if not self._site.is_whole or self.prices.handover(x for x in every if x not in taken):
-            return 0
-        return self.prices.handover(every)
+        left = (x for x in self.block.steps if x not in taken)
+        return self._handover and self._handover - self.prices.handover(left)
+
+    @functools.cached_property
+    def _handover(self) -> float:
+        return self.prices.handover(self.block.steps) if self._site.is_whole else 0
 
     def is_in_memory(self, var: Var) -> bool:
         while (maker := self.block.makers.get(var)) and maker.name in ("reshape", "squeeze"):

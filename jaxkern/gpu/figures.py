@@ -1,12 +1,26 @@
-KERNEL = dict(launch=1800, cycle=0.57, byte=1 / 2850, access=1e-4, atomic=0.017)
+"""Nanoseconds for a unit of each kind of work on an H100. docs/gpu.md says where they come from."""
+
+KERNEL = {
+    "launch": 1800,
+    "cycle": 0.57,
+    "byte": 0.00035,
+    # By one thread, to the device's memory.
+    "access": 0.0001,
+    "atomic": 0.017,
+}
+
 XLA = {
-    "0.11.2": dict(
-        launch=1300,
-        step=4800,
-        byte=1 / 2850,
-        entry=1 / 30000,
-        function=1 / 2000,
-        term=1 / 25000,
-        matrix=1,
-    )
+    "launch": 630,
+    # Of a loop.
+    "step": 8300,
+    "byte": 0.00035,
+    "entry": 0.000019,
+    "function": 0.0001,
+    # Of a large product, and of a batch of small ones.
+    "term": 0.00003,
+    "small term": 0.0005,
+    # An entry of a sort or a running total.
+    "ordered": 0.012,
+    # A matrix of a batch, or a draw that loops.
+    "solver": 1.0,
 }

@@ -12,7 +12,9 @@ Schedule = xla.OnGpu
 
 
 def of_kernel(kernel: Kernel) -> float:
-    return threads.work_of(kernel, TARGET).nanoseconds(figures.KERNEL)
+    """Some warps compute while others wait for memory, so only the slower of the two counts."""
+    times = {kind: n * figures.KERNEL[kind] for kind, n in threads.work_of(kernel, TARGET).items()}
+    return sum(times.values()) - min(times["cycle"], times["byte"] + times["access"])
 
 
 def least(work: Work, arguments: Sequence[int]) -> float:
@@ -24,4 +26,4 @@ def handover(every: Iterable[Step], items: int = 1) -> float:
 
 
 def of_xla(work: Work) -> float:
-    return min(map(xla.on_gpu(work).nanoseconds, figures.XLA.values()))
+    return xla.on_gpu(work).nanoseconds(figures.XLA)

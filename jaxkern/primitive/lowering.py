@@ -39,7 +39,7 @@ def site_of(platform: str, ctx: mlir.LoweringRuleContext) -> route.Site:
         _devices(module.axis_context),
         module.lowering_parameters.for_export,
         [x for x in devices if x.platform == "gpu"],
-        jaxprs.is_one_step(compat.being_lowered()),
+        platform == "cpu" and jaxprs.is_one_step(compat.being_lowered()),
     )
 
 

@@ -32,8 +32,12 @@ _SMALL_LOOP = 8 << 10
 _CALLS = ("lapack", "library", "sort", "scatter")
 _ON_GPU = {
     **dict.fromkeys(("start", "library", "lapack call"), "launch"),
-    **dict.fromkeys((*steps.FUNCTIONS.values(), "sort", "top", "iterated term"), "function"),
-    **{"first": "byte", "step": "step", "lapack": "matrix"},
+    **dict.fromkeys(("quotient", "exp", "summed exp", "log", "sin", "pow", "bits"), "function"),
+    **dict.fromkeys(("running", "sort", "top", "series"), "ordered"),
+    **dict.fromkeys(("lapack", "iterated entry", "draw"), "solver"),
+    **dict.fromkeys(("tile", "packed", "thin product", "narrow product"), "term"),
+    **dict.fromkeys(("tiny product", "small product"), "small term"),
+    **{"first": "byte", "step": "step"},
 }
 
 
@@ -44,6 +48,9 @@ class Schedule(abc.ABC):
       in_memory: the arrays that are not computed where they are read.
       work: that of each step, with the bytes that it reads from memory and writes there.
     """
+
+    # The steps that are loops of their own, and yet compute their operands as they need them.
+    _FUSING: Sequence[str] = ()
 
     def __init__(
         self, block: Block, batch: Batch | None = None, steady: Iterable[Var] = ()
@@ -94,7 +101,7 @@ class Schedule(abc.ABC):
             self._readers[var].append(step)
             self._wanted[var] += self._share(step) * _taken(step, var)
             is_indexed = (is_update(step) or step.name == "gather") and var is step.inputs[0]
-            if is_indexed or not (is_fused(step) or is_update(step)):
+            if is_indexed or not (is_fused(step) or is_update(step) or step.name in self._FUSING):
                 self.in_memory.add(var)
 
     def _work(self, step: Step) -> Work:
@@ -187,6 +194,8 @@ class OnCpu(Schedule):
 
 
 class OnGpu(Schedule):
+    _FUSING = steps.REDUCTIONS
+
     def _turn(self, step: Step, work: Work) -> None:
         work["step"] += 1
 

@@ -3,6 +3,7 @@
 import functools
 import re
 
+import harness
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -1,8 +1,12 @@
 """A long array is data: a formula, which is made once and can be inspected."""
 
+import harness
+import jax
+import jax.numpy as jnp
 import numpy as np
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 
+import jaxkern as jk
 from jaxkern.frontend.arrays import Map, Stored, window_of
 from jaxkern.ir import indices
 from jaxkern.ir.affine import AffineBuilder
@@ -74,6 +78,28 @@ class FormulaTest(absltest.TestCase):
         ):
             other = self.map((50, 50), entry)
             self.assertEqual(window_of(b, other), (other, (0, 0)))
+
+
+class UpdateTest(harness.TestCase):
+    @parameterized.product(backend=harness.BACKENDS, items=(1, 37))
+    def test_one_term_is_moved_and_masked_and_also_read(self, backend, items):
+        self.use(backend)
+        i, v = self.rng.integers(0, 600, (items, 1)), self.normal((items, 1))
+
+        def item(i, v):
+            y = jnp.zeros(600, v.dtype).at[i].add(v)
+            return y.reshape(20, 30).T, jnp.where(v[0] > 0, y, 0)
+
+        want = np.zeros((items, 600), np.float32)
+        np.put_along_axis(want, i, v, 1)
+        moved, masked = jk.vmap(item)(i, v)
+        self.assertSame(moved, want.reshape(-1, 20, 30).mT)
+        self.assertSame(masked, want.clip(0))
+
+        def total(x):
+            return (jk.vmap(lambda x, i: x.reshape(-1)[i])(x, i) * v).sum()
+
+        self.assertSame(jax.grad(total)(self.normal((items, 20, 30))), want.reshape(-1, 20, 30))
 
 
 if __name__ == "__main__":

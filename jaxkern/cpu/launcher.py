@@ -120,6 +120,7 @@ def in_lanes(call: Call, operands: Sequence[Any]) -> Launch:
 
 
 def alone(job: Alone, threads: int) -> Launch:
+    """`threads` is 0: the runtime shares an item among as many as there are."""
     return _launch(job.call, job.operands, "alone", functools.partial(_alone, job))
 
 

@@ -88,7 +88,7 @@ class Filled(Array):
 
 
 class Indexed(Array):
-    """An array whose entries differ. A later formula holds a reference to it, and no copy."""
+    """An array whose entries differ. A formula that opens after it reads it as `ENTRY` nodes."""
 
     def __init__(self, b: Builder, shape: Shape, dtype: np.dtype) -> None:
         super().__init__(shape, dtype)

@@ -220,7 +220,7 @@ class Builder:
         return self.node(Op.TO_HALF, U16, x, attr=half)
 
     def over_row(self, op: Op, x: Node) -> Node:
-        """See `Op.REDUCE`. One in a formula is judged again where that is read."""
+        """See `Op.REDUCE`. Whether one in a formula is inside a loop shows only when that is read."""
         if x.level not in (0, self.open_formula):
             raise InsideLoop
         if x.op is Op.CONST and op is Op.ADD:
@@ -243,7 +243,7 @@ class Builder:
             self.open_formula = outer
 
     def entry(self, entry: Entry, dtype: np.dtype, index: Sequence[Node]) -> Node:
-        """It belongs to the open formula, even if its index does not."""
+        """An `ENTRY` node. It has the open formula's level, even if its index is constant."""
         level = max(self.open_formula, *(x.level for x in index), 0)
         node = Node(Op.ENTRY, dtype, tuple(index), entry, (), level)
         node = self._nodes.setdefault((entry, node.args, level), node)

@@ -32,8 +32,9 @@ class Formula:
     axes: Index
     results: tuple[Node, ...]
     level: int
-    # Besides the time, this keeps a loop in the formula from being made twice.
-    _read: dict[Index, list[Node]] = dataclasses.field(default_factory=dict, repr=False)
+    # Saves time, and keeps a loop in the formula from being made twice. What is read for another
+    # formula has that one's `ENTRY` nodes, so its level is part of the key.
+    _read: dict[tuple[Index, int], list[Node]] = dataclasses.field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, b: Builder, shape: Shape, results: Callable[[Index], Sequence[Node]]) -> Formula:
@@ -49,12 +50,12 @@ class Formula:
 
     def at(self, b: Builder, index: Index) -> list[Node]:
         """Its results at an index that is in range."""
-        if index not in self._read:
+        if (key := (index, b.open_formula)) not in self._read:
             reading = _Reading(b, self, index)
             with b.unstopped():
                 reading.body((), self.results)
-            self._read[index] = reading.values(self.results)
-        return self._read[index]
+            self._read[key] = reading.values(self.results)
+        return self._read[key]
 
 
 class _Reading(Copier):
@@ -75,27 +76,34 @@ class _Reading(Copier):
             if (x := pending.pop()).level < level or x in known:
                 continue
             chosen = self._chosen(x)
-            needed = (chosen,) if chosen else x.args
+            needed = (chosen,) if chosen else x.args[: 1 if self._waits(x) else None]
             if missing := [y for y in needed if y.level >= level and y not in known]:
                 pending += [x, *reversed(missing)]
             else:
                 known[x] = self.value(chosen) if chosen else self.node(x)
 
+    def _waits(self, x: Node) -> bool:
+        """Whether it is a choice whose mask is still to be made."""
+        return _is_choice(x) and x.args[0].level >= self._level and x.args[0] not in self.known
+
     def _chosen(self, x: Node) -> Node | None:
-        """The argument that a choice comes to, if its mask says. Until that is made, the mask."""
-        if not (x.op is Op.SELECT or (x.op in (Op.AND, Op.OR) and x.dtype == BOOL)):
-            return None
-        mask = x.args[0]
-        if mask.level >= self._level and mask not in self.known:
-            return mask
-        if (flag := self.value(mask)).op is not Op.CONST:
+        """The argument that a choice comes to, if its mask is constant."""
+        if (
+            not _is_choice(x)
+            or self._waits(x)
+            or (flag := self.value(x.args[0])).op is not Op.CONST
+        ):
             return None
         if x.op is Op.SELECT:
             return x.args[1 if flag.attr else 2]
-        return x.args[1] if flag.attr == (x.op is Op.AND) else mask
+        return x.args[1 if flag.attr == (x.op is Op.AND) else 0]
 
     def node(self, x: Node) -> Any:
         if x.op is not Op.ENTRY:
             return super().node(x)
         index = tuple(indices.known(self.value(i)) for i in x.args)
         return x.attr.array.parts_at(index)[x.attr.part]
+
+
+def _is_choice(x: Node) -> bool:
+    return x.op is Op.SELECT or (x.op in (Op.AND, Op.OR) and x.dtype == BOOL)

@@ -42,7 +42,7 @@ _IN_LANES = Way(Who.LANE)
 
 
 class Choice:
-    """That for one call."""
+    """Estimates the ways to run one call, and tries them in turn."""
 
     def __init__(self, job: Alone) -> None:
         self._job = job

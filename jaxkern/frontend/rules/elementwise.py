@@ -65,8 +65,9 @@ def _checked(
     b, earlier, shape = scope.b, scope.b.stopped, like[0].shape
 
     def with_flag(index: Index) -> list[Element]:
-        found, b.stopped = [*entries(index), b.stopped], earlier
-        return found
+        found = entries(index)
+        flag, b.stopped = b.stopped, earlier
+        return [*found, flag]
 
     *results, flags = scope.arrays([*like, Var(shape, BOOL)], with_flag, cost)
     b.stopped = b(Op.OR, earlier, any_of(scope, flags))

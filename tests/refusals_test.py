@@ -36,6 +36,20 @@ class RefusalTest(harness.TestCase):
             with self.assertRaisesRegex(NotImplementedError, cause):
                 jax.jit(wrap(function)).lower(np.ones(30))
 
+    @parameterized.parameters(jnp.float16, jnp.bfloat16)
+    def test_integers_that_a_half_type_carries_keep_their_bits(self, half):
+        def rolled(x):
+            carried = jnp.roll(lax.bitcast_convert_type(x, half), 3)
+            return lax.bitcast_convert_type(jnp.concatenate([carried, carried[::-1]]), x.dtype)
+
+        x = np.arange(2**16).astype(np.uint16).reshape(-1, 256)
+        with self.assertRaisesRegex(NotImplementedError, "bitcasts to a half type and back"):
+            jk.vmap(rolled)(x)
+        self.use("auto")
+        with harness.kernels_win(pieces=True), harness.ignoring_fallbacks():
+            for function in jk.vmap(rolled), jk.fuse(jax.vmap(rolled)):
+                self.assertSame(jax.jit(function)(x), jax.jit(jax.vmap(rolled))(x))
+
     def test_a_large_constant_is_a_loop(self):
         steps = np.arange(1000.0)
         kernel = E(lambda x: x * jnp.outer(steps, steps).sum())

@@ -59,6 +59,7 @@ def _graph_of(
         block = steps.opened(program).copy()
         steps.check(block)
         accumulators.share(block)
+        halves.check_bits(block)
         halves.mark_rounding(block)
         flags = (*program.row_inputs, *program.row_outputs)
         ports = zip((*block.inputs, *block.outputs), flags, strict=True)

@@ -7,8 +7,9 @@ value that is rounded anywhere is rounded where it is made, for all its readers.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+from jaxkern.errors import Unsupported
 from jaxkern.frontend.elements import is_half
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.jaxprs import compat
@@ -31,13 +32,7 @@ def mark_rounding(block: Block, reads_bits: Callable[[Step], bool] = lambda _: F
 
     def origins(variables: Iterable[Var]) -> Iterator[Var]:
         """The results of arithmetic whose values these variables may hold."""
-        seen, stack = set(), list(variables)
-        while stack:
-            if (var := stack.pop()) not in seen:
-                seen.add(var)
-                stack.extend(sources.get(var, ()))
-                if var in made and var not in sources:
-                    yield var
+        return (x for x in _passed_on(variables, sources) if x in made and x not in sources)
 
     wanted: list[Var] = []
     for step in steps:
@@ -54,6 +49,26 @@ def mark_rounding(block: Block, reads_bits: Callable[[Step], bool] = lambda _: F
     while mixed := [group for group in compared if len({x.rounds for x in group}) > 1]:
         for var in itertools.chain(*mixed):
             var.rounds = True
+
+
+def check_bits(block: Block) -> None:
+    """Raises `Unsupported` if a half type only carries integers. Float32 would change a NaN's."""
+    steps = list(block.every_step())
+    casts = [x for x in steps if x.name == "bitcast_convert_type"]
+    if packed := {x.output for x in casts if is_half(x.output.dtype)}:
+        sources = dict(pair for step in steps if step.rule for pair in step.rule.sources(step))
+        if not packed.isdisjoint(_passed_on((x.inputs[0] for x in casts), sources)):
+            raise Unsupported("it bitcasts to a half type and back", "keep the bits as integers")
+
+
+def _passed_on(variables: Iterable[Var], sources: Mapping[Var, Sequence[Var]]) -> Iterator[Var]:
+    """Each variable whose value they may hold."""
+    seen, stack = set(), list(variables)
+    while stack:
+        if (var := stack.pop()) not in seen:
+            seen.add(var)
+            stack.extend(sources.get(var, ()))
+            yield var
 
 
 def _narrows(step: Step) -> bool:

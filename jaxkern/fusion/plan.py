@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxkern import jaxprs
 from jaxkern.errors import Unsupported
+from jaxkern.frontend import halves
 from jaxkern.frontend.program import Program
 from jaxkern.frontend.signs import fixed, has_free_signs
 from jaxkern.frontend.steps import Step, Var
@@ -60,6 +61,8 @@ class Plan:
         every = [True] * len(self._program.jaxpr.out_avals)
         jaxpr = remaking.inside_loops(jaxprs.prune(self._program.jaxpr, every, keep_inputs=True)[0])
         self._block = opening.block_of(jaxpr, self._site.platform)
+        # One kernel might make such a value, and another read it.
+        halves.check_bits(self._block)
         market = Market(self._block, self._program, self._backend, self._site)
         choice = Choice(market, has_pieces=market.on_cpu and self._site.devices == 1)
         self.steps, self.kernels, self.refusals = self._block.steps, choice.kernels, choice.refusals

@@ -220,7 +220,7 @@ class Builder:
         return self.node(Op.TO_HALF, U16, x, attr=half)
 
     def over_row(self, op: Op, x: Node) -> Node:
-        """See `Op.REDUCE`. Whether one in a formula is inside a loop shows only when that is read."""
+        """See `Op.REDUCE`. Whether a formula's is inside a loop shows only when that is read."""
         if x.level not in (0, self.open_formula):
             raise InsideLoop
         if x.op is Op.CONST and op is Op.ADD:

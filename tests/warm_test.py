@@ -1,5 +1,6 @@
 """A second process skips the expansion of a program, unless anything that it depends on differs."""
 
+import os
 import pathlib
 import shutil
 from unittest import mock
@@ -147,6 +148,8 @@ class ProcessTest(machine.TestCase):
         ignored = shutil.ignore_patterns("prebuilt", "__pycache__", "include")
         copy = shutil.copytree(package, self.folder / "jaxkern", ignore=ignored)
         shutil.copytree(plans.compiler.INCLUDE, copy / "cpu/include")
+        # Bazel sets this, and the copy in the current folder would not be imported.
+        self.enterContext(mock.patch.dict(os.environ, PYTHONSAFEPATH=""))
         self.assertEqual(self.python(self.PROGRAM), "24.0 1 False")
         with (copy / "frontend/folding.py").open("a") as file:
             file.write("# Another release.\n")

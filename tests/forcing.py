@@ -84,7 +84,8 @@ def _always(value):
     return lambda *args: value
 
 
-_IN_LANES = [(choice, "may_gain_alone", _always(False))]
+# With no other way to try, an item that is too large for a lane is refused.
+_IN_LANES = [(choice, "may_gain_alone", _always(False)), (choice.Choice, "_estimates", _always(()))]
 _NO_ROWS = [(entries, "as_rows", _always(None))]
 _WITHOUT_OTHERS = {
     ITEM: _IN_LANES + _NO_ROWS,

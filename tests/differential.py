@@ -55,7 +55,8 @@ DERIVATIVES = ("value", "jvp", "grad")
 ROUNDINGS = 2**22
 # The documented causes for which backend("native") may refuse a trial.
 LIMITS = re.compile(
-    "[0-9] operations|of scratch|for a lane|is the most|larger than|XLA is faster|has a custom_vmap rule"
+    "[0-9] operations|of scratch|for a lane|is the most|larger than|XLA is faster"
+    "|has a custom_vmap rule"
 )
 # Optimising XLA's part would take longer than running it.
 _QUICKLY = {"xla_backend_optimization_level": 0}

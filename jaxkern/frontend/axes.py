@@ -20,12 +20,8 @@ _RESIZING = ("dot_general", "top_k", "scatter-add")
 
 def row_axes(block: Block, rows: Iterable[Var]) -> set[Axis]:
     """The axes that are the same as the one axis of these variables."""
-    return linked(block, [(x, 0) for x in rows])
-
-
-def linked(block: Block, start: Iterable[Axis]) -> set[Axis]:
     links = (link for step in block.every_step() if step.rule for link in step.rule.links(step))
-    found = set(start)
+    found = {(x, 0) for x in rows}
     return found.union(*[axes for axes in classes(links) if not found.isdisjoint(axes)])
 
 

@@ -54,7 +54,7 @@ class Plan:
     def _find(self) -> None:
         if self._site.exported:
             raise Unsupported("it is being exported")
-        self._site.back_end(self._backend)
+        self._site.back_end(self._backend)  # Raises if the platform has none.
         if equality.compares_copies(self._program.jaxpr):
             raise Unsupported("it computes a value twice, and needs the same bits both times")
         # A loop's unread counter may be its one wide value, which would halve the lanes.

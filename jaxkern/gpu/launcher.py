@@ -22,7 +22,6 @@ from jaxkern.ir.text import text_of
 from jaxkern.schedule import groups, lanes
 from jaxkern.schedule.back_end import Alone
 from jaxkern.schedule.groups.grids import phases_of
-from jaxkern.schedule.groups.layouts import lay_out
 from jaxkern.schedule.groups.on_threads import Job
 from jaxkern.schedule.lanes.stages import Array, Output
 from jaxkern.schedule.lanes.threads import Stage
@@ -54,7 +53,7 @@ def in_lanes(call: Call, operands: Sequence[Any]) -> Launch:
 
 def alone(job: Alone, threads: int) -> Launch:
     call, item = job.call, job.item
-    graph = lay_out(item.graph, job.axes(threads or TARGET.busy_threads))
+    graph = job.laid_out(threads or TARGET.busy_threads)
     if not threads:
         phases = [(x, groups.on_threads(x.job, TARGET)) for x in phases_of(graph, TARGET)]
         summary = "all items as one, with the whole grid for each nest"

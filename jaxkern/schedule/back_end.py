@@ -12,6 +12,7 @@ from jaxkern.ir.graph import Graph
 from jaxkern.schedule import groups
 from jaxkern.schedule.groups.axes import Axes
 from jaxkern.schedule.groups.item import Item
+from jaxkern.schedule.groups.layouts import lay_out
 from jaxkern.schedule.launch import Launch
 from jaxkern.schedule.price import Work, xla
 from jaxkern.schedule.target import Target
@@ -65,6 +66,7 @@ class Alone:
     def __init__(self, back: BackEnd, call: Call, operands: Sequence[Any]) -> None:
         self.back, self.call, self.operands = back, call, operands
         self._axes: dict[int, Axes] = {}
+        self._graphs: dict[int, Graph] = {}
 
     @functools.cached_property
     def item(self) -> Item:
@@ -77,3 +79,8 @@ class Alone:
             width = self.back.width_of(self.item.graph)
             self._axes[lanes] = Axes(self.item, width, lanes or width, self.back.TARGET.groups)
         return self._axes[lanes]
+
+    def laid_out(self, lanes: int) -> Graph:
+        if lanes not in self._graphs:
+            self._graphs[lanes] = lay_out(self.item.graph, self.axes(lanes))
+        return self._graphs[lanes]

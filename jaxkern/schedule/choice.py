@@ -22,7 +22,6 @@ from jaxkern.schedule.forms.blocks import as_one_item
 from jaxkern.schedule.groups.axes import Axes
 from jaxkern.schedule.groups.grids import fits_grids, writes_alone
 from jaxkern.schedule.groups.item import Item
-from jaxkern.schedule.groups.layouts import lay_out
 from jaxkern.schedule.price.threads import cycles
 from jaxkern.schedule.target import Target, ThreadTarget, VectorTarget, climb
 
@@ -89,9 +88,9 @@ class Choice:
         if jaxprs.has_loops(job.call.program.jaxpr) or steps.has_checks(job.call.program):
             return
         with contextlib.suppress(Unsupported):
-            item, axes = self.whole.item, self.whole.axes(target.busy_threads)
-            if fits_grids(lay_out(item.graph, axes)):
-                yield on_grids(item, axes, target), Way(Who.MACHINE)
+            whole, lanes = self.whole, target.busy_threads
+            if fits_grids(whole.laid_out(lanes)):
+                yield on_grids(whole.item, whole.axes(lanes), target), Way(Who.MACHINE)
 
 
 def may_gain_alone(call: Call, target: Target) -> bool:

@@ -3,6 +3,8 @@
 `differential_test.py` runs a seeded share of the trials. This runs them for as long as it is given:
 
     python tests/differential.py --minutes 20 [--seed 1] [--rules 'scatter|gather']
+
+With `--every`, it runs each rule once in each form instead, on small arrays, and then ends.
 """
 
 import argparse
@@ -188,7 +190,7 @@ class Trial:
         return *operands, jax.tree.map(lambda x: rng.normal(size=x.shape).astype(x.dtype), like)
 
 
-def trials(name, is_complex, function, seed):
+def trials(name, is_complex, function, seed, forms=tuple(forcing.FORMS)):
     """Every setting of one function, in a seeded order that goes through the forms in turn."""
     rng = random.Random(f"{name} {is_complex} {function} {seed}")
 
@@ -204,7 +206,7 @@ def trials(name, is_complex, function, seed):
             parts = tuple(rng.sample(PARTS, 1)) if is_alone else PARTS
             yield Trial(name, is_complex, function, shape, form, derivative, shares, parts)
 
-    forms = rng.sample(list(forcing.FORMS), len(forcing.FORMS))
+    forms = rng.sample(forms, len(forms))
     return itertools.chain.from_iterable(zip(*map(of_form, forms), strict=True))
 
 
@@ -297,9 +299,28 @@ def _in_rounds(pattern, seed):
         yield from rng.sample(streams, len(streams))
 
 
+def quick_trials(name, is_complex, form, seed):
+    """Those of one form that compile in about a second. They go through the functions in turn."""
+
+    def of_function(k):
+        for trial in trials(name, is_complex, k, f"{seed} {form}", [form]):
+            if math.prod(trial.shape) <= 2 * max(expand.SMALL_SIZES):
+                yield dataclasses.replace(trial, parts=tuple(rng.sample(trial.parts, 1)))
+
+    rng, count = random.Random(f"{name} {form} {seed}"), len(CASES[name].functions)
+    each = map(of_function, rng.sample(range(count), count))
+    return itertools.chain.from_iterable(zip(*each, strict=True))
+
+
+def _in_every_form(pattern, seed):
+    chosen = (x for x in rules() if re.fullmatch(pattern, x[0]))
+    return (quick_trials(*x, form, seed) for x in chosen for form in forcing.FORMS)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--every", action="store_true")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--rules", default=".*", help="a regular expression for their names")
     parser.add_argument("--backend", default="native", choices=harness.BACKENDS)
@@ -308,8 +329,8 @@ def main():
     test.backend = options.backend
     test.setUp()
     counts, reached, end = collections.Counter(), set(), time.monotonic() + 60 * options.minutes
-    for stream in _in_rounds(options.rules, options.seed):
-        if time.monotonic() > end:
+    for stream in (_in_every_form if options.every else _in_rounds)(options.rules, options.seed):
+        if time.monotonic() > end and not options.every:
             break
         # A refusal takes little time, and the rule has another try.
         for trial in itertools.islice(stream, 3):
@@ -322,9 +343,9 @@ def main():
             counts[outcome] += 1
             print(f"{outcome:7} {time.monotonic() - start:4.1f} s  {trial}", flush=True)
             if outcome != "refused":
-                reached.add((trial.name, trial.is_complex))
+                reached.add((trial.name, trial.is_complex, trial.form))
                 break
-    print(dict(counts), f"in {len(reached)} of {len(rules())} rules")
+    print(dict(counts), f"in {len(reached)} of {len(rules()) * len(forcing.FORMS)} rules in a form")
     test.doCleanups()
     return bool(counts["FAILED"])
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from jaxkern.ir.graph import Graph, Node
+from jaxkern.ir.graph_text import GraphText
 from jaxkern.ir.loops import Value
 from jaxkern.ir.memory import memory_of
 from jaxkern.ir.ops import ARITHMETIC, BOOL, F32, I32, REDUCERS, U16, Form, Op
@@ -44,7 +45,7 @@ def verify_results(graph: Graph) -> None:
 
 def _require(condition: bool, node: Node, problem: str) -> None:
     if not condition:
-        raise InvalidGraph(f"{node!r} of {list(node.args)} {problem}")
+        raise InvalidGraph(f"`{GraphText().heading(node)}` {problem}")
 
 
 def _check_body(

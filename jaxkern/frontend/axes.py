@@ -4,15 +4,11 @@ Sizes play no part. The coefficients of a polynomial are not the row just becaus
 of them, and `jnp.arange(n)` is the row only if it meets one.
 """
 
-import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
 
 from jaxkern.errors import NotARow
+from jaxkern.frontend.passages import Axis, classes, works_along
 from jaxkern.frontend.steps import Block, Step, Var
-
-T = TypeVar("T")
-Axis = tuple[Var, int]
 
 # The sizes of their results come from elsewhere than an operand's long axis.
 _RESIZING = ("dot_general", "top_k", "scatter-add")
@@ -34,56 +30,15 @@ def keeping_extent(block: Block, rows: Iterable[Var]) -> set[Var]:
     return found
 
 
-def classes(links: Iterable[Sequence[T]]) -> Iterator[set[T]]:
-    """The sets of things that the links join, directly or through others."""
-    neighbours: dict[T, list[Sequence[T]]] = {}
-    for link in links:
-        for axis in link:
-            neighbours.setdefault(axis, []).append(link)
-    for first in list(neighbours):
-        found, pending = set[T](), [first] * (first in neighbours)
-        while pending:
-            found.add(axis := pending.pop())
-            pending += [x for link in neighbours.pop(axis, ()) for x in link if x in neighbours]
-        if found:
-            yield found
-
-
-def by_position(step: Step) -> Step:
-    """The step with a variable for each operand. In `x.at[i].set(x)`, `x` plays two parts."""
-    return dataclasses.replace(step, inputs=list(map(dataclasses.replace, step.inputs)))
-
-
 def erase_row(block: Block, rows: Iterable[Var]) -> set[Step]:
     """Gives the row size 1, as one lane sees it. Returns the steps that work along it."""
     found = row_axes(block, rows)
-    along = {step for step in block.every_step() if _works_along(step, found)}
+    along = {step for step in block.every_step() if works_along(step, found)}
     for var, axis in found:
         if var.row is not None:
             raise NotARow("it pairs each element of the row with every other")
         var.row, var.shape = axis, (*var.shape[:axis], 1, *var.shape[axis + 1 :])
     return along
-
-
-def _works_along(step: Step, row: set[Axis]) -> bool:
-    """Whether entries from different places in the row meet in a step.
-
-    They stay apart only along an axis that reaches a result. The updates of a scatter are linked to
-    its indices, but any two may land on one entry. A loop's own steps are judged one by one.
-    """
-    assert step.rule
-    apart = by_position(step)
-    ports = zip((*step.inputs, *step.outputs), (*apart.inputs, *apart.outputs), strict=True)
-    left = {(port, d) for var, port in ports for d in range(var.ndim) if (var, d) in row}
-    if not left:
-        return False
-    indexed = step.rule.indexes(apart)
-    for axes in classes(step.rule.links(apart)):
-        if axes.isdisjoint(indexed) and (
-            step.is_control or any(x in step.outputs for x, _ in axes)
-        ):
-            left -= axes
-    return bool(left)
 
 
 def same_axes(*variables: Var) -> Iterator[list[Axis]]:

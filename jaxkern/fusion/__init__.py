@@ -1,7 +1,7 @@
 """`fuse`: finds the kernels in a jaxpr.
 
-`flow.py` opens the jaxpr into steps, and `threads.py` finds the axes that pass through each.
-`regions.py` groups the steps along those, and `pieces.py` without any. `cuts.py` makes one item's
+`flow.py` says which steps may go into a kernel. `regions.py` groups them along the axes that the
+front end finds passing through each, and `pieces.py` without any. `cuts.py` makes one item's
 program of a group, `offers.py` prices it, and `choosing.py` takes the best. `plan.py` puts them in
 place, when `core.py`'s primitive is lowered.
 """

@@ -11,13 +11,12 @@ from jax import lax
 
 from jaxkern import jaxprs
 from jaxkern.frontend import registry
-from jaxkern.frontend.axes import Axis
+from jaxkern.frontend.passages import Axis, Passage
 from jaxkern.frontend.program import Call, Layout, Origin
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.frontend.trace import program_of
 from jaxkern.fusion.flow import SHORT, Flow
 from jaxkern.fusion.regions import Region, Regions
-from jaxkern.fusion.threads import Thread
 from jaxkern.ir.graph import Shape
 from jaxkern.primitive import keys, sharding
 
@@ -145,11 +144,11 @@ def cut_of(flow: Flow, regions: Regions, region: Region, order: dict[Step, int])
     batch, item, results = regions.narrowed(region), _Item(flow), list[Port]()
     own = sorted(region.steps, key=order.__getitem__)
     for step in own:
-        found = regions.threads(step)
-        item.add(step, threads := [found[x] for x in batch])
-        is_summed = any(x.is_summed for x in threads)
+        found = regions.passages(step)
+        item.add(step, passages := [found[x] for x in batch])
+        is_summed = any(x.is_summed for x in passages)
         results += [
-            Port(var, tuple(x.outputs[i] for x in threads), is_summed)
+            Port(var, tuple(x.outputs[i] for x in passages), is_summed)
             for i, var in enumerate(step.outputs)
             if var in region.exported
         ]
@@ -172,16 +171,16 @@ class _Item:
         self.whole: dict[Step, None] = {}
         self.operands: list[Port] = []
 
-    def add(self, step: Step, threads: Sequence[Thread | None]) -> None:
+    def add(self, step: Step, passages: Sequence[Passage | None]) -> None:
         inputs = [
-            self._read(var, tuple(x.inputs[k] if x else None for x in threads))
+            self._read(var, tuple(x.inputs[k] if x else None for x in passages))
             for k, var in enumerate(step.inputs)
         ]
         outputs = []
         for i, var in enumerate(step.outputs):
-            places = tuple(x.outputs[i] if x else None for x in threads)
+            places = tuple(x.outputs[i] if x else None for x in passages)
             outputs.append(self.values.setdefault((var, places), _shrunk(var, places)))
-        inner = frozenset[Axis]().union(*(x.inner for x in threads if x))
+        inner = frozenset[Axis]().union(*(x.inner for x in passages if x))
         bodies = [_shrunk_body(x, inner) for x in step.bodies]
         self.steps.append(dataclasses.replace(step, inputs=inputs, outputs=outputs, bodies=bodies))
         self.whole[step] = None
@@ -191,8 +190,8 @@ class _Item:
             return self.values[var, places]
         if var in self._flow.formulas:
             step = self._flow.producer[var]
-            threads = {x.outputs[0]: x for x in self._flow.threads[step]}
-            self.add(step, [None if d is None else threads[d] for d in places])
+            passages = {x.outputs[0]: x for x in self._flow.passages[step]}
+            self.add(step, [None if d is None else passages[d] for d in places])
         elif var.value is not None and var.size <= SHORT and set(places) <= {None}:
             return var
         else:

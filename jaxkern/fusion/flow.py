@@ -16,13 +16,13 @@ from jaxkern import jaxprs
 from jaxkern.errors import Unsupported
 from jaxkern.frontend import steps
 from jaxkern.frontend.elements import is_half
+from jaxkern.frontend.passages import Passage, passages_of
 from jaxkern.frontend.products import SCORES_EXPANSION, are_scores
 from jaxkern.frontend.regrouping import sides_of
 from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.scope import EXPANSION
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.fusion import twice
-from jaxkern.fusion.threads import Thread, threads_of
 from jaxkern.jaxprs import compat
 from jaxkern.maths.linalg import blocked
 from jaxkern.primitive.core import kernel_p
@@ -79,7 +79,7 @@ class Flow:
     """A block's steps.
 
     Attributes:
-      threads: those of each step that may go into a kernel.
+      passages: those of each step that may go into a kernel.
       native: those steps, and the ones that only a piece may have. See `pieces.py`.
       refusals: why each other step stays with XLA.
       remade: the steps that another plan computes too. See `twice.py`.
@@ -97,28 +97,28 @@ class Flow:
         self.native = set[Step]()
         self.returned = {x: i for i, x in enumerate(block.outputs)}
         self.producer = {x: step for step in block.steps for x in step.outputs}
-        self.threads: dict[Step, list[Thread]] = {}
+        self.passages: dict[Step, list[Passage]] = {}
         self.refusals: dict[Step, str] = {}
         self.formulas: dict[Var, Formula] = {}
         for step in (x for x in block.steps if not isinstance(x, Gathered)):
             try:
                 _check(step, on_cpu)
                 self.native.add(step)
-                self.threads[step] = _threads(step)
+                self.passages[step] = _passages(step)
             except Unsupported as error:
                 self.refusals[step] = error.cause
-        for step in (x for x in block.steps if x in self.threads):
+        for step in (x for x in block.steps if x in self.passages):
             if self.has_scores(step):
                 self._follow_scores(step)
             elif step.name == "dot_general" and min(product_sides(step)) > TINY:
                 self.refusals[step] = _LARGE_PRODUCT
-                del self.threads[step]
+                del self.passages[step]
         in_memory = self._in_memory()
-        for step in (x for x in block.steps if x in self.threads):
-            self.threads[step] = [x for x in self.threads[step] if self._passes(step, x)]
+        for step in (x for x in block.steps if x in self.passages):
+            self.passages[step] = [x for x in self.passages[step] if self._passes(step, x)]
             if cause := self._not_for_these_operands(step):
                 self.refusals[step] = cause
-                del self.threads[step]
+                del self.passages[step]
             elif (found := self._formula(step)) and (found.is_free or step.output not in in_memory):
                 self.formulas[step.output] = found
 
@@ -133,16 +133,16 @@ class Flow:
 
     def _follow_scores(self, step: Step) -> None:
         given = [k for k, x in enumerate(step.inputs) if x in self.scores]
-        self.threads[step] = threads = [
+        self.passages[step] = passages = [
             x
-            for x in self.threads[step]
+            for x in self.passages[step]
             if not (x.is_summed or (self._makes_scores(step) and None in x.inputs))
             and all(x.inputs[k] in self.scores[step.inputs[k]] for k in given)
         ]
         least = max((step.inputs[k].size for k in given), default=0)
         for i, var in enumerate(step.outputs):
             if var.size >= least and not step.is_control:
-                self.scores[var] = {d for x in threads if (d := x.outputs[i]) is not None}
+                self.scores[var] = {d for x in passages if (d := x.outputs[i]) is not None}
 
     def sources(self, var: Var) -> tuple[Source, ...]:
         formula = self.formulas.get(var)
@@ -158,22 +158,22 @@ class Flow:
         found = set(self.block.outputs)
         for step in reversed(self.block.steps):
             is_passed = _is_free(step) and step.output in found
-            if is_passed or step not in self.threads or step.is_control:
+            if is_passed or step not in self.passages or step.is_control:
                 found.update(step.inputs)
         return found
 
-    def _passes(self, step: Step, thread: Thread) -> bool:
+    def _passes(self, step: Step, passage: Passage) -> bool:
         """Lanes along a short axis that a costly formula lacks would all compute the same."""
-        for var, d in zip(step.inputs, thread.inputs, strict=True):
+        for var, d in zip(step.inputs, passage.inputs, strict=True):
             if (formula := self.formulas.get(var)) is None:
                 continue
-            if d in formula.blocked or (d is None and formula.is_costly and thread.size <= SHORT):
+            if d in formula.blocked or (d is None and formula.is_costly and passage.size <= SHORT):
                 return False
         return True
 
     def _not_for_these_operands(self, step: Step) -> str | None:
         if step.name == "scatter-add" and not self.is_zeros(step.inputs[0]):
-            self.threads[step] = [x for x in self.threads[step] if not x.is_summed]
+            self.passages[step] = [x for x in self.passages[step] if not x.is_summed]
         if (
             step.name == "dot_general"
             and min(product_sides(step)) > 1
@@ -206,18 +206,20 @@ class Flow:
         cone = frozenset([step]).union(*(x.steps for x in given))
         if len(cone) > _MOST_FORMULA_STEPS:
             return None
-        threads = {x.outputs[0]: x for x in self.threads[step]}
+        by_axis = {x.outputs[0]: x for x in self.passages[step]}
 
         def sources() -> Iterator[Source]:
             for k, var in enumerate(step.inputs):
-                inner = [threads[d].inputs[k] if d in threads else None for d in range(result.ndim)]
+                inner = [
+                    passages[d].inputs[k] if d in passages else None for d in range(result.ndim)
+                ]
                 for source, axes in self.sources(var):
                     yield source, tuple(None if d is None else axes[d] for d in inner)
 
         return Formula(
             cone,
             tuple(dict.fromkeys(sources())),
-            frozenset(range(result.ndim)) - threads.keys(),
+            frozenset(range(result.ndim)) - by_axis.keys(),
             base,
             is_free=_is_free(step) and all(x.is_free for x in given),
             is_costly=_is_costly(step) or any(x.is_costly for x in given),
@@ -246,19 +248,19 @@ def _check(step: Step, on_cpu: bool) -> None:
         raise Unsupported("XLA's library runs it faster")
 
 
-def _threads(step: Step) -> list[Thread]:
+def _passages(step: Step) -> list[Passage]:
     sizes = [x.size for x in (*step.inputs, *step.outputs)]
     is_tiny = max(sizes, default=0) < TINY and not step.bodies and not _is_free(step)
     if step.name == "iota" or is_tiny or (0 in sizes and not step.is_control):
         raise Unsupported("it is too small")
-    threads = [x for x in threads_of(step) if x.size]
+    passages = [x for x in passages_of(step) if x.size]
     if step.is_control or step.name in KEPT_WHOLE:
-        threads = [x for x in threads if not _repeats_a_matrix(step, x)]
-        if has_pairs(step) and math.prod(x.size for x in threads) < TINY:
+        passages = [x for x in passages if not _repeats_a_matrix(step, x)]
+        if has_pairs(step) and math.prod(x.size for x in passages) < TINY:
             raise Unsupported("its steps are better as kernels of their own")
-    elif step.name not in _ALONG_AXES and max(_others(step, threads), default=0) > SHORT:
+    elif step.name not in _ALONG_AXES and max(_others(step, passages), default=0) > SHORT:
         raise Unsupported("it moves entries along a long axis")
-    return threads
+    return passages
 
 
 def has_pairs(loop: Step) -> bool:
@@ -292,10 +294,10 @@ def _is_elementwise_kernel(step: Step) -> bool:
     return not (call.axes or call.has_arrays or any(call.summed) or call.backend == "xla")
 
 
-def _others(step: Step, threads: list[Thread]) -> Iterator[int]:
-    """For each operand and result, how many entries it has besides those along the threads."""
+def _others(step: Step, passages: list[Passage]) -> Iterator[int]:
+    """For each operand and result, how many entries it has besides those along the passages."""
     for k, var in enumerate((*step.inputs, *step.outputs)):
-        passed = {(x.inputs + x.outputs)[k] for x in threads}
+        passed = {(x.inputs + x.outputs)[k] for x in passages}
         yield math.prod(n for d, n in enumerate(var.shape) if d not in passed)
 
 
@@ -309,10 +311,10 @@ def is_scores(eqn: JaxprEqn) -> bool:
     return are_scores(*sides) and math.prod(shapes[2]) >= _LEAST_SCORES
 
 
-def _repeats_a_matrix(loop: Step, thread: Thread) -> bool:
+def _repeats_a_matrix(loop: Step, passage: Passage) -> bool:
     """Whether each position along it would go through a whole matrix that they all share."""
     for step in (x for body in loop.bodies for x in body.every_step()):
-        is_shared = [all((x, d) not in thread.inner for d in range(x.ndim)) for x in step.inputs]
+        is_shared = [all((x, d) not in passage.inner for d in range(x.ndim)) for x in step.inputs]
         if step.name == "dot_general":
             *sides, terms = product_sides(step)
             if any(min(side, terms) > TINY for side in compress(sides, is_shared)):

@@ -10,7 +10,7 @@ import graphlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from jaxkern.cpu import TARGET
-from jaxkern.frontend import axes, steps
+from jaxkern.frontend import passages, steps
 from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.fusion.cuts import Cut, Port
@@ -104,7 +104,7 @@ class Pieces:
                 # Steps that read one array may share their pass over it.
                 if var.size > 1 or self._block.makers.get(var) in self._members:
                     links[var, self._depths[step]].append(step)
-        for group in axes.classes(links.values()):
+        for group in passages.classes(links.values()):
             if len(group) <= _MOST_STEPS and (exported := self._exported(group)):
                 own = sorted(group, key=self._order.__getitem__)
                 whole = sorted(self._with_free(own), key=self._order.__getitem__)

@@ -13,10 +13,9 @@ import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 
-from jaxkern.frontend.axes import Axis
+from jaxkern.frontend.passages import Axis, Passage
 from jaxkern.frontend.steps import Step, Var
 from jaxkern.fusion.flow import SHORT, TINY, Flow
-from jaxkern.fusion.threads import Thread
 
 # A kernel's compile time grows faster than its length.
 _MOST_STEPS = 1000
@@ -71,13 +70,13 @@ class Regions:
 
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
-        self._axes: dict[Step, dict[Thread, BatchAxis]] = {}
+        self._axes: dict[Step, dict[Passage, BatchAxis]] = {}
         self._depths: dict[Var, int] = {}
         # For each product of `Flow.scores`, the last step to compute it.
         self._readers: dict[Step, Step] = {}
         self.of: dict[Step, Region] = {}
         for step in flow.block.steps:
-            if step not in flow.threads:
+            if step not in flow.passages:
                 depth = self._read(step.inputs, by=None)
                 self._depths.update(dict.fromkeys(step.outputs, depth))
             elif not flow.is_formula(step):
@@ -87,8 +86,8 @@ class Regions:
     def all(self) -> list[Region]:
         return list(dict.fromkeys(self.of.values()))
 
-    def threads(self, step: Step) -> dict[BatchAxis, Thread]:
-        return {axis.root(): thread for thread, axis in self._axes[step].items()}
+    def passages(self, step: Step) -> dict[BatchAxis, Passage]:
+        return {axis.root(): passage for passage, axis in self._axes[step].items()}
 
     def _home(self, var: Var) -> Region | None:
         producer = self._flow.producer.get(var)
@@ -128,20 +127,20 @@ class Regions:
         self._readers.update(dict.fromkeys(self._products(step), step))
         region.depth = max(region.depth, self._read(step.inputs, by=region) + 1)
 
-    def _candidates(self, step: Step) -> list[Thread]:
+    def _candidates(self, step: Step) -> list[Passage]:
         """A sum is best taken inside an item, unless that would read memory across its grain."""
-        threads = self._flow.threads[step]
-        summed, kept = ([x for x in threads if x.is_summed == flag] for flag in (True, False))
+        passages = self._flow.passages[step]
+        summed, kept = ([x for x in passages if x.is_summed == flag] for flag in (True, False))
         if step in self._flow.remade:
             return kept
         if not summed or math.prod(x.size for x in kept) < TINY or step.name == "scatter-add":
-            return threads
+            return passages
         k = max(range(len(step.inputs)), key=lambda k: step.inputs[k].size)
         formula = self._flow.formulas.get(step.inputs[k])
         first = min(x.inputs[k] or 0 for x in summed)
         is_last = all((x.inputs[k] or 0) <= first for x in kept)
         is_tiny = math.prod(x.size for x in summed) <= TINY
-        return kept if is_last or is_tiny or (formula and not formula.is_free) else threads
+        return kept if is_last or is_tiny or (formula and not formula.is_free) else passages
 
     def _pairs(self, step: Step) -> dict[Region, Pairs | None]:
         """For each region that a step reads. It is None if the step needs a sum over its items."""
@@ -151,12 +150,12 @@ class Regions:
                 if (home := self._home(source)) is None:
                     continue
                 producer = self._flow.producer[source]
-                made, i = self.threads(producer), producer.outputs.index(source)
+                made, i = self.passages(producer), producer.outputs.index(source)
                 axis_at = {made[x].outputs[i]: x for x in home.batch}
                 pairs = {
                     axis: axis_at[places[d]]
-                    for thread, axis in self._axes[step].items()
-                    if (d := thread.inputs[k]) is not None and places[d] in axis_at.keys() - {None}
+                    for passage, axis in self._axes[step].items()
+                    if (d := passage.inputs[k]) is not None and places[d] in axis_at.keys() - {None}
                 }
                 earlier = found.get(home, pairs)
                 is_total = any(made[x].is_summed for x in home.batch)
@@ -179,8 +178,8 @@ class Regions:
             (source, place): axis
             for k, var in enumerate(step.inputs)
             for source, places in self._flow.sources(var)
-            for axis, thread in self.threads(step).items()
-            if (d := thread.inputs[k]) is not None and (place := places[d]) is not None
+            for axis, passage in self.passages(step).items()
+            if (d := passage.inputs[k]) is not None and (place := places[d]) is not None
         }
 
     def _partners(
@@ -205,9 +204,9 @@ class Regions:
     def narrowed(self, region: Region) -> list[BatchAxis]:
         """Its batch axes, in the order of its largest array, less tiny ones beside own axes."""
         step = max(region.steps, key=lambda x: max(y.size for y in (*x.inputs, *x.outputs)))
-        ports, threads = (*step.inputs, *step.outputs), self.threads(step)
+        ports, passages = (*step.inputs, *step.outputs), self.passages(step)
         k = max(range(len(ports)), key=lambda k: ports[k].size)
-        places = {x: (threads[x].inputs + threads[x].outputs)[k] for x in region.batch}
+        places = {x: (passages[x].inputs + passages[x].outputs)[k] for x in region.batch}
         batch = sorted(
             region.batch, key=lambda x: ports[k].ndim if places[x] is None else places[x] or 0
         )

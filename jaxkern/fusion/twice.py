@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn
 
 from jaxkern import jaxprs
-from jaxkern.frontend import axes
+from jaxkern.frontend import passages
 from jaxkern.frontend.folding import LONG_SUM
 from jaxkern.frontend.steps import Block, Step
 from jaxkern.primitive.equality import MARK, rounds
@@ -67,4 +67,4 @@ def groups(steps: Mapping[T, Collection[Step]]) -> Iterator[list[T]]:
         for step in (x for x in own if rounds(x.eqn)):
             makers.setdefault(step, []).append(region)
     links = [*([x] for x in steps), *(x for x in makers.values() if len(x) > 1)]
-    return (sorted(group, key=order.__getitem__) for group in axes.classes(links))
+    return (sorted(group, key=order.__getitem__) for group in passages.classes(links))

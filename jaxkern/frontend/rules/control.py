@@ -13,10 +13,10 @@ from jaxkern import jaxprs
 from jaxkern.errors import InsideLoop
 from jaxkern.frontend import axes, counters, elements, merging, unrolling
 from jaxkern.frontend.arrays import Array, Stored
-from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.carries import held, packed, unpacked, updates
 from jaxkern.frontend.elements import parts
 from jaxkern.frontend.folding import any_of
+from jaxkern.frontend.passages import Axis
 from jaxkern.frontend.registry import Rule, register
 from jaxkern.frontend.rules.elementwise import cost_of
 from jaxkern.frontend.rules.moves import stacked

@@ -11,8 +11,8 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxkern.frontend import axes, elements, rows
 from jaxkern.frontend.arrays import Array, Stored
-from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import Element
+from jaxkern.frontend.passages import Axis
 from jaxkern.frontend.registry import AlongRow, Rule, register
 from jaxkern.frontend.rules.elementwise import on_elements, passes_on
 from jaxkern.frontend.scope import Scope

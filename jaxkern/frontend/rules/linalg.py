@@ -14,9 +14,9 @@ from jaxkern import jaxprs
 from jaxkern.errors import TooLargeForLane
 from jaxkern.frontend import steps
 from jaxkern.frontend.arrays import Array
-from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import Element, from_parts, is_half, parts
 from jaxkern.frontend.folding import multiply_add
+from jaxkern.frontend.passages import Axis
 from jaxkern.frontend.registry import Numbers, Rule, register
 from jaxkern.frontend.rules.composites import keywords_of
 from jaxkern.frontend.scope import Scope

@@ -8,8 +8,8 @@ from typing import Any
 
 from jaxkern.frontend import axes, elements, rows
 from jaxkern.frontend.arrays import Array, Filled, Stored, window_of
-from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import Element, lane_dtype
+from jaxkern.frontend.passages import Axis
 from jaxkern.frontend.registry import AlongRow, Rule, register
 from jaxkern.frontend.rules.elementwise import passes_on
 from jaxkern.frontend.scope import Scope

@@ -13,8 +13,8 @@ from jax.extend.random import threefry_prng_impl
 from jaxkern import jaxprs
 from jaxkern.frontend import axes, elements, rows
 from jaxkern.frontend.arrays import Array, Filled
-from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import THREEFRY, Element, Pair, parts
+from jaxkern.frontend.passages import Axis
 from jaxkern.frontend.registry import AlongRow, Rule, register
 from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.steps import Step

@@ -10,7 +10,6 @@ from jax import lax
 
 from jaxkern.frontend import elements, rows
 from jaxkern.frontend.arrays import Array
-from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import (
     Element,
     Pair,
@@ -21,6 +20,7 @@ from jaxkern.frontend.elements import (
     partwise,
 )
 from jaxkern.frontend.folding import Fold, combine, sum_of_products
+from jaxkern.frontend.passages import Axis
 from jaxkern.frontend.registry import AlongRow, Numbers, Rule, register
 from jaxkern.frontend.regrouping import sides_of
 from jaxkern.frontend.rules.elementwise import cost_of, on_elements, passes_on

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from jaxkern.frontend import elements
 from jaxkern.frontend.arrays import Array
-from jaxkern.frontend.axes import Axis
 from jaxkern.frontend.elements import Element, Pair, parts
 from jaxkern.frontend.folding import Fold, combine, sum_of_products
+from jaxkern.frontend.passages import Axis
 from jaxkern.frontend.registry import Numbers, Rule, register
 from jaxkern.frontend.rules.moves import padded
 from jaxkern.frontend.rules.reductions import identity_of, placer, refuse_algorithm

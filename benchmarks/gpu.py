@@ -8,6 +8,7 @@ import argparse
 import concurrent.futures
 import contextlib
 import dataclasses
+import json
 import os
 import re
 import subprocess
@@ -15,6 +16,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from benchmarks import cases, measure, report
@@ -125,19 +127,22 @@ def main() -> int:
     parser.add_argument("--filter", default="", help="a regular expression for case names")
     parser.add_argument("--limit", type=float, default=60, help="seconds for each compile or run")
     parser.add_argument("--shrink", type=int, default=1, help="divides the sizes, for a rehearsal")
+    parser.add_argument("--save", type=Path, help="a file for the times, in seconds, as JSON")
     options = parser.parse_args()
     every: list[Case] = [*programs.on_gpu(options.shrink), *cases.on_gpu(options.shrink)]
     if not (chosen := [case for case in every if re.search(options.filter, case.name)]):
         sys.exit(f"No case matches {options.filter!r}. A name reads like {every[0].name!r}.")
     # XLA would use TF32, and then neither agree with jaxkern nor do the same work.
     os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
-    device, start = Device(options.limit), time.perf_counter()
+    device, start, seconds = Device(options.limit), time.perf_counter(), {}
 
     def run(case: Case) -> tuple[list[str], bool]:
         if isinstance(case, programs.Case) and case.missing_library:
             return [case.name, f"needs {case.missing_library}", *[""] * 4], True
         is_large = isinstance(case, cases.Case)
-        return _row(case, {name: device.time(*job, is_large) for name, job in _jobs(case).items()})
+        outcomes = {name: device.time(*job, is_large) for name, job in _jobs(case).items()}
+        seconds[case.name] = {k: x.seconds for k, x in outcomes.items() if isinstance(x, Timing)}
+        return _row(case, outcomes)
 
     print(report.table(_HEADER, []), end="", flush=True)
     failures = 0
@@ -147,6 +152,8 @@ def main() -> int:
             failures += not is_right
             print(f"| {' | '.join(cells)} |", flush=True)
     print(f"\n{failures} of {len(chosen)} cases failed, in {time.perf_counter() - start:.0f} s.")
+    if options.save:
+        options.save.write_text(json.dumps(seconds, indent=2) + "\n")
     return int(failures > 0)
 
 

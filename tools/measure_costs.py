@@ -14,8 +14,7 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -25,7 +24,6 @@ hold_to_avx2()  # Before JAX is imported.
 
 import jax  # noqa: E402
 import numpy as np  # noqa: E402
-import scipy.optimize  # noqa: E402
 
 from benchmarks import corpus  # noqa: E402
 from benchmarks.programs import simulations  # noqa: E402
@@ -38,12 +36,8 @@ from jaxkern.frontend.trace import program_of  # noqa: E402
 from jaxkern.primitive import route  # noqa: E402
 from jaxkern.schedule.price import Work, vectors, xla  # noqa: E402
 from tools.cost_probes import Probe, probes  # noqa: E402
+from tools.fitting import Sample, fitted, write  # noqa: E402
 
-# The work of a program, and its time in nanoseconds.
-Sample = tuple[Work, float]
-Figures = Mapping[str, float]
-
-_TITLE = "Nanoseconds for a unit of each kind of work. tools/measure_costs.py writes this."
 # Between calls the caller does something else, and JAX's thread goes to sleep.
 _SHORT_CALL = """
 import sys, timeit, jax
@@ -55,10 +49,6 @@ print(sorted(timeit.repeat(call, between, number=1, repeat=2000))[1000])
 _SECONDS = 0.04
 # A small program of the corpus is also timed on this many items.
 _ITEMS, _SMALL_BYTES = 24, 1 << 17
-# A time is known only to within this.
-_NOISE = 1500
-# An error that would choose a slower kernel weighs this many times as much as one the other way.
-_CAUTION = 2
 
 
 def cases() -> Iterator[Probe]:
@@ -148,36 +138,6 @@ def has_known_length(call: Call) -> bool:
     return all(x.primitive.name != "while" for x in jaxprs.equations(call.program.jaxpr.jaxpr))
 
 
-def fitted(samples: Sequence[Sample], lean: int) -> dict[str, float]:
-    """Least squares on the logarithm of each time. They `lean` high for 1, and low for -1."""
-    kinds = sorted({kind for work, _ in samples for kind in work})
-    units = np.array([[work.get(kind, 0) for kind in kinds] for work, _ in samples])
-    assert units.any(0).all(), "each kind needs a probe"
-    times = np.array([x for _, x in samples]) + _NOISE
-    # No figure can be much above this, and a light pull towards it keeps a rare kind from zero.
-    most = 1 / (units / times[:, None]).max(0)
-
-    def errors(logs: np.ndarray) -> np.ndarray:
-        ratios = np.log((units @ (most * np.exp(logs)) + _NOISE) / times)
-        return np.concatenate([ratios * np.where(lean * ratios < 0, _CAUTION, 1), 0.1 * logs])
-
-    logs = scipy.optimize.least_squares(
-        errors, np.full(len(kinds), -1.0), loss="soft_l1", f_scale=0.7
-    ).x
-    return dict(zip(kinds, most * np.exp(logs), strict=True))
-
-
-def written(ours: Figures, theirs: Mapping[str, Figures]) -> str:
-    def table(figures: Figures, indent: str) -> list[str]:
-        return [f'{indent}"{kind}": {float(f"{x:.3g}")},' for kind, x in figures.items()]
-
-    lines = [f'"""{_TITLE}"""', "", "KERNEL = {", *table(ours, " " * 4), "}", ""]
-    lines += ["# By the version of JAX.", "XLA = {"]
-    for version, own in sorted(theirs.items()):
-        lines += [f'    "{version}": {{', *table(own, " " * 8), "    },"]
-    return "\n".join([*lines, "}", ""])
-
-
 def samples(of_kernels: bool) -> Iterator[Sample]:
     for case in cases():
         with prepared(case) as (call, args):
@@ -200,7 +160,7 @@ def main() -> None:
     theirs = {jax.__version__: fitted(list(samples(False)), -1) | {"handover": handover()}}
     if other:
         theirs |= json.loads(subprocess.check_output([other, "-m", "tools.measure_costs"]))
-        Path(figures.__file__).write_text(written(fitted([*ours, *samples(True)], 1), theirs))
+        write(figures, KERNEL=fitted([*ours, *samples(True)], 1), XLA=theirs)
     else:
         json.dump(theirs, sys.stdout)
 

@@ -297,6 +297,7 @@ _ON_GPU = [
     ("gaussian_gradient", 16_384, 16_384),
     ("kalman_gradient", 32_768, 200),
     ("neural_ode_gradient", 32_768, 50),
+    ("neural_ode_gradient", 2**17, 10),
     ("kvaerno5", 32_768, 0),
     ("tsit5", 2**17, 0),
     ("tridiagonal", 2**17, 100),

@@ -26,9 +26,12 @@ from benchmarks.programs import (
 from benchmarks.programs.cases import Case
 
 
+def plain_twin(case: Case) -> Callable[..., Any]:
+    return (lambda function: function) if case.twin == "fuse" else jax.vmap
+
+
 def with_xla(case: Case) -> Callable[[], Run]:
-    twin = (lambda function: function) if case.twin == "fuse" else jax.vmap
-    return _builder(case, case.xla or case.program, twin, contextlib.nullcontext)
+    return _builder(case, case.xla or case.program, plain_twin(case), contextlib.nullcontext)
 
 
 def with_jaxkern(case: Case) -> Callable[[], Run]:

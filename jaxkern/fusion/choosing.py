@@ -43,11 +43,7 @@ class Choice:
         cuts = (cut_of(flow, regions, x, order) for x in regions.all())
         for group in twice.groups({cut: cut.whole for cut in cuts}):
             is_forced = any(not flow.remade.isdisjoint(x.whole) for x in group)
-            if is_forced or self._market.on_cpu or any(_suits_a_gpu(x, flow) for x in group):
-                yield Offer(self._market, group, is_forced)
-            else:
-                cause = "on a GPU, only loops and pairwise formulas are taken"
-                flow.refusals.update((step, cause) for x in group for step in x.steps)
+            yield Offer(self._market, group, is_forced)
 
     def _pieces(self, flow: Flow, regions: Sequence[Offer]) -> tuple[list[Offer], Block]:
         """Those that win, and the block with one step for each."""
@@ -98,13 +94,3 @@ class Choice:
         for step in (step for x in self.kernels for step in x.whole):
             self.refusals.pop(step, None)
         return not any(x.is_forced and x.refusal for x in offers)
-
-
-def _suits_a_gpu(cut: Cut, flow: Flow) -> bool:
-    """Whether it runs a whole loop in one launch, or avoids an array of all pairs.
-
-    XLA has fused kernels of its own for rows, which its price does not know of.
-    """
-    formulas = (flow.formulas.get(x) for step in cut.steps for x in step.inputs)
-    is_pairwise = any(x and x.is_costly for x in formulas) and any(x.own for x in cut.operands)
-    return is_pairwise or any(x.name in ("scan", "while") for x in cut.steps)

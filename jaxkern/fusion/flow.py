@@ -210,9 +210,7 @@ class Flow:
 
         def sources() -> Iterator[Source]:
             for k, var in enumerate(step.inputs):
-                inner = [
-                    passages[d].inputs[k] if d in passages else None for d in range(result.ndim)
-                ]
+                inner = [by_axis[d].inputs[k] if d in by_axis else None for d in range(result.ndim)]
                 for source, axes in self.sources(var):
                     yield source, tuple(None if d is None else axes[d] for d in inner)
 

@@ -12,9 +12,15 @@ Schedule = xla.OnGpu
 
 
 def of_kernel(kernel: Kernel) -> float:
+    return work_of(kernel).nanoseconds(figures.KERNEL)
+
+
+def work_of(kernel: Kernel) -> Work:
     """Some warps compute while others wait for memory, so only the slower of the two counts."""
-    times = {kind: n * figures.KERNEL[kind] for kind, n in threads.work_of(kernel, TARGET).items()}
-    return sum(times.values()) - min(times["cycle"], times["byte"] + times["access"])
+    work = threads.work_of(kernel, TARGET)
+    sides = ("cycle",), ("byte", "access")
+    hidden = min(sides, key=lambda side: sum(work[x] * figures.KERNEL[x] for x in side))
+    return Work({kind: units for kind, units in work.items() if kind not in hidden})
 
 
 def least(work: Work, arguments: Sequence[int]) -> float:

@@ -3,6 +3,7 @@
 A cost is the sum of `Spec.cost` over some operations: rough instructions.
 """
 
+from jaxkern.gpu.figures import KERNEL
 from jaxkern.ir.ops import Op
 from jaxkern.schedule.target import GroupTarget, ThreadTarget
 
@@ -65,8 +66,7 @@ TARGET = ThreadTarget(
     # Instructions that a barrier is worth, and an atomic addition that others contend for.
     barrier=10,
     atomic=40,
-    # A kernel in a chain takes about 2 microseconds.
-    launch=3500,
+    launch=round(KERNEL["launch"] / KERNEL["cycle"]),
     # The threads that an item may have, and the shared memory of their block. Turing has 64 KiB.
     group_sizes=(32, 128, 256, 512, 1024),
     group_scratch=60 << 10,

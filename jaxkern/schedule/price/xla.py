@@ -83,13 +83,16 @@ class Schedule(abc.ABC):
     def _share(self, step: Step) -> float:
         return min(max(map(self._wanted.__getitem__, step.outputs)), 1) if is_fused(step) else 1
 
+    def _joins_readers(self, step: Step) -> bool:
+        return is_fused(step)
+
     def _place(self, step: Step) -> None:
         readers = [x for var in step.outputs for x in self._readers[var]]
         loops = set[Step]().union(*map(self._loops.__getitem__, readers))
         is_once = len(loops) == 1 and (
             len(readers) == 1 or all(x.name not in MOVES for x in readers)
         )
-        is_needed = not (is_fused(step) and self.in_memory.isdisjoint(step.outputs))
+        is_needed = not (self._joins_readers(step) and self.in_memory.isdisjoint(step.outputs))
         if is_needed and step.name in ("reshape", "squeeze"):
             loops = set()
             self.in_memory.update(step.inputs)
@@ -195,6 +198,15 @@ class OnCpu(Schedule):
 
 class OnGpu(Schedule):
     _FUSING = steps.REDUCTIONS
+
+    def _joins_readers(self, step: Step) -> bool:
+        """So does the total of a row that is spread along it again, as in a softmax."""
+        if step.name not in self._FUSING:
+            return is_fused(step)
+        row, readers = step.inputs[0], self._readers[step.output]
+        ends = (x for reader in readers for x in self._loops[reader] if x.outputs)
+        is_spread = any(x.size == row.size for end in ends for x in (*end.inputs, *end.outputs))
+        return step.params.get("axes") == (row.ndim - 1,) and is_spread
 
     def _turn(self, step: Step, work: Work) -> None:
         work["step"] += 1

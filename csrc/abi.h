@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#define JK_ABI_VERSION 3
+#define JK_ABI_VERSION 4
 
 typedef __INT64_TYPE__ jk_int;
 
@@ -66,14 +66,16 @@ typedef struct {
   const char* totals;
 } jk_block;
 
-/* Takes the steps of a loop from `first` up to `end`. */
-typedef void (*jk_steps)(const void* closure, jk_int first, jk_int end);
+/* Takes the steps of a loop from `first` up to `end`. Threads that run at once differ in `member`.
+ */
+typedef void (*jk_steps)(const void* closure, jk_int first, jk_int end, int member);
 
 /* A run of evenly spaced items. */
 typedef struct {
   char* const* operands; /* The first item of each input, and then of each output. */
   jk_int count;
   char* scratch;
+  char* task_scratch; /* `task_bytes` for each member. */
   /* Takes all `count` steps of a loop, in any order and on any threads. */
   void (*share)(jk_steps run, const void* closure, jk_int count);
 } jk_items;
@@ -112,5 +114,6 @@ typedef struct {
   void (*run)(const jk_block* block);
   const jk_item_port* item_ports;
   void (*run_items)(const jk_items* items);
-  int sharers; /* How many threads one item's loops can keep busy, if they call `share`. */
+  int sharers;       /* How many threads one item's loops can keep busy, if they call `share`. */
+  jk_int task_bytes; /* The scratch that each of those has to itself. */
 } jk_kernel;

@@ -50,6 +50,13 @@ class Form:
         return self.lanes not in (None, ITEM, ALONE) or self.entry.startswith("fuse")
 
 
+STRIPS = {
+    "worth_stripping": 0,
+    "strip_bytes": 64,
+    "least_strips": 2,
+    "most_repeated": math.inf,
+    "long_rest": 2,
+}
 # For each way to run an item alone: what changes in a CPU's target, and the threads on a GPU.
 GROUPS = {
     "group": ({}, 128),
@@ -61,6 +68,8 @@ GROUPS = {
         {"worth_sharing": 300, "least_shared": 300, "shared_part": 0, "least_tasks": 2},
         512,
     ),
+    # Whatever one nest passes to another goes in strips of a row or two.
+    "strips": (STRIPS | {"merged_nodes": 0, "small_nodes": 0}, 128),
     # Every axis of 2 or more is in a nest.
     "short": ({"long_rest": 1, "worth_turning": 0}, 256),
 }

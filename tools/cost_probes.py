@@ -51,6 +51,14 @@ def _definite(x: Array) -> Array:
     return x + x.T + 2 * len(x) * jnp.eye(len(x))
 
 
+def _bend(x: Array) -> Array:
+    return x[2:, 1:-1] + x[:-2, 1:-1] + x[1:-1, 2:] + x[1:-1, :-2] - 4 * x[1:-1, 1:-1]
+
+
+def _attention(x: Array) -> Array:
+    return jax.grad(lambda x: (jax.nn.softmax(x @ x.T) @ x).var())(x)
+
+
 def _column_totals(x: Array) -> Array:
     return lax.fori_loop(1, len(x), lambda j, x: x.at[:, j].set(x[:, j] + x[:, j - 1] / 2), x)
 
@@ -94,6 +102,11 @@ _OF_ARRAYS: dict[str, tuple[Callable[[Array], Any], Sequence[tuple[tuple[int, ..
     ),
     "scatter": (lambda x: x.at[_place(x, x)].add(x), _LINES),
     "edge": (lambda x: jnp.roll(x, 1) - jnp.roll(x, -1), _LINES),
+    "stages": (
+        lambda x: _bend(jnp.abs(_bend(x))),
+        [((x, x), 1) for x in (40, 300, 1000, 2400)] + [((60, 60, 60), 1), ((150, 150, 60), 1)],
+    ),
+    "scores": (_attention, [((n, 32), 1) for n in (256, 1500, 4096)]),
     "stride": (lambda x: jnp.stack([x[::2] - x[1::2], x[::2] + x[1::2]], -1).ravel(), _LINES),
     "shuffle": (lambda x: x.T + 1, [((4, 4), 20_000), ((100, 100), 1), ((1500, 1500), 1)]),
     "window": (

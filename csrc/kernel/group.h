@@ -1,7 +1,7 @@
 // What a kernel needs when a thread takes one item, and runs vectors along the item's own axes.
 //
 //   using G = Arrays<Mask>;
-//   share(*given, 1000, [=](i64 i) {
+//   share(*given, 1000, [=](i64 i, int member) {
 //     G::store<0>(f32{}, y + i * 8, G::load(f32{}, x + i * 8) * splat<V<f32>>(scale));
 //   });
 #pragma once
@@ -45,9 +45,9 @@ JK_INLINE T scalar_fma(T a, T b, T c) {
 // holds, which the compiler can tell that no store changes.
 template <class Step>
 JK_INLINE void share(const jk_items& items, i64 count, const Step& step) {
-  const auto run = [](const void* given, jk_int first, jk_int end) {
+  const auto run = [](const void* given, jk_int first, jk_int end, int member) {
     const Step own = *static_cast<const Step*>(given);
-    for (i64 i = first; i < end; ++i) own(i);
+    for (i64 i = first; i < end; ++i) own(i, member);
   };
   items.share(run, &step, count);
 }

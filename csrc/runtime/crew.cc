@@ -41,7 +41,7 @@ struct Crew::Board {
       for (int64_t seen = claimed.load(std::memory_order_relaxed); seen < end;) {
         if (!claimed.compare_exchange_weak(seen, seen + 1, std::memory_order_relaxed)) continue;
         const int64_t piece = share * kPieces + seen++ % kPieces, all = members * kPieces;
-        run(closure, count * piece / all, count * (piece + 1) / all);
+        run(closure, count * piece / all, count * (piece + 1) / all, member);
         ++done;
       }
     }
@@ -90,8 +90,10 @@ Crew::~Crew() {
 }
 
 void Crew::share(jk_steps run, const void* closure, jk_int count) {
-  current ? current->lead(run, closure, count) : run(closure, 0, count);
+  current ? current->lead(run, closure, count) : run(closure, 0, count, 0);
 }
+
+int Crew::members() { return current ? current->board_->shares.size() : 1; }
 
 void Crew::lead(jk_steps run, const void* closure, jk_int count) {
   Board& board = *board_;

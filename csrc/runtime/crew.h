@@ -26,6 +26,8 @@ class Crew {
 
   // As `jk_items::share`. A thread with no crew takes every step itself.
   static void share(jk_steps run, const void* closure, jk_int count);
+  // How many threads may take the steps that this thread shares.
+  static int members();
 
  private:
   struct Board;

@@ -94,7 +94,8 @@ void ItemJob::run(int step, int64_t task) const {
 }
 
 void ItemJob::run_groups(int64_t task) const {
-  const Scratch scratch(kernel_.scratch_bytes);
+  const int64_t common = round_up(kernel_.scratch_bytes, JK_SLOT_BYTES);
+  const Scratch scratch(common + Crew::members() * kernel_.task_bytes);
   std::fill_n(sums_of(task), sums_in_task_, 0.0);
   const auto start_of = [&](int64_t t) {
     return t * (groups_ / tasks_) + std::min(t, groups_ % tasks_);
@@ -120,7 +121,8 @@ void ItemJob::run_groups(int64_t task) const {
   const int64_t most = sums_in_task_ ? kGroupsInCall : groups_in_run_;
   for (int64_t left = start_of(task + 1) - start_of(task); left > 0;) {
     const int64_t count = std::min(std::min(left, most) * group, shape_[last] - position[last]);
-    const jk_items items{operands.data(), count, scratch.get(), Crew::share};
+    const jk_items items{operands.data(), count, scratch.get(), scratch.get() + common,
+                         Crew::share};
     kernel_.run_items(&items);
     left -= count == shape_[last] ? groups_in_run_ : ceil_div(count, group);
     if (position[last] + count < shape_[last]) {

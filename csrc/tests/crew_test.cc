@@ -20,7 +20,7 @@ struct Shift {
 };
 
 // Each entry comes from the far side, and so from another member's share.
-void shift(const void* closure, jk_int first, jk_int end) {
+void shift(const void* closure, jk_int first, jk_int end, int) {
   const auto& [from, to, visits] = *static_cast<const Shift*>(closure);
   for (jk_int i = first; i < end; ++i) to[i] = from[from.size() - 1 - i] + 1, ++visits[i];
 }

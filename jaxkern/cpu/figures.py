@@ -2,6 +2,7 @@
 
 KERNEL = {
     "call": 958.0,
+    "extreme": 0.32,
     "far": 0.00905,
     "fresh": 0.0898,
     "gather": 0.166,

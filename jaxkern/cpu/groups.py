@@ -66,6 +66,9 @@ class GroupPrinter(Printer):
             return self.line(f"{kind} {name}[{x.size}];")
         if x.place is Place.GROUP:
             return self.line(f"auto* const {name} = pointer<{kind}>(given->scratch + {x.start});")
+        if x.place is Place.TASK:
+            start = f"given->task_scratch + member * i64({self.kernel.bytes_in(x.place)})"
+            return self.line(f"auto* const {name} = pointer<{kind}>({start} + {x.start});")
         start = f"pointer<{kind}>(given->operands[{self.numbers[x]}])"
         return self.line(f"auto* const {name} = {start} + item * {x.step};")
 
@@ -113,7 +116,8 @@ class GroupPrinter(Printer):
         assert loop.index
         assert loop.count
         i = self.counters[loop.index] = self.fresh()
-        with self.block(f"share(*given, {self.scalar(loop.count)}, [=](i64 {i}) JK_BODY {{", "});"):
+        step = f"[=](i64 {i}, int member) JK_BODY {{"
+        with self.block(f"share(*given, {self.scalar(loop.count)}, {step}", "});"):
             self.define(loop.index, self.counted(loop.index))
             self.body(loop.body)
 

@@ -27,7 +27,7 @@ class _Rows(Printer):
         row = f"Row<Mask, {len(self.numbers)}, {flag(self.vectors.rowwise)}>"
         self.line(f"using Loops = {row};")
         opening = "static JK_INLINE void maths(Loops& row) {"
-        rest = f"{len(reductions)}, kReductions, run, nullptr, nullptr, 0"
+        rest = f"{len(reductions)}, kReductions, run, nullptr, nullptr, 0, 0"
         lines = [
             *self.unit("kernel.h", opening, "const auto at = row.once();"),
             f"static void run(const jk_block* b) {{ Loops::run<maths>(*b, {len(reductions)}); }}",

@@ -116,6 +116,7 @@ class Printer(abc.ABC):
             for x in self.kernel.arguments
         )
         rest = f"0, nullptr, nullptr, kItemPorts, run, /*sharers=*/{self.vectors.sharers}"
+        rest += f", /*task_bytes=*/{self.kernel.bytes_in(Place.TASK)}"
         lines = [
             *self.unit(header, "static void run(const jk_items* given) {", first),
             f"static const jk_item_port kItemPorts[] = {{{', '.join(ports)}}};",

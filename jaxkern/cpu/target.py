@@ -34,6 +34,13 @@ _GROUPS = GroupTarget(
     # Their rows are a multiple of the next number, and so whole tiles whichever way those lie.
     block_bytes=192 << 10,
     block_rows=48,
+    # Stages that pass each other so many bytes would leave the last cache. They run in strips of
+    # about the next size, which the second holds, and of which threads need several each.
+    worth_stripping=12 << 20,
+    strip_bytes=256 << 10,
+    least_strips=12,
+    # The rows that strips repeat may multiply the work by this.
+    most_repeated=1.25,
     # Instructions for each lane, if lanes do not touch neighbouring entries.
     scattered_access=1.5,
     # An array is copied with another axis last, for so many instructions an entry, if each entry

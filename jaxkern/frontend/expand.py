@@ -214,7 +214,7 @@ class _Expansion:
                 staging.before(i, step)
                 results = self._step(scope, step, list(map(read, step.inputs)))
                 for var, x in zip(step.outputs, results, strict=True):
-                    values[var] = _finished(scope, var, x, var in block.reread)
+                    values[var] = _finished(scope, var, x, block.readings.get(var, 0))
                 staging.after(step)
             except Unsupported as error:
                 error.line = error.line or step.line()
@@ -255,13 +255,13 @@ def _by_rule(scope: Scope, step: Step, args: Sequence[Array]) -> list[Array]:
     return [results] if isinstance(results, Array) else list(results)
 
 
-def _finished(scope: Scope, var: Var, x: Array, is_reread: bool) -> Array:
+def _finished(scope: Scope, var: Var, x: Array, readings: int) -> Array:
     if var.rounds:
         wide = x
         x = scope.array(var, lambda i: elements.rounded(scope.b, wide.at(i), var.dtype), 4)  # type: ignore[arg-type]
     if x.depth > (_DEEPEST_ALONE if scope.alone else _DEEPEST_FORMULA) or x.ways > _MOST_WAYS:
         return scope.settled(x)
-    return scope.reusable(x) if is_reread else x
+    return scope.reusable(x, readings) if readings > 1 else x
 
 
 def _unrounded(node: Node, dtype: np.dtype) -> Node:

@@ -32,6 +32,8 @@ MAX_ENTRIES = 2**26
 _WORTH_STORING = ((2**13, 12), (2**16, 200), (math.inf, 4000))
 # The same for an item that is alone. Merging its nests afterwards undoes a needless store.
 _WORTH_STORING_ALONE = ((2**16, 2), (2**18, 6), (math.inf, 24))
+# It also stores one that would cost this much to compute again for all its readers but the first.
+_WORTH_SPARING = 14
 # An array of this many entries, and this many times those that it is made from, is never stored.
 _VAST, EXPANSION = 2**18, 16
 # Unless a loop reads it in each step, and it has at most this many, which the last cache holds.
@@ -277,13 +279,15 @@ class Scope:
         """The array, with no formula left to go through."""
         return self.unrolled(x, x.entries()) if self.unrolls(x.shape) else self.stored(x)
 
-    def reusable(self, x: Array) -> Array:
+    def reusable(self, x: Array, readings: int = 4) -> Array:
         """The array, for a reader that takes each entry several times."""
         is_vast = self.is_vast(x.shape, x.footprint)
         ladder = _WORTH_STORING_ALONE if self.alone and not is_vast else _WORTH_STORING
         worth = next(cost for size, cost in ladder if x.size <= size or x.is_blocked)
+        spares = self.alone and not is_vast and x.cost * (readings - 1) > _WORTH_SPARING
         is_endless = self.alone and is_vast and x.size > MAX_ENTRIES
-        return self.settled(x) if x.cost > worth and not (self.pulls or is_endless) else x
+        is_stored = (x.cost > worth or spares) and not (self.pulls or is_endless)
+        return self.settled(x) if is_stored else x
 
     def invariant(self, x: Array) -> Array:
         """The array, for a loop that reads it in each step."""

@@ -134,8 +134,8 @@ class Block:
         return found | dict.fromkeys(self.outputs, len(self.steps))
 
     @functools.cached_property
-    def reread(self) -> set[Var]:
-        """The variables that several loops read. An element-wise step joins its reader's loop."""
+    def readings(self) -> dict[Var, int]:
+        """How many loops read each variable. An element-wise step joins its reader's loop."""
         readers: dict[Var, set[Any]] = collections.defaultdict(set)
         for var in self.outputs:
             readers[var].add(var)
@@ -144,7 +144,7 @@ class Block:
                 fuses = step.rule and step.rule.is_elementwise and var.shape == step.output.shape
                 loops = set[Any]().union(*(readers[y] for y in step.outputs)) if fuses else ()
                 readers[var].update(loops if len(loops) == 1 else [step])
-        return {var for var, loops in readers.items() if len(loops) > 1}
+        return {var: len(loops) for var, loops in readers.items()}
 
 
 def flatten(jaxpr: ClosedJaxpr, consts: Sequence[Var] | None = None) -> Block:

@@ -3,6 +3,8 @@
 A cost is the sum of `Spec.cost` over some operations: rough instructions.
 """
 
+import math
+
 from jaxkern.gpu.figures import KERNEL
 from jaxkern.ir.ops import Op
 from jaxkern.schedule.target import GroupTarget, ThreadTarget
@@ -27,6 +29,11 @@ _GROUPS = GroupTarget(
     # A block of a large product should fit in shared memory.
     block_bytes=32 << 10,
     block_rows=16,
+    # The strips of a stencil would go one after another, and leave most of the machine idle.
+    worth_stripping=math.inf,
+    strip_bytes=0,
+    least_strips=0,
+    most_repeated=1,
     scattered_access=0.25,
     turned_access=0.25,
     worth_turning=4,

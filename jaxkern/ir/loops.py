@@ -44,6 +44,7 @@ class Place(enum.Enum):
     GLOBAL = enum.auto()  # An argument of the kernel.
     CONSTANT = enum.auto()  # A table in the code itself.
     GROUP = enum.auto()  # Shared by the threads of a block, or the lanes that work on one item.
+    TASK = enum.auto()  # In a loop of tasks, each thread has its own.
     LANE = enum.auto()  # Each lane has its own.
     ROW = enum.auto()  # One entry for each element of the row, kept from one sweep to the next.
 

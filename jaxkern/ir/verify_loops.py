@@ -20,7 +20,7 @@ _ACROSS_LANES = (Op.REDUCE, Op.EXCHANGE, Op.UNIFORM, Op.FIT)
 ALLOWED: dict[object, set[object]] = {
     None: _ON_VECTORS | {Kind.LANES, Kind.ITEMS, Kind.BLOCKS},
     Kind.ITEMS: _ON_GROUPS | {Op.LANE, Kind.TASKS},
-    Kind.TASKS: _ON_GROUPS | {Op.LANE},
+    Kind.TASKS: _ON_GROUPS | {Op.LANE, Place.TASK},
     Kind.LANES: _ON_VECTORS | {Place.ROW, loops.Prefetch},
     Kind.BLOCKS: {Kind.THREADS},
     Kind.THREADS: _ON_GROUPS | {Kind.SPREAD, loops.Reduce, loops.Barrier},

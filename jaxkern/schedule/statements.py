@@ -158,9 +158,9 @@ class Statements(abc.ABC):
         for copy in self.memory.closing.get(loop, ()):
             self.copy(copy)
 
-    def in_order(self, nodes: list[Node]) -> list[Node]:
+    def compute_step(self, region: Node, nodes: Sequence[Node]) -> None:
         """A body's nodes come depth first, which keeps the fewest values alive."""
-        return nodes
+        self.compute(nodes)
 
     def kind(self, loop: Node) -> Kind:
         return Kind.SERIAL
@@ -170,9 +170,8 @@ class Statements(abc.ABC):
         region, inside = node.attr, set(node.attr.nodes)
         with self.scope():
             self.known.update(given.items())
-            self.compute(
-                self.in_order(ordered(region.roots, lambda x: x not in inside, self.memory.after))
-            )
+            nodes = ordered(region.roots, lambda x: x not in inside, self.memory.after)
+            self.compute_step(node, nodes)
             self.close(node)
             return [self.value(x) for x in region.roots if not x.shape]
 

@@ -34,6 +34,10 @@ class GroupTarget:
     epilogue_nodes: int
     block_bytes: int
     block_rows: int
+    worth_stripping: float
+    strip_bytes: int
+    least_strips: int
+    most_repeated: float
     # Axes and layouts.
     scattered_access: float
     turned_access: float

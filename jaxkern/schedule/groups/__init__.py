@@ -26,6 +26,7 @@ from jaxkern.schedule.groups.merging import merge_nests
 from jaxkern.schedule.groups.on_threads import Bound, Job, item_on_each_group
 from jaxkern.schedule.groups.on_vectors import item_on_each_thread
 from jaxkern.schedule.groups.reshaping import factor_axes, unroll_short_axes
+from jaxkern.schedule.groups.strips import run_in_strips
 from jaxkern.schedule.groups.threads import spread
 from jaxkern.schedule.groups.tiles import park_totals
 from jaxkern.schedule.groups.vectors import sharers, vectorise, widest_lane
@@ -47,6 +48,7 @@ def item_of(call: Call, operands: Sequence[Any], platform: str, target: GroupTar
     # Before merging: an array of points, and one of a number for each point, then have one shape.
     graph = unroll_short_axes(graph, target)
     graph = merge_nests(graph, target)
+    graph = run_in_strips(graph, target)
     return Item(graph, [*call.operand_layouts(operands), *call.result_layouts()], call.size)
 
 
@@ -57,12 +59,14 @@ def on_vectors(call: Call, item: Item, axes: Axes, target: VectorTarget) -> tupl
     domain = choose_lanes(call.shape, *layouts, passed_tables(graph, 0), target)
     groups, widest = target.groups, widest_lane(graph)
     graph = lay_out(graph, axes)
-    graph = vectorise(graph, axes.width, groups, math.prod(domain.shape) <= target.few_items)
+    has_threads = math.prod(domain.shape) <= target.few_items
+    graph = vectorise(graph, axes.width, groups, has_threads)
     graph = _without_nests(graph, lambda graph: vectorise(graph, axes.width, groups, False), groups)
-    threads = sharers(graph, groups)
+    threads = sharers(graph, groups) * has_threads
     vectors = Vectors(widest, None, int(axes.cost), lanes=axes.width, sharers=threads)
     kernel = item_on_each_thread(graph, domain, call.really_summed, vectors, target)
     _finish(kernel, target)
+    reuse_scratch(kernel, Place.TASK)
     park_totals(kernel, groups)
     cut_into_pieces(kernel, target)
     verify_loops(kernel)

@@ -5,15 +5,14 @@ cache from the nest that makes them to the last that reads them. A sum along the
 as the keys' gradient, gets each block's share added to it.
 """
 
-import collections
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from jaxkern.ir.attributes import Nest
-from jaxkern.ir.graph import Graph, Node, ordered
+from jaxkern.ir.graph import Graph, Node
 from jaxkern.ir.ops import I32, Op
-from jaxkern.ir.rewriting import Rewriter
+from jaxkern.schedule.groups.chains import Body, Chaining, bytes_of, indices
 from jaxkern.schedule.groups.dependence import accesses, index_of, is_parallel
 from jaxkern.schedule.groups.layouts import copy_of
 from jaxkern.schedule.groups.tiles import is_product
@@ -22,14 +21,7 @@ from jaxkern.schedule.target import GroupTarget
 
 def run_in_blocks(graph: Graph, target: GroupTarget) -> Graph:
     """Each round cuts along one more axis, if a block is still too large."""
-    while True:
-        bodies = [(graph.nodes(), graph.roots)]
-        bodies += [(x.attr.nodes, x.attr.roots) for x in graph.every if x.op in (Op.FOR, Op.WHILE)]
-        chains = ((nodes, _Body(nodes, roots, target).chain()) for nodes, roots in bodies)
-        found = {id(nodes): chain for nodes, chain in chains if chain}
-        if not found:
-            return graph
-        graph = _Blocking(graph, found).graph()
+    return _Blocking.rounds(graph, lambda body: _Finder(body, target).chain())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,13 +41,13 @@ class _Chain:
     length: int
     rows: int
 
+    @property
+    def nests(self) -> Collection[Node]:
+        return self.axes
+
     def sums(self, result: Node) -> bool:
         """Whether each block has a share of each entry of a result."""
         return self.axes[result.args[0]] not in result.args[0].attr.axes
-
-
-def _bytes(x: Node) -> int:
-    return math.prod(x.shape) * x.dtype.itemsize
 
 
 def _sum_in(nest: Nest) -> Node | None:
@@ -79,37 +71,20 @@ def _axes_of(nest: Nest) -> dict[Node, int]:
     return {axis: n for x in nests for axis, n in zip(x.axes, x.shape, strict=True)}
 
 
-def _indices(node: Node, array: Node) -> list[Sequence[Node]]:
-    """Where a nest reads an array, or writes one that is its result."""
-    buffer = node.attr.carries[array.attr] if array.args[0] is node else array
-    return [index_of(x.node) for x in accesses(node.attr) if x.buffer is buffer]
-
-
-class _Body:
-    def __init__(self, nodes: Sequence[Node], roots: Sequence[Node], target: GroupTarget) -> None:
-        self._nodes, self._roots, self._target = nodes, set(roots), target
-        self._own = set(nodes)
-        self._users: dict[Node, list[Node]] = collections.defaultdict(list)
-        for node in nodes:
-            for x in dict.fromkeys(node.args):
-                self._users[x].append(node)
+class _Finder:
+    def __init__(self, body: Body, target: GroupTarget) -> None:
+        self._body, self._users, self._target = body, body.users, target
 
     def chain(self) -> _Chain | None:
         """The best for the largest product that has one."""
-        for x in sorted(self._nodes, key=_bytes, reverse=True):
-            is_large = x.op is Op.GET and _bytes(x) > 2 * self._target.block_bytes
-            if is_large and self._is_private(x) and is_product(x.args[0].attr, self._target):
-                nests = self._with_those_between(self._linked(x))
+        for x in sorted(self._body.nodes, key=bytes_of, reverse=True):
+            is_large = x.op is Op.GET and bytes_of(x) > 2 * self._target.block_bytes
+            if is_large and self._body.is_private(x) and is_product(x.args[0].attr, self._target):
+                nests = self._body.with_those_between(self._linked(x))
                 chains = filter(None, (self._along(nests, x, d) for d in range(len(x.shape))))
                 if best := min(chains, key=_added_entries, default=None):
                     return best
         return None
-
-    def _is_private(self, x: Node) -> bool:
-        """Whether it is an array that a nest of this body makes, and that only such nests read."""
-        if not x.shape or x.op is not Op.GET or x in self._roots or x not in self._own:
-            return False
-        return all(y.op is Op.NEST for y in (x.args[0], *self._users[x]))
 
     def _linked(self, seed: Node) -> set[Node]:
         """The nests that pass each other arrays of about its size."""
@@ -118,33 +93,21 @@ class _Body:
             x = pending.pop()
             for node in {x.args[0], *self._users[x]} - found:
                 found.add(node)
-                arrays = filter(self._is_private, (*node.args, *self._users[node]))
+                arrays = filter(self._body.is_private, (*node.args, *self._users[node]))
                 pending += [y for y in arrays if 2 * math.prod(y.shape) > math.prod(seed.shape)]
         return found
-
-    def _with_those_between(self, nests: set[Node]) -> list[Node]:
-        after, before = set(nests), set(nests)
-        for x in self._nodes:
-            after.update([x] * (not after.isdisjoint(x.args)))
-        for x in reversed(self._nodes):
-            before.update(x.args * (x in before))
-        return [x for x in self._nodes if x in after and x in before and x.op is not Op.GET]
 
     def _along(self, nests: Sequence[Node], seed: Node, axis: int) -> _Chain | None:
         if not all(x.op is Op.NEST and _only_writes(x) for x in nests):
             return None
-        results = [y for x in nests for y in self._users[x]]
-        # Each array has one maker. That may be going on with it from a block around this one.
-        starts = [y for x in nests for y in x.starts if y.shape and y.op is not Op.EMPTY]
-        read = (y.buffer for x in nests for y in accesses(x.attr))
-        if len(set(starts)) < len(starts) or not set(starts).isdisjoint((*results, *read)):
+        if not self._body.writes_apart(nests):
             return None
         axes: dict[Node, Node] = {}
         cut, pending, length = {seed: axis}, [seed], seed.shape[axis]
         while pending:
             array = pending.pop()
             for node in (x for x in (array.args[0], *self._users[array]) if x in nests):
-                positions = {index[cut[array]] for index in _indices(node, array)}
+                positions = {index[cut[array]] for index in indices(node, array)}
                 own = positions.pop() if len(positions) == 1 else None
                 if not own or _axes_of(node.attr).get(own) != length:
                     return None
@@ -152,24 +115,26 @@ class _Body:
                 if axes.setdefault(node, own) is not own or is_summed:
                     return None
                 for other in self._passed(node, nests):
-                    indices = _indices(node, other) if other.shape else [()]
-                    if not indices or own not in indices[0]:
+                    places = indices(node, other) if other.shape else [()]
+                    if not places or own not in places[0]:
                         return None
                     if other not in cut:
                         pending.append(other)
-                    if cut.setdefault(other, indices[0].index(own)) != indices[0].index(own):
+                    if cut.setdefault(other, places[0].index(own)) != places[0].index(own):
                         return None
         inner = {
             x: d
             for x, d in cut.items()
-            if self._is_private(x)
+            if self._body.is_private(x)
             and set(self._users[x]) <= set(nests)
             and x.args[0].starts[x.attr].op is Op.EMPTY
         }
-        rows = self._rows(length, _bytes(seed), any(x not in y.attr.axes for y, x in axes.items()))
+        rows = self._rows(
+            length, bytes_of(seed), any(x not in y.attr.axes for y, x in axes.items())
+        )
         if len(axes) < len(nests) or seed not in inner or rows >= length:
             return None
-        outer = [x for x in results if x not in inner]
+        outer = [y for x in nests for y in self._users[x] if y not in inner]
         return _Chain({x: axes[x] for x in nests}, inner, outer, length, rows)
 
     def _passed(self, node: Node, nests: Sequence[Node]) -> Iterator[Node]:
@@ -198,10 +163,9 @@ def _only_writes(node: Node) -> bool:
     return is_parallel(node.attr) and not node.attr.traits.in_order
 
 
-class _Blocking(Rewriter):
+class _Blocking(Chaining[_Chain]):
     def __init__(self, graph: Graph, chains: dict[int, _Chain]) -> None:
-        super().__init__(graph)
-        self._chains = chains
+        super().__init__(graph, chains)
         # While a nest's part is made: the axis that is cut, and the block's first row and size.
         self._axis: Node | None = None
         self._first, self._rows = self.b.const(0, I32), 0
@@ -209,24 +173,8 @@ class _Blocking(Rewriter):
         self._cut: dict[Node, int] = {}
         self._adding: Sequence[Node] = ()
 
-    def body(self, nodes: Sequence[Node], roots: Sequence[Node]) -> None:
-        if not (chain := self._chains.get(id(nodes))):
-            return super().body(nodes, roots)
-        inside, own = set(nodes), {*chain.axes, *chain.inner, *chain.outer}
-        needed = ordered([*chain.inner, *chain.outer], lambda x: x not in inside)
-        super().body([x for x in needed if x not in own], ())
-        self._loop(chain)
-        done = set(needed)
-        return super().body([x for x in nodes if x not in done], roots)
-
-    def _loop(self, chain: _Chain) -> None:
+    def loop(self, chain: _Chain) -> None:
         b, (count, left) = self.b, divmod(chain.length, chain.rows)
-
-        def start(x: Node) -> Node:
-            given = x.args[0].starts[x.attr]
-            return (
-                b.fresh(Op.EMPTY, x.dtype, x.shape) if given.op is Op.EMPTY else self.value(given)
-            )
 
         def block(first: Node, rows: int, carries: Sequence[Node]) -> list[Node]:
             self._first, self._rows = first, rows
@@ -237,7 +185,7 @@ class _Blocking(Rewriter):
 
         state = b.for_loop(
             b.const(count, I32),
-            list(map(start, chain.outer)),
+            list(map(self.start_of, chain.outer)),
             lambda i, state: block(b(Op.MUL, i, chain.rows), chain.rows, state),
         )
         state = block(b.const(count * chain.rows, I32), left, state) if left else state

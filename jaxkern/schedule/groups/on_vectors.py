@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from jaxkern.errors import Unsupported
+from jaxkern.ir.attributes import Sharing
 from jaxkern.ir.code import variable
 from jaxkern.ir.graph import Graph, Node, ordered
 from jaxkern.ir.loops import (
@@ -50,10 +51,17 @@ class _Group(GroupStatements):
         super().__init__(graph, lambda _: False)
         self.arguments, self._lanes, self._target = arguments, lanes, target
         self._neighbours = Neighbours(graph, self.varying)
+        self._is_in_task = False
         # Each scatter that is still to be made with others, and all of those.
         self._waiting: dict[Node, list[Node]] = {}
         # A lane's own loop might never end on a value from beyond an array's ends.
         self._may_stray = not any(x.op is Op.WHILE and self.diverges(x) for x in graph.every)
+
+    def compute_step(self, region: Node, nodes: Sequence[Node]) -> None:
+        outer = self._is_in_task
+        self._is_in_task |= region.attr.sharing is Sharing.THREADS
+        self.compute(self._in_order(nodes))
+        self._is_in_task = outer
 
     def source(self, node: Node) -> Value:
         if node.op is Op.LANE:
@@ -67,7 +75,7 @@ class _Group(GroupStatements):
     def result(self, storage: Storage) -> View | None:
         return self.arguments.results.get(storage)
 
-    def in_order(self, nodes: list[Node]) -> list[Node]:
+    def _in_order(self, nodes: Sequence[Node]) -> Sequence[Node]:
         """Slow operations that do not wait for each other come together, for a core to overlap."""
         stage: dict[Node, int] = {}
         for x in nodes:
@@ -95,13 +103,9 @@ class _Group(GroupStatements):
         gap = max(_LINE_BYTES // storage.dtype.itemsize, self._lanes)
         step = (-(-entries // gap) + 1) * gap
         size = gap + count * step
-        self.code.add(
-            Allocate(
-                buffer := Buffer(
-                    Place.GROUP, storage.dtype, size, room=size * storage.dtype.itemsize
-                )
-            )
-        )
+        place = Place.TASK if self._is_in_task else Place.GROUP
+        buffer = Buffer(place, storage.dtype, size, room=size * storage.dtype.itemsize)
+        self.code.add(Allocate(buffer))
         return buffer, [Offset((), gap + i * step) for i in range(count)]
 
     def fill(self, to: View, source: View | None, storage: Storage) -> None:
@@ -171,7 +175,7 @@ class _Group(GroupStatements):
             return self.known[node]
         offset, direction, astray = run
         x = self._vector(
-            view.buffer, offset, astray > self._lanes * (view.buffer.place is Place.GROUP)
+            view.buffer, offset, astray > self._lanes * (view.buffer.place is not Place.GLOBAL)
         )
         return x if direction > 0 else self._reversed(x)
 

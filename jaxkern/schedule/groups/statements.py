@@ -62,6 +62,8 @@ class GroupStatements(Statements):
         return View(view.buffer, view.strides, view.start + Offset.of(self._place(storage)))
 
     def close(self, loop: Node) -> None:
+        is_copied = bool(self.memory.closing.get(loop))
+        assert not is_copied or loop.attr.sharing is not Sharing.THREADS, "its tasks would race"
         if closing := self.swaps.closings.get(loop):
             places = {x: self._place(source) for x, source in closing.moves.items()}
             for x, place in places.items():

@@ -46,10 +46,11 @@ def _shared_nests(graph: Graph, width: int, target: GroupTarget) -> set[Node]:
     None is, if most of that loop is serial: its arrays would go back and forth between the cores.
     """
     nodes, found = graph.nodes(), set[Node]()
-    loops = [[x] for x in nodes if x.region and x.op is not Op.NEST]
-    for part in ([x for x in nodes if x.op is Op.NEST], *loops):
-        runs = (pair for pair in runs_of(part, inside_nests=False) if pair[0].op is Op.NEST)
-        nests = [(x, count, _work([x], width)) for x, count in runs if not _has_traced_count(x)]
+    loops = [[x] for x in nodes if x.region and x.op is not Op.NEST and not _has_tasks(x)]
+    in_tasks = {y for x in graph.every if _has_tasks(x) for y in flattened(x.attr.nodes)}
+    for part in ([x for x in nodes if x.op is Op.NEST or _has_tasks(x)], *loops):
+        runs = (pair for pair in runs_of(part, inside_nests=False) if _may_be_shared(pair[0]))
+        nests = [(x, count, _work([x], width)) for x, count in runs if x not in in_tasks]
         shared = sum(count * work for _, count, work in nests if work >= target.least_shared)
         is_worth = any(work >= target.worth_sharing for *_, work in nests)
         if is_worth and shared >= target.shared_part * _work(part, width):
@@ -57,14 +58,20 @@ def _shared_nests(graph: Graph, width: int, target: GroupTarget) -> set[Node]:
     return found
 
 
-def _has_traced_count(node: Node) -> bool:
-    """As in a decomposition, where the next step waits for this one."""
-    return any(x.op is Op.NEST and x.args[0].dtype.kind == "i" for x in node.attr.nodes)
+def _has_tasks(node: Node) -> bool:
+    return bool(node.region) and node.attr.sharing is Sharing.THREADS
+
+
+def _may_be_shared(node: Node) -> bool:
+    """Not around a traced count, as in a decomposition, where the next step waits for this one."""
+    if node.op is not Op.NEST:
+        return _has_tasks(node)
+    return not any(x.op is Op.NEST and x.args[0].dtype.kind == "i" for x in node.attr.nodes)
 
 
 def sharers(graph: Graph, target: GroupTarget) -> int:
     """How many threads its costliest loop of tasks can keep busy."""
-    shared = [x for x in graph.every if x.region and x.attr.sharing is Sharing.THREADS]
+    shared = filter(_has_tasks, graph.every)
     most = (min(max(2 * _work([x], 1) // target.worth_sharing, 2), x.attr.most) for x in shared)
     return max(most, default=0)
 

@@ -5,6 +5,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from jaxkern.ir import loops
 from jaxkern.ir.graph import Shape
@@ -20,9 +21,27 @@ _WORTH_A_THREAD = 150_000
 _SHORT_ROW = 32
 # A body of more statements does not stay decoded in the core, nor its values in registers.
 _LONG_BODY = 1500
+_SCRATCH = (Place.GROUP, Place.TASK, Place.LANE)
 _LEVELS = {"near": FIRST, "middle": NEAR, "far": MIDDLE}
 
 Access = loops.Load | loops.Store | loops.Sum
+
+
+# The accesses to one buffer whose offsets differ by constants, and by the loops that have ended.
+_Stream = tuple[Buffer, frozenset[tuple[Value, int]]]
+
+
+class _Reach(NamedTuple):
+    """The bytes that a stream touches, and the first and the last byte that it may."""
+
+    size: float
+    low: float
+    high: float
+
+    @classmethod
+    def within(cls, size: float, low: float, high: float) -> "_Reach":
+        """The neighbours of a stencil are mostly the same entries."""
+        return cls(min(size, high - low), low, high)
 
 
 @dataclasses.dataclass
@@ -30,15 +49,23 @@ class _Run:
     """Of some statements, once.
 
     Attributes:
-      touched: the bytes of each buffer.
-      moves_with: for each buffer, a bit for each open loop that its offsets depend on.
       missed: the bytes that come from beyond each of `_LEVELS`, if none is in a cache at first.
     """
 
     work: Work = dataclasses.field(default_factory=Work)
-    touched: dict[Buffer, float] = dataclasses.field(default_factory=dict)
-    moves_with: dict[Buffer, int] = dataclasses.field(default_factory=dict)
+    touched: dict[_Stream, _Reach] = dataclasses.field(default_factory=dict)
     missed: Work = dataclasses.field(default_factory=Work)
+
+    def touch(self, stream: _Stream, new: _Reach) -> None:
+        if old := self.touched.get(stream):
+            new = _Reach.within(old.size + new.size, min(old.low, new.low), max(old.high, new.high))
+        self.touched[stream] = new
+
+    def join(self, later: "_Run") -> None:
+        self.work.add(later.work)
+        self.missed.add(later.missed)
+        for stream, reach in later.touched.items():
+            self.touch(stream, reach)
 
 
 def work_of(
@@ -90,21 +117,23 @@ class _Counter:
         self.lanes = vectors.lanes or max(vector_bytes // vectors.lane_bytes, 1)
         self._weight = max(vector_bytes / _VECTOR_BYTES, 1)
         self._is_alone, self._row, self._shares = bool(vectors.lanes), row, shares
-        self.scratch = kernel.bytes_in(Place.GROUP) + kernel.bytes_in(Place.LANE)
+        self.scratch = sum(map(kernel.bytes_in, _SCRATCH))
         # The values that come from data, so that no core can foresee them.
         self._loaded = set[Value]()
         self._depth, self._loops, self._pieces = 0, dict[Value, int](), dict[loops.Piece, _Run]()
 
-    def size(self, touched: dict[Buffer, float]) -> float:
+    def size(self, touched: dict[_Stream, _Reach]) -> float:
         """Scratch is reused, so its buffers together are no larger than all of it."""
-        given = sum(n for x, n in touched.items() if x.place not in (Place.GROUP, Place.LANE))
-        return given + min(sum(touched.values()) - given, self.scratch)
+        sizes: dict[Buffer, float] = {}
+        for (x, _), reach in touched.items():
+            sizes[x] = min(sizes.get(x, 0) + reach.size, self._bytes(x))
+        given = sum(n for x, n in sizes.items() if x.place not in _SCRATCH)
+        return given + min(sum(sizes.values()) - given, self.scratch)
 
     def run(self, body: Sequence[Statement]) -> _Run:
         run = _Run()
         for x in body:
             self._add(run, x)
-        run.touched = {x: min(n, self._bytes(x)) for x, n in run.touched.items()}
         size = self.size(run.touched)
         run.missed.update({level: size for level, room in _LEVELS.items() if size <= room})
         return run
@@ -120,15 +149,16 @@ class _Counter:
             self._access(run, x)
         elif isinstance(x, loops.Copy):
             run.work["store"] += (x.to.size or 0) * self._weight
-            run.touched.update({y: self._bytes(y) for y in loops.buffers_of(x)})
+            for y in loops.buffers_of(x):
+                run.touch((y, frozenset()), _Reach(self._bytes(y), 0, self._bytes(y)))
         elif isinstance(x, loops.Loop | loops.While):
-            _join(run, self._loop(x))
+            run.join(self._loop(x))
         elif isinstance(x, loops.If | loops.Piece):
-            _join(run, self._straight(x.body))
+            run.join(self._straight(x.body))
         elif isinstance(x, loops.Run):
             if x.piece not in self._pieces:
                 self._pieces[x.piece] = self._straight(x.piece.body)
-            _join(run, self._pieces[x.piece])
+            run.join(self._pieces[x.piece])
 
     def _straight(self, body: Sequence[Statement]) -> _Run:
         run = self.run(body)
@@ -148,16 +178,18 @@ class _Counter:
             work["quotient" if x.dtype.kind == "f" else "whole quotient"] += times
         elif spec.is_maths and spec.cost > 1:
             work["maths" + " 64" * (x.dtype.itemsize > 4)] += spec.cost * times
+        elif x.op in (Op.MAX, Op.MIN) and x.dtype.kind == "f":
+            work["extreme"] += times
         elif not x.varying:
-            work["scalar" if x.dtype.kind == "f" else "index"] += spec.cost
+            work["scalar" if x.dtype.kind == "f" else "index"] += min(spec.cost, 1)
         else:
-            work["product" if x.op is Op.FMA else "vector"] += spec.cost * times
+            work["product" if x.op is Op.FMA else "vector"] += min(spec.cost, 1) * times
 
     def _access(self, run: _Run, x: Access) -> None:
         buffer, is_load = x.buffer, isinstance(x, loops.Load)
         results = x.results if isinstance(x, loops.Load) else ()
         count = len(x.values) if isinstance(x, loops.Store) else len(results) or 1
-        moves_with = self._depend(results, [y for y, _ in x.offset.terms])
+        self._depend(results, [y for y, _ in x.offset.terms])
         self._loaded.update(results)
         step = self._step(buffer)
         units: float
@@ -176,8 +208,9 @@ class _Counter:
         run.work[kind] += units
         if isinstance(x, loops.Sum):
             run.work["scattered sum" if is_varying(x.offset) else "sum"] += self.lanes
-        run.touched[buffer] = run.touched.get(buffer, 0) + count * lanes * buffer.real.itemsize
-        run.moves_with[buffer] = run.moves_with.get(buffer, 0) | moves_with
+        size, low = count * lanes * buffer.real.itemsize, x.offset.constant * self._unit(buffer)
+        high = math.inf if is_varying(x.offset) else low + size
+        run.touch((buffer, frozenset(x.offset.terms)), _Reach(size, low, high))
 
     def _step(self, buffer: Buffer) -> int:
         """From one lane's entry to the next lane's."""
@@ -185,8 +218,12 @@ class _Counter:
             return 0
         return 1 if buffer.place is not Place.GLOBAL or buffer.step is None else buffer.step
 
+    def _unit(self, buffer: Buffer) -> int:
+        """The bytes of one entry, in all the lanes."""
+        return buffer.real.itemsize * (self.lanes if self._step(buffer) else 1)
+
     def _bytes(self, buffer: Buffer) -> float:
-        return (buffer.size or 1) * buffer.real.itemsize * (self.lanes if self._step(buffer) else 1)
+        return (buffer.size or 1) * self._unit(buffer)
 
     def _steps(self, x: loops.Loop | loops.While) -> float:
         if x.guess is not None:
@@ -208,23 +245,17 @@ class _Counter:
         step.work.add({"turn": 1, "long body": len(x.body) * (len(x.body) > _LONG_BODY)})
         is_shared = self._shares and isinstance(x, loops.Loop) and x.kind is Kind.TASKS
         times = steps / THREADS if is_shared else steps
-        touched = {
-            y: min(n * steps, self._bytes(y)) if step.moves_with.get(y, 0) & own else n
-            for y, n in step.touched.items()
-        }
-        whole, once = self.size(touched) / (THREADS if is_shared else 1), self.size(step.touched)
-        missed = {
-            k: whole if once <= room else times * step.missed[k] for k, room in _LEVELS.items()
-        }
-        work = Work({"loop": 1, "share": is_shared}).add(step.work, times)
-        return _Run(
-            work, touched, {y: n & own - 1 for y, n in step.moves_with.items()}, Work(missed)
-        )
-
-
-def _join(run: _Run, later: _Run) -> None:
-    run.work.add(later.work)
-    run.missed.add(later.missed)
-    for x, n in later.touched.items():
-        run.touched[x] = run.touched.get(x, 0) + n
-        run.moves_with[x] = run.moves_with.get(x, 0) | later.moves_with.get(x, 0)
+        run = _Run(Work({"loop": 1, "share": is_shared}).add(step.work, times))
+        for (buffer, terms), (size, low, high) in step.touched.items():
+            moving = {term for term in terms if self._loops.get(term[0], 0) & own}
+            moves = [n * self._unit(buffer) * (steps - 1) for y, n in moving if y in index]
+            high = high if len(moves) == len(moving) else math.inf
+            ends = low + sum(min(n, 0) for n in moves), high + sum(max(n, 0) for n in moves)
+            # A term that came from data moves with the outer loops too.
+            left = frozenset(t for t in terms if t not in moving or self._loops[t[0]] & own - 1)
+            run.touch((buffer, left), _Reach.within(size * (steps if moving else 1), *ends))
+        whole = self.size(run.touched) / (THREADS if is_shared else 1)
+        once = self.size(step.touched)
+        for level, room in _LEVELS.items():
+            run.missed[level] = whole if once <= room else times * step.missed[level]
+        return run

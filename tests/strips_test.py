@@ -95,7 +95,9 @@ class StripsTest(harness.TestCase):
             return first * u[2:, 2:], sliced(xp, first)
 
         x = self.normal((1, 43, 17), float)
-        self.assertTrue(self.check(lambda u: stages(jnp, u), x, [y[None] for y in stages(np, x[0])]))
+        self.assertTrue(
+            self.check(lambda u: stages(jnp, u), x, [y[None] for y in stages(np, x[0])])
+        )
 
     @parameterized.named_parameters(
         ("a total", lambda xp, y: sliced(xp, y) / abs(y).max()),

@@ -171,3 +171,22 @@ def probes() -> Iterator[Probe]:
         yield from (
             Probe(f"{name} {x} x {items}", of_array, _random(x), items) for x, items in sizes
         )
+
+
+def _with_features(n: int) -> Probe:
+    return Probe("", _convolved, _random((64, 64, n)))
+
+
+def _of_matrices(function: Callable[[Array], Any], items: int) -> Callable[[int], Probe]:
+    return lambda n: Probe("", function, _random((n, n)), items)
+
+
+_ORDERS = (8, 12, 16, 24, 32, 48, 64, 96, 128, 160, 200, 256, 320, 400, 512)
+# For each routine of XLA's libraries, a probe of any size, and the sizes to try.
+ROUTINES: dict[str, tuple[Callable[[int], Probe], Sequence[int]]] = {
+    "product": (_of_matrices(lambda x: x @ x, 1), _ORDERS[8:]),
+    "features": (_with_features, _ORDERS[:7]),
+    "eigh": (_of_matrices(lambda x: jnp.linalg.eigh(_definite(x)), 32), _ORDERS),
+    "svd": (_of_matrices(jnp.linalg.svd, 32), _ORDERS),
+    "qr": (_of_matrices(jnp.linalg.qr, 8), _ORDERS),
+}

@@ -21,7 +21,7 @@ from jaxkern.frontend.program import Origin
 from jaxkern.frontend.trace import program_of
 from jaxkern.gpu import figures, launcher, prices
 from jaxkern.schedule.price import Work, xla
-from tools.fitting import Sample, fitted, write
+from tools.fitting import Sample, at_best, fitted, write
 
 # JAX takes this many nanoseconds to start a computation and wait for it, or half the shortest time.
 _DISPATCH = 60_000
@@ -64,7 +64,7 @@ def main() -> None:
     write(
         figures,
         KERNEL=fitted(ours, 1) if ours else figures.KERNEL,
-        XLA=fitted(theirs, -1) if theirs else figures.XLA,
+        XLA=at_best(theirs) if theirs else figures.XLA,
     )
 
 

@@ -1,5 +1,6 @@
 """Finds the time for a unit of each kind of work, from the times of whole programs."""
 
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -36,6 +37,13 @@ def fitted(samples: Sequence[Sample], lean: int) -> dict[str, float]:
         errors, np.full(len(kinds), -1.0), loss="soft_l1", f_scale=0.7
     ).x
     return dict(zip(kinds, most * np.exp(logs), strict=True))
+
+
+def at_best(samples: Sequence[Sample]) -> dict[str, float]:
+    """XLA's figures, with the usual ratio of its time to the price that they give."""
+    found = fitted(samples, -1)
+    ratios = ((time + _NOISE) / (work.nanoseconds(found) + _NOISE) for work, time in samples)
+    return found | {"usual": statistics.geometric_mean(ratios)}
 
 
 def write(module: ModuleType, **tables: Mapping[str, Any]) -> None:

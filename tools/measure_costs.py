@@ -35,8 +35,9 @@ from jaxkern.frontend.program import Call, Origin  # noqa: E402
 from jaxkern.frontend.trace import program_of  # noqa: E402
 from jaxkern.primitive import route  # noqa: E402
 from jaxkern.schedule.price import Work, vectors, xla  # noqa: E402
-from tools.cost_probes import Probe, probes  # noqa: E402
-from tools.fitting import Sample, fitted, write  # noqa: E402
+from jaxkern.schedule.price.work import MARGIN  # noqa: E402
+from tools.cost_probes import ROUTINES, Probe, probes  # noqa: E402
+from tools.fitting import Sample, at_best, fitted, write  # noqa: E402
 
 # Between calls the caller does something else, and JAX's thread goes to sleep.
 _SHORT_CALL = """
@@ -149,6 +150,16 @@ def samples(of_kernels: bool) -> Iterator[Sample]:
                 yield found[0], net_time(found[1], args)
 
 
+def crossing(probe_of: Callable[[int], Probe], sizes: Sequence[int]) -> int:
+    """The first size at which no kernel beats XLA's library."""
+    for size in sizes:
+        with prepared(case := probe_of(size)) as (call, args):
+            found = scheduled(call, args)
+            if not found or xla_time(case, call, args) < MARGIN * net_time(found[1], args):
+                break
+    return size
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", nargs="?", help="without it, XLA's figures are only printed")
@@ -157,12 +168,14 @@ def main() -> None:
     # A virtual machine's cores are near each other at some times and far at others, so the kernels
     # are timed both first and last.
     ours = list(samples(True)) if other else []
-    theirs = {jax.__version__: fitted(list(samples(False)), -1) | {"handover": handover()}}
-    if other:
-        theirs |= json.loads(subprocess.check_output([other, "-m", "tools.measure_costs"]))
-        write(figures, KERNEL=fitted([*ours, *samples(True)], 1), XLA=theirs)
-    else:
-        json.dump(theirs, sys.stdout)
+    theirs = {jax.__version__: at_best(list(samples(False))) | {"handover": handover()}}
+    library = {name: crossing(*x) for name, x in ROUTINES.items()}
+    if not other:
+        return json.dump([theirs, library], sys.stdout)
+    more, sizes = json.loads(subprocess.check_output([other, "-m", "tools.measure_costs"]))
+    library = {name: max(n, sizes[name]) for name, n in library.items()}
+    ours += samples(True)
+    return write(figures, KERNEL=fitted(ours, 1), XLA=theirs | more, LIBRARY=library)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@
 namespace jk {
 namespace {
 
-constexpr uintptr_t kHugePage = 2 << 20;
 std::atomic<bool> huge_pages{true};
 
 }  // namespace
@@ -49,7 +48,7 @@ int memory_file([[maybe_unused]] const std::string& name) {
 }
 
 void advise_huge_pages([[maybe_unused]] char* data, int64_t size) {
-  if (size < int64_t{2 * kHugePage} || !huge_pages.load(std::memory_order_relaxed)) return;
+  if (size < kHugeBytes || !huge_pages.load(std::memory_order_relaxed)) return;
 #if defined(MADV_HUGEPAGE)
   // Only whole huge pages inside the buffer: its neighbours belong to someone else.
   const uintptr_t start = reinterpret_cast<uintptr_t>(data);

@@ -14,6 +14,8 @@ std::vector<std::string> simd_targets();
 int memory_file(const std::string& name);
 
 // Writing a large fresh output is mostly page faults, and a huge page takes one in place of 512.
+constexpr uintptr_t kHugePage = 2 << 20;
+constexpr int64_t kHugeBytes = 2 * kHugePage;  // A smaller buffer may hold no whole one.
 void advise_huge_pages(char* data, int64_t size);
 void enable_huge_pages(bool enabled);
 

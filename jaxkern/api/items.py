@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from jaxkern import config, fusion, jaxprs, primitive
+from jaxkern import config, cpu, fusion, gpu, jaxprs, primitive
 from jaxkern.errors import ByDesign, Unsupported
 from jaxkern.frontend import products, sharing, steps
 from jaxkern.frontend.program import Call, Origin
@@ -206,7 +206,7 @@ def _is_better_fused(jaxpr: ClosedJaxpr, items: int, mapped: Sequence[bool], bac
     batch = Batch((items,), dict.fromkeys(compress(block.inputs, mapped), frozenset([0])))
     batch.spread(block)
     every = list(block.every_step())
-    if library.has_any(every, batch, on_cpu):
+    if library.has_any(every, batch, (cpu if on_cpu else gpu).launcher.prices.LIBRARY):
         return True
     # A recurrent net of few items had better keep its steps for a gradient than take them again.
     thin = (x for x in every if x.name == "dot_general" and products.is_thin(*product_sides(x)))

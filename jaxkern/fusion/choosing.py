@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import functools
 from collections.abc import Iterator, Sequence
 
 from jaxkern.cpu import platform
@@ -28,14 +29,19 @@ class Choice:
         self._market = market
         self.kernels: dict[Cut, Candidate] = {}
         self.refusals: dict[Step, str] = {}
-        flow = Flow(market.block, market.on_cpu)
+        flow_of = functools.partial(Flow, on_cpu=market.on_cpu, least=market.prices.LIBRARY)
+        flow = flow_of(market.block)
         regions, whole = list(self._regions(flow)), list[Offer]()
-        if has_pieces:
-            whole, block = self._pieces(flow, regions)
+        wanted = [x for x in flow.native if has_pieces and self._suits_a_piece(x, flow)]
+        if self._is_hopeless(regions, wanted):
+            self.refusals = dict.fromkeys(flow.native, SLOWER) | flow.refusals
+            return
+        if wanted:
+            whole, block = self._pieces(flow, regions, wanted)
             if whole:
-                regions = list(self._regions(flow := Flow(block, market.on_cpu)))
+                regions = list(self._regions(flow := flow_of(block)))
         if not self._settle(flow, whole + regions):
-            flow = Flow(flow.block, market.on_cpu, keeps_remade_apart=True)
+            flow = flow_of(flow.block, keeps_remade_apart=True)
             self._settle(flow, [*whole, *self._regions(flow)])
 
     def _regions(self, flow: Flow) -> Iterator[Offer]:
@@ -45,18 +51,23 @@ class Choice:
             is_forced = any(not flow.remade.isdisjoint(x.whole) for x in group)
             yield Offer(self._market, group, is_forced)
 
-    def _pieces(self, flow: Flow, regions: Sequence[Offer]) -> tuple[list[Offer], Block]:
+    def _is_hopeless(self, regions: Sequence[Offer], wanted: Sequence[Step]) -> bool:
+        """Whether kernels that took no time would gain too little. Then none is scheduled."""
+        market, every = self._market, {*wanted, *(x for offer in regions for x in offer.steps)}
+        most = sum(map(market.times.__getitem__, every)) + market.spared(every)
+        is_needed = any(x.is_forced or x.saves_memory for x in regions)
+        return most < LEAST_SHARE * sum(market.times.values()) and not is_needed
+
+    def _pieces(
+        self, flow: Flow, regions: Sequence[Offer], steps: Sequence[Step]
+    ) -> tuple[list[Offer], Block]:
         """Those that win, and the block with one step for each."""
         market, block, chosen = self._market, flow.block, list[Offer]()
         rivals: dict[Step, list[Offer]] = collections.defaultdict(list)
         for offer in regions:
             for step in offer.steps:
                 rivals[step].append(offer)
-        wanted = [
-            x
-            for x in flow.native
-            if not any(y.is_forced for y in rivals[x]) and self._suits_a_piece(x, flow)
-        ]
+        wanted = [x for x in steps if not any(y.is_forced for y in rivals[x])]
         for takes in pieces.LEVELS:
             found = pieces.Pieces(block, set(filter(takes, wanted)))
             winners = []
@@ -73,7 +84,8 @@ class Choice:
         formula = flow.formulas.get(step.output) if step.outputs else None
         if formula and not formula.is_free and step.output.nbytes > self._market.spare_bytes:
             return False
-        return not (has_pairs(step) or library.has_any([step], Batch(), on_cpu=True))
+        least = self._market.prices.LIBRARY
+        return not (has_pairs(step) or library.has_any([step], Batch(), least))
 
     def _settle(self, flow: Flow, offers: Sequence[Offer]) -> bool:
         """Sets the kernels. Returns whether they compute all that another plan computes too."""

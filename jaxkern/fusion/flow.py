@@ -88,7 +88,9 @@ class Flow:
         from them. Each has the axes that an item may lack: it keeps both sides of the product.
     """
 
-    def __init__(self, block: Block, on_cpu: bool, keeps_remade_apart: bool = False) -> None:
+    def __init__(
+        self, block: Block, on_cpu: bool, least: library.Sizes, keeps_remade_apart: bool = False
+    ) -> None:
         self._on_cpu = on_cpu
         self.scores: dict[Var, set[int]] = {}
         self.block = block
@@ -102,7 +104,7 @@ class Flow:
         self.formulas: dict[Var, Formula] = {}
         for step in (x for x in block.steps if not isinstance(x, Gathered)):
             try:
-                _check(step, on_cpu)
+                _check(step, least)
                 self.native.add(step)
                 self.passages[step] = _passages(step)
             except Unsupported as error:
@@ -228,7 +230,7 @@ class Flow:
         )
 
 
-def _check(step: Step, on_cpu: bool) -> None:
+def _check(step: Step, least: library.Sizes) -> None:
     """Raises `Unsupported` for a step that no kernel may have."""
     if step.name in XLAS_OWN or step.name in compat.CALLS:
         raise Unsupported("it tells XLA where or when to compute")
@@ -242,7 +244,7 @@ def _check(step: Step, on_cpu: bool) -> None:
         raise Unsupported("it calls back into Python")
     if step.is_control and any(not x.rounds and is_half(y.dtype) for x in inner for y in x.outputs):
         raise Unsupported("it calls a kernel that computes half types in float32")
-    if step.name != "dot_general" and library.has_any([step, *inner], Batch(), on_cpu):
+    if step.name != "dot_general" and library.has_any([step, *inner], Batch(), least):
         raise Unsupported("XLA's library runs it faster")
 
 

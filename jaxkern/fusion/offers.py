@@ -14,24 +14,15 @@ from jaxkern.primitive import route
 from jaxkern.primitive.core import kernel_p
 from jaxkern.schedule.launch import Launch
 from jaxkern.schedule.price import Price, Work, xla
-from jaxkern.schedule.price.work import FRESH
+from jaxkern.schedule.price.work import fresh
 
 SLOWER = "XLA runs it as fast"
 # A kernel may need copies of up to this share of the function's operands and results, or this size.
 _MORE_MEMORY, _LITTLE_MEMORY = 0.1, 24 << 20
 # Two threads keep an entry of a table that items add to, each as a double.
 _SUM_BYTES = 16
-# A kernel asks for huge pages for a result of this size. Smaller ones take XLA's new pages.
-_HUGE_PAGES = 4 << 20
-# Beside a piece, a region's price counts this much: it prefetches, and can write over its operands.
-_OF_A_REGION = 0.75
-# And XLA's counts this much, as it is seldom at its best.
-_OF_XLA = 1.6
-# It is further from its best in a loop, where it copies arrays that it could have updated in place.
-_OF_A_LOOP = 1.25
-# With this many bytes that a kernel never keeps, as attention's scores, XLA took 2.5 times its
-# price. The rest of the factor is for the memory, which narrow vectors should save too.
-_HUGE_BYTES, _OF_HUGE_ARRAYS = 256 << 20, 8
+# One that keeps so many bytes out of memory, as attention's scores, is worth this much more time.
+_HUGE_BYTES, _WORTH_OF_MEMORY = 256 << 20, 3
 # After a fault of ours XLA runs the function, since `fuse` never refuses. The tests empty this.
 FORGIVEN: tuple[type[Exception], ...] = (Exception,)
 
@@ -138,14 +129,24 @@ class Offer:
         return [self._market.candidate(x, repeats) for x in self.cuts]
 
     @functools.cached_property
+    def _work(self) -> Work:
+        return self._market.schedule.total(self.steps)
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [x.var.nbytes for cut in self.cuts for x in cut.operands + cut.results]
+
+    @property
+    def saves_memory(self) -> bool:
+        return self._work["fresh"] - sum(self._sizes) >= _HUGE_BYTES
+
+    @functools.cached_property
     def least(self) -> Price:
         """The best that it could be. That takes no scheduling, and so spares the hopeless ones."""
-        market, ports = self._market, [x for cut in self.cuts for x in cut.operands + cut.results]
-        work, sizes = market.schedule.total(self.steps), [x.var.nbytes for x in ports]
-        own, unkept = market.prices.least(work, sizes), work["fresh"] - sum(sizes)
-        theirs = sum(market.times[x] * (_OF_A_LOOP if x.is_control else 1) for x in self.steps)
-        theirs *= _OF_HUGE_ARRAYS if unkept >= _HUGE_BYTES else 1
-        return Price(own + self._around, theirs + market.spared(self.steps))
+        market, worth = self._market, _WORTH_OF_MEMORY if self.saves_memory else 1
+        own = market.prices.least(self._work, self._sizes) + self._around
+        theirs = worth * sum(map(market.times.__getitem__, self.steps))
+        return Price(own, theirs + market.spared(self.steps))
 
     @functools.cached_property
     def price(self) -> Price:
@@ -177,14 +178,13 @@ class Offer:
     @functools.cached_property
     def _around(self) -> float:
         """What XLA takes to make those arrays, or to read them."""
-        work = Work()
+        work, prices = Work(), self._market.prices
         for size in filter(None, self._copies()):
-            work.add(xla.moving(size, is_new=True)).add({"start": 1})
-        results = (x.var for cut in self.cuts for x in cut.results)
-        held = sum(x.nbytes for x in results if x.nbytes < _HUGE_PAGES)
-        work["fresh"] += held * (held >= FRESH)
+            work.add(xla.moving(size)).add({"start": 1, "fresh": fresh(size)})
         turned = (x for cut in self.cuts for x in cut.operands + cut.results if x.is_transposed)
-        return self._market.prices.of_xla(work.add({"shuffle": sum(x.var.size for x in turned)}))
+        work["shuffle"] += sum(x.var.size for x in turned)
+        results = [x.var.nbytes for cut in self.cuts for x in cut.results]
+        return prices.of_xla(work) + prices.new_pages(results)
 
 
 def beats(offer: Offer, rivals: Sequence[Offer], market: Market) -> bool:
@@ -196,8 +196,8 @@ def beats(offer: Offer, rivals: Sequence[Offer], market: Market) -> bool:
         shares = (len(offer.steps.keys() & x.steps) / len(x.steps) for x, _ in taken)
         ours = sum(share * price.ours for share, (_, price) in zip(shares, taken, strict=True))
         is_spared = any(market.spared(x.steps) for x, _ in taken)
-        theirs = _OF_XLA * sum(map(market.times.__getitem__, left))
-        return _OF_A_REGION * ours + theirs + market.spared(offer.steps) * (not is_spared)
+        theirs = market.prices.USUAL * sum(map(market.times.__getitem__, left))
+        return ours + theirs + market.spared(offer.steps) * (not is_spared)
 
     if offer.refusal:
         return False

@@ -1,26 +1,27 @@
-"""Nanoseconds for a unit of each kind of work on an H100. docs/gpu.md says where they come from."""
+"""Nanoseconds for a unit of each kind of work on an H100. tools/fit_gpu_costs.py writes this file.
+
+An "access" is one thread's, to the device's memory. A "step" is one of XLA's loops. A "term" is of
+a large product, and a "small term" of a batch of small ones. An "ordered" entry is one of a sort or
+a running total, and a "solver" takes one matrix of a batch, or one draw that loops.
+"""
 
 KERNEL = {
-    "launch": 1800,
-    "cycle": 0.57,
-    "byte": 0.00035,
-    # By one thread, to the device's memory.
     "access": 0.0001,
     "atomic": 0.017,
+    "byte": 0.00035,
+    "cycle": 0.57,
+    "launch": 1800,
 }
 
 XLA = {
-    "launch": 630,
-    # Of a loop.
-    "step": 8300,
-    "byte": 0.00035,
-    "entry": 0.000019,
-    "function": 0.0001,
-    # Of a large product, and of a batch of small ones.
-    "term": 0.00003,
-    "small term": 0.0005,
-    # An entry of a sort or a running total.
-    "ordered": 0.012,
-    # A matrix of a batch, or a draw that loops.
-    "solver": 1.0,
+    "byte": 9.21e-05,
+    "entry": 0.00014,
+    "function": 7.17e-05,
+    "launch": 676.0,
+    "ordered": 0.0136,
+    "small term": 0.00158,
+    "solver": 0.686,
+    "step": 9650.0,
+    "term": 3.78e-05,
+    "usual": 1.37,
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from jaxkern.cpu import figures as on_cpu
 from jaxkern.frontend.steps import Step
 from jaxkern.gpu import figures
 from jaxkern.gpu.target import TARGET
@@ -9,6 +10,9 @@ from jaxkern.ir.loops import Kernel
 from jaxkern.schedule.price import Work, threads, xla
 
 Schedule = xla.OnGpu
+# Tensor cores take over from a kernel sooner than a CPU's library does.
+LIBRARY = on_cpu.LIBRARY | {"product": 80}
+USUAL = figures.XLA["usual"]
 
 
 def of_kernel(kernel: Kernel) -> float:
@@ -25,6 +29,10 @@ def work_of(kernel: Kernel) -> Work:
 
 def least(work: Work, arguments: Sequence[int]) -> float:
     return Work({"launch": 1, "byte": sum(arguments)}).nanoseconds(figures.KERNEL)
+
+
+def new_pages(results: Sequence[int]) -> float:
+    return 0
 
 
 def handover(every: Iterable[Step], items: int = 1) -> float:

@@ -14,7 +14,7 @@ from jaxkern.schedule.groups.axes import Axes
 from jaxkern.schedule.groups.item import Item
 from jaxkern.schedule.groups.layouts import lay_out
 from jaxkern.schedule.launch import Launch
-from jaxkern.schedule.price import Work, xla
+from jaxkern.schedule.price import Work, library, xla
 from jaxkern.schedule.target import Target
 
 T = TypeVar("T")
@@ -26,7 +26,17 @@ class Prices(Protocol):
     @property
     def Schedule(self) -> type[xla.Schedule]: ...
 
+    @property
+    def LIBRARY(self) -> library.Sizes: ...
+
+    @property
+    def USUAL(self) -> float:
+        """XLA is priced at its best. It usually takes this many times as long."""
+
     def of_xla(self, work: Work) -> float: ...
+
+    def new_pages(self, results: Sequence[int]) -> float:
+        """What it takes to map the memory of a kernel's results of so many bytes."""
 
     def least(self, work: Work, arguments: Sequence[int]) -> float:
         """No kernel takes less over what is this work for XLA, with arguments of so many bytes."""

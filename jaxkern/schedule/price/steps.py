@@ -131,7 +131,8 @@ def work_of(step: Step, batch: Batch) -> Mapping[str, float]:
             * math.prod(step.params["window_dimensions"])
         }
     if name in REDUCTIONS:
-        return {_reduction(step, batch): batch.size(first) * width}
+        rows = {"short row": size} if (total := _reduction(step, batch)) == "short total" else {}
+        return {total: batch.size(first) * width, **rows}
     if name in RUNNING:
         return {"running": size, **({FUNCTIONS[name]: size} if name in FUNCTIONS else {})}
     if name == "sort":
@@ -143,14 +144,14 @@ def work_of(step: Step, batch: Batch) -> Mapping[str, float]:
     if is_update(step) or name in ("gather", "dynamic_slice"):
         return _indexed(step, batch)
     if name in _EDGES:
-        return {"edge" if breaks_vectors(step) else "outer edge": size}
+        return {"edge" if breaks_vectors(step) else "outer edge": batch.nbytes(step.output)}
     if name in _SHUFFLES or name == "slice":
         return {"shuffle" if breaks_vectors(step) else "slice": size * width}
     if name in VIEWS or (name == "convert_element_type" and first.dtype == step.output.dtype):
         return {}
     kind = FUNCTIONS.get(name)
     if "c" in (getattr(x.dtype, "kind", "") for x in (first, step.output)):
-        return {"complex function" if kind or name == "abs" else "complex": size}
+        return {"complex function" if kind else "complex": size}
     if kind:
         return {kind + " 64" * (width > 1 and kind in ("exp", "log", "sin", "pow")): size}
     last = next((n for n in reversed(step.output.shape) if n > 1), size)
@@ -201,6 +202,8 @@ def _product(step: Step, batch: Batch) -> Work:
     if least >= _TILED_SIDE:
         tiles = {"tile": products * (1 + is_complex), "packed": count * entries * width}
         return Work({"library": 1, "matrix": count} | tiles)
+    if is_complex and count == 1:
+        return Work({"narrow product": 4 * products})
     if is_complex or most <= _TINY_SIDE:
         return Work({"complex product" if is_complex else "tiny product": products})
     kind = "thin" if least == 1 else "small" if most <= 2 * _TILED_SIDE else "narrow"

@@ -11,7 +11,7 @@ from jaxkern.ir import loops
 from jaxkern.ir.graph import Shape
 from jaxkern.ir.loops import Buffer, Kernel, Kind, Pattern, Place, Statement, Value, is_varying
 from jaxkern.ir.ops import Op
-from jaxkern.schedule.price.work import FIRST, FRESH, MIDDLE, NEAR, THREADS, Work
+from jaxkern.schedule.price.work import FIRST, MIDDLE, NEAR, THREADS, Work, fresh
 
 # Vectors count as so many of AVX2's. XLA's figures are for those too.
 _VECTOR_BYTES = 32
@@ -90,9 +90,8 @@ def work_of(
     for level, room in _LEVELS.items():
         again = run.missed[level] * groups * (size > room)
         work[level] = max(again, sum(moved) * (sum(moved) > room))
-    work["fresh"] = sum(
-        n for x, n in zip(kernel.arguments, moved, strict=True) if n >= FRESH and _is_made(x)
-    ) + scratch * (scratch >= FRESH)
+    made = (n for x, n in zip(kernel.arguments, moved, strict=True) if x.use is not loops.Use.READ)
+    work["fresh"] = sum(map(fresh, (*made, scratch)))
     work["summed entry"] = sum(
         math.prod(n)
         for x, n in zip(kernel.arguments, shapes, strict=True)
@@ -102,10 +101,6 @@ def work_of(
     if busy > 1 and operations >= _WORTH_A_THREAD:
         return Work({"call": 1, "team": 1}).add(work, 1 / THREADS)
     return work.add({"call": 1, "team": bool(vectors.sharers)})
-
-
-def _is_made(argument: Buffer) -> bool:
-    return argument.use is not loops.Use.READ
 
 
 class _Counter:

@@ -6,12 +6,17 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 # A kernel must gain this much, for the error of the figures and for the time that it compiles.
-_MARGIN, _LEAST_GAIN = 1.2, 1500
+MARGIN, _LEAST_GAIN = 1.2, 1500
 # Prices are for this gain from threads, whatever the machine has: no bit may depend on its cores.
 THREADS = 1.8
 # Bytes that stay in a core's two caches, and in the shared one. A block of the last size has new
 # pages each time that it is allocated.
-FIRST, NEAR, MIDDLE, FRESH = 48 << 10, 1 << 20, 24 << 20, 32 << 20
+FIRST, NEAR, MIDDLE, _FRESH = 48 << 10, 1 << 20, 24 << 20, 32 << 20
+
+
+def fresh(size: float) -> float:
+    """The bytes of new pages that an allocation of this size has."""
+    return size * (size >= _FRESH)
 
 
 class Work(collections.defaultdict[str, float]):
@@ -40,12 +45,12 @@ class Price(NamedTuple):
 
     @property
     def wins(self) -> bool:
-        return self.xla > _MARGIN * self.ours + _LEAST_GAIN
+        return self.xla > MARGIN * self.ours + _LEAST_GAIN
 
     @property
     def loses(self) -> bool:
         """Whether it fails to win even once the costs of a call no longer count."""
-        return _MARGIN * (self.ours - _LEAST_GAIN) > self.xla
+        return MARGIN * (self.ours - _LEAST_GAIN) > self.xla
 
     def __str__(self) -> str:
         xla, ours = (f"{float(f'{x / 1000:.2g}'):,g}" for x in (self.xla, self.ours))

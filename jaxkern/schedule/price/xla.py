@@ -17,14 +17,14 @@ from jaxkern.ir.graph import GUESSED_STEPS, Shape
 from jaxkern.maths import linalg
 from jaxkern.schedule.price import steps
 from jaxkern.schedule.price.steps import MOVES, RUNNING, VIEWS, Batch, is_fused, is_update
-from jaxkern.schedule.price.work import FIRST, FRESH, MIDDLE, NEAR, THREADS, Work
+from jaxkern.schedule.price.work import FIRST, MIDDLE, NEAR, THREADS, Work, fresh
 
 # XLA has faster code for these than for the loops that they stand for.
 KEPT_WHOLE = frozenset({*linalg.FORMS, "random_gamma", "random_poisson"})
 # It shares a loop among threads from the first of these sizes, or if that has more operations than
 # bytes, from the second. Some kinds of work are never shared.
 _SHARED_BYTES = 256 << 10, 20 << 10
-_IN_ORDER = ("scatter", "sort", "top", "lapack", "library", "start", "team", "thin")
+_IN_ORDER = ("scatter", "sort", "top", "lapack", "library", "start", "team", "thin", "updating")
 # JAX runs a computation of fewer on the caller's thread. It counts none for a custom call.
 INLINE_FLOPS = 1000
 # A user's loop is compiled as one function, if no array in it is larger and it has none of these.
@@ -72,7 +72,7 @@ class Schedule(abc.ABC):
             self._place(step)
         self._scalar = {y for x in block.steps if steps.breaks_vectors(x) for y in self._loops[x]}
         self.work = {step: self._work(step) for step in block.steps}
-        self.work.update((step, Work()) for step in hoisted)
+        self.work.update((step, Work()) for step in (*hoisted, *_needless(block)))
 
     def total(self, some: Iterable[Step] | None = None) -> Work:
         work = Work()
@@ -89,8 +89,11 @@ class Schedule(abc.ABC):
     def _place(self, step: Step) -> None:
         readers = [x for var in step.outputs for x in self._readers[var]]
         loops = set[Step]().union(*map(self._loops.__getitem__, readers))
-        is_once = len(loops) == 1 and (
-            len(readers) == 1 or all(x.name not in MOVES for x in readers)
+        # Each loop computes cheap arithmetic for itself, unless it reads that at several places.
+        is_cheap = is_fused(step) and step.name not in (*MOVES, "gather", *steps.FUNCTIONS)
+        is_aligned = all(x.name not in MOVES for x in readers)
+        is_once = (len(loops) == len(readers) == 1) or (
+            is_aligned and (len(loops) == 1 or is_cheap)
         )
         is_needed = not (self._joins_readers(step) and self.in_memory.isdisjoint(step.outputs))
         if is_needed and step.name in ("reshape", "squeeze"):
@@ -110,7 +113,9 @@ class Schedule(abc.ABC):
     def _work(self, step: Step) -> Work:
         nbytes, share, loops = self._batch.nbytes, self._share(step), self._loops[step]
         work = Work().add(self._own(step), share)
-        if "plain" in work and is_fused(step) and not self._scalar.isdisjoint(loops):
+        if "plain" in work and is_fused(step) and any(map(is_update, loops)):
+            work["updating"] = work.pop("plain")
+        elif "plain" in work and is_fused(step) and not self._scalar.isdisjoint(loops):
             work["scalar"] = work.pop("plain")
         readers = (x for var in step.outputs for x in self._readers[var])
         if "exp" in work and is_fused(step) and any(x.name == "reduce_sum" for x in readers):
@@ -126,7 +131,7 @@ class Schedule(abc.ABC):
         for var in (x for x in step.inputs if x in self.in_memory and not _stays(step, x)):
             new = {(loop, var) for loop in loops} - self._read
             self._read |= new
-            work.add(moving(nbytes(var) * _taken(step, var)), share * len(new))
+            work.add(moving(nbytes(var)), _taken(step, var) * share * len(new))
         return work
 
     def _own(self, step: Step) -> Mapping[str, float]:
@@ -189,11 +194,11 @@ class OnCpu(Schedule):
                 sizes[step] += (size := self._batch.nbytes(var))
                 changes[order[step]] += size
                 changes[max(ends, default=order[step]) + 1] -= size
-        if (peak := max(accumulate(changes))) >= FRESH:
+        if peak := fresh(max(accumulate(changes))):
             for step, size in sizes.items():
                 self.work[step]["fresh"] += size * peak / sizes.total()
         for step, var in ((block.makers[x], x) for x in returned if x in block.makers):
-            self.work[step]["fresh"] += (size := self._batch.nbytes(var)) * (size >= FRESH)
+            self.work[step]["fresh"] += fresh(self._batch.nbytes(var))
 
 
 class OnGpu(Schedule):
@@ -221,11 +226,10 @@ def on_gpu(work: Work) -> Work:
     return found
 
 
-def moving(size: float, is_new: bool = False) -> Work:
+def moving(size: float) -> Work:
     """A pass over an array of so many bytes. Its neighbours take as much of the cache again."""
     levels = {"first": 0, "near": FIRST, "middle": NEAR, "far": MIDDLE}
-    work = Work({level: size for level, least in levels.items() if 2 * size >= least})
-    return work.add({"fresh": size * (is_new and size >= FRESH)})
+    return Work({level: size for level, least in levels.items() if 2 * size >= least})
 
 
 def _taken(step: Step, var: Var) -> float:
@@ -253,6 +257,18 @@ def _staged(block: Block) -> Iterator[Var]:
     reads = collections.Counter(x for step in block.steps for x in step.inputs)
     for step in (x for x in block.steps if is_update(x) and reads[x.inputs[0]] > 1):
         yield max(step.inputs[1:], key=lambda x: x.size)
+
+
+def _needless(block: Block) -> Iterator[Step]:
+    """The moves that XLA has made already, as for two rolls by one shift, and rolls by none."""
+    firsts: dict[Hashable, Step] = {}
+    same: dict[Var, Var] = {}
+    for step in (x for x in block.steps if x.name in MOVES and not is_update(x)):
+        key = step.name, repr(step.params), *(same.get(x, x) for x in step.inputs)
+        first = firsts.setdefault(key, step)
+        same.update(zip(step.outputs, first.outputs, strict=True))
+        is_whole = step.name == "concatenate" and step.output.size in (x.size for x in step.inputs)
+        yield from [step] * (first is not step or is_whole)
 
 
 def _hoisted(body: Block, steady: set[Var]) -> Iterator[Step]:

@@ -245,6 +245,23 @@ class RowsTest(Checks):
 
 
 class PoolingTest(harness.TestCase):
+    def test_both_modes_take_the_first_of_equal_entries(self):
+        def slopes(x):
+            def pool(x):
+                return lax.reduce_window(x, -np.inf, lax.max, (3, 2), (2, 2), "SAME")
+
+            return jax.jacfwd(pool)(x), jax.jacrev(pool)(x)
+
+        x = self.normal((3, 5, 5)).round()
+        for got in jax.jit(jk.vmap(slopes))(x):
+            want = np.zeros_like(got)
+            for k, i, j in np.ndindex(3, 3, 3):
+                top, left = max(2 * i - 1, 0), 2 * j
+                window = x[k, top : 2 * i + 2, left : left + 2]
+                row, column = np.unravel_index(window.argmax(), window.shape)
+                want[k, i, j, top + row, left + column] = 1
+            np.testing.assert_array_equal(got, want)
+
     @parameterized.product(op=[lax.max, lax.min], size=[6, 90], padding=["SAME", "VALID"])
     def test_ties_and_windows_of_infinities(self, op, size, padding):
         start = -np.inf if op is lax.max else np.inf

@@ -242,17 +242,22 @@ case("reduce_window_sum", lambda x, y, i, p: lax.reduce_window(
     x, x.dtype.type(0), lax.add, [3] + [1] * last(x), [1] * x.ndim, "SAME"))
 
 
-def pooled(x, start=-np.inf, op=lax.max):
+def pooled(x, start=-np.inf, op=lax.max, padding="SAME"):
     window, strides = [3] + [2] * last(x), [2] * x.ndim
-    return lax.reduce_window(x, x.dtype.type(start), op, window, strides, "SAME")
+    return lax.reduce_window(x, x.dtype.type(start), op, window, strides, padding)
+
+
+def tied(x):
+    """With padding at the start, XLA's forward mode may take another of equal entries than ours."""
+    return pooled(x, padding=[(0, 1)] * x.ndim)
 
 
 case("reduce_window_max", lambda x, y, i, p: pooled(x))
 case("reduce_window_min",
      lambda x, y, i, p: pooled(x, np.inf, lax.min))
-case("select_and_gather_add", lambda x, y, i, p: jax.jvp(pooled, [jnp.round(x)], [y])[1])
+case("select_and_gather_add", lambda x, y, i, p: jax.jvp(tied, [jnp.round(x)], [y])[1])
 case("select_and_scatter_add",
-     lambda x, y, i, p: jax.vjp(pooled, jnp.round(x))[1](pooled(y))[0])
+     lambda x, y, i, p: jax.vjp(tied, jnp.round(x))[1](tied(y))[0])
 
 
 def matrix(x):

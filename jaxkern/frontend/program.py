@@ -56,7 +56,7 @@ class Program:
     Attributes:
       x64: whether 64-bit types were on when it was traced.
       repeats: another kernel computes some of its values too, and must get the same bits.
-      steady: the inputs that are the same in each step of the loop around it. Only a price asks.
+      steady: if it is in a body of XLA's, the inputs that no step changes. Only a price asks.
       entrywise: a call has an operand or a result for each entry of an item's own arrays.
     """
 
@@ -67,7 +67,7 @@ class Program:
     x64: bool
     suffix: str = ""
     repeats: bool = False
-    steady: tuple[int, ...] = ()
+    steady: tuple[int, ...] | None = None
     entrywise: bool = False
     cache: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
@@ -107,7 +107,7 @@ class Program:
         return jaxprs.standard_settings(self.x64)
 
     def replace(self, **changes: Any) -> Program:
-        unknown: dict[str, Any] = {"steady": ()} if "jaxpr" in changes else {}
+        unknown: dict[str, Any] = {"steady": None} if "jaxpr" in changes else {}
         return dataclasses.replace(self, **unknown | changes)
 
     def derive(

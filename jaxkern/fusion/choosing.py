@@ -16,7 +16,8 @@ from jaxkern.schedule.price import library
 from jaxkern.schedule.price.steps import Batch
 
 # Kernels that gain less of the whole time are not worth what they take from XLA's own fusions.
-LEAST_SHARE = 0.08
+# In a loop of XLA's they need more: its threads and ours then hand the arrays over in each step.
+LEAST_SHARE, _IN_A_BODY = 0.08, 2.5
 
 
 class Choice:
@@ -29,6 +30,8 @@ class Choice:
         self._market = market
         self.kernels: dict[Cut, Candidate] = {}
         self.refusals: dict[Step, str] = {}
+        share = LEAST_SHARE * (_IN_A_BODY if market.is_in_body else 1)
+        self._least_gain = share * sum(market.times.values())
         flow_of = functools.partial(Flow, on_cpu=market.on_cpu, least=market.prices.LIBRARY)
         flow = flow_of(market.block)
         regions, whole = list(self._regions(flow)), list[Offer]()
@@ -56,7 +59,7 @@ class Choice:
         market, every = self._market, {*wanted, *(x for offer in regions for x in offer.steps)}
         most = sum(map(market.times.__getitem__, every)) + market.spared(every)
         is_needed = any(x.is_forced or x.saves_memory for x in regions)
-        return most < LEAST_SHARE * sum(market.times.values()) and not is_needed
+        return most < self._least_gain and not is_needed
 
     def _pieces(
         self, flow: Flow, regions: Sequence[Offer], steps: Sequence[Step]
@@ -89,9 +92,9 @@ class Choice:
 
     def _settle(self, flow: Flow, offers: Sequence[Offer]) -> bool:
         """Sets the kernels. Returns whether they compute all that another plan computes too."""
-        market, taken = self._market, dict.fromkeys(x for x in offers if not x.refusal)
+        taken = dict.fromkeys(x for x in offers if not x.refusal)
         gain = sum(x.price.xla - x.price.ours for x in taken)
-        if gain < LEAST_SHARE * sum(market.times.values()):
+        if gain < self._least_gain:
             taken = dict.fromkeys(x for x in taken if x.is_forced)
         winners = dict.fromkeys(y for x in taken for y in x.kernels)
         # Each thread spends most of its time waiting for a compiler.

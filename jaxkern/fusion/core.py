@@ -69,13 +69,13 @@ class Wrapper:
     """Puts each run of the equations that it `takes` inside the primitive.
 
     Attributes:
-      steady: the inputs of a loop's body that are the same in every step.
+      steady: if it wraps a body, the inputs that are the same in every step.
     """
 
     origin: Origin
     backend: str
     takes: Callable[[JaxprEqn], bool] = _is_pure
-    steady: frozenset[Var] = frozenset()
+    steady: frozenset[Var] | None = None
 
     def around(self, jaxpr: Jaxpr) -> Jaxpr:
         runs = [(taken, list(eqns)) for taken, eqns in itertools.groupby(jaxpr.eqns, self.takes)]
@@ -111,7 +111,8 @@ class Wrapper:
         )
         outputs = [x for x in needed if x in made]
         jaxpr = compat.closed(jaxprs.from_equations(inputs, outputs, eqns))
-        steady = tuple(i for i, x in enumerate(inputs) if x in self.steady)
+        places = (i for i, x in enumerate(inputs) if x in (self.steady or ()))
+        steady = None if self.steady is None else tuple(places)
         params = {
             "program": program_of(self.origin, jaxpr).replace(steady=steady),
             "backend": self.backend,

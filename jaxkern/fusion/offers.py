@@ -55,7 +55,8 @@ class Market:
         self.block, self.on_cpu = block, site.platform == "cpu"
         self._origin, self._backend, self._site = program.origin, backend, site
         self.prices = site.back_end("auto").prices
-        self._steady = [block.inputs[i] for i in program.steady]
+        self._steady = [block.inputs[i] for i in program.steady or ()]
+        self.is_in_body = program.steady is not None
         self._candidates: dict[Hashable, Candidate] = {}
         held = sum(x.nbytes for x in (*block.inputs, *block.outputs) if x.shape)
         self.spare_bytes = max(_MORE_MEMORY * held, _LITTLE_MEMORY)

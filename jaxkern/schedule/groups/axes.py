@@ -137,7 +137,9 @@ class Axes:
             elif moving or x.shape:
                 shape = (x if x.shape else x.args[0]).shape
                 is_far = any(math.prod(shape[d + 1 :]) > self.width for d, _ in moving)
-                cost += (self._target.scattered_access + _TIE * is_far) * self.width
+                # To add to an entry, each lane loads it and stores it again.
+                trips = 1 + (x.op is Op.ACCUMULATE)
+                cost += (trips * self._target.scattered_access + _TIE * is_far) * self.width
             elif self._is_scattered_operand(x, steps):
                 runs.append((x, last_axis(x.args[0]), steps))
         return inner + _Way(turns * cost, runs=tuple(runs))

@@ -110,6 +110,7 @@ class _Plan:
 
     def __init__(self, nest: Nest, width: int, target: GroupTarget, has_threads: bool) -> None:
         self._nest, self._target, along = nest, target, nest.traits.along
+        self._width = width
         self.axes = [_Axis(k, n, width if k == along else 1) for k, n in enumerate(nest.shape)]
         self.axes.sort(key=lambda x: x.number == along)
         self.size, self.cost = len(list(flattened(nest.nodes))), max(_work(nest.nodes, width), 1)
@@ -193,7 +194,8 @@ class _Plan:
         free = [x for x in self.axes if x.number in self.free]
         # Threads that keep adding to one short row would fight over its lines of the cache.
         if len(free) < len(self.axes) and not all(self._nest.traits.folds):
-            free = [x for x in free if x.lanes == 1 or x.units >= 2 * target.least_tasks]
+            last, least = len(self.axes) - 1, 2 * target.least_tasks * self._width
+            free = [x for x in free if (x.lanes == 1 and x.number != last) or x.size >= least]
         if free and free[0].size < target.least_tasks * free[-1].size:
             free.sort(key=lambda x: (x.lanes > 1, x.number))
         enough = (x for x in free if x.turns * (1 + (x.copies > 1)) >= target.least_tasks)

@@ -170,6 +170,7 @@ class FindsTest(Checks):
         self.assertEqual(harness.kernel_calls(jk.fuse(function), *self.args), 1)
         self.assertFuses(lambda fuse: fuse(function), *self.args)
 
+    @harness.kernels_win()
     def test_layers_share_a_kernel_and_products_stay(self):
         def function(x, w):
             for k in range(5):
@@ -309,6 +310,7 @@ class PromisesTest(Checks):
         self.assertAlike(jax.jit(jk.fuse(norm), donate_argnums=0)(given, w), norm(x, w))
         self.assertTrue(given.is_deleted())
 
+    @harness.kernels_win()
     def test_effects_keep_their_order(self):
         seen = []
 

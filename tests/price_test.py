@@ -195,6 +195,11 @@ class XlaWorkTest(parameterized.TestCase):
         work = self.work(lambda x: x[:, x[0, 0].astype(np.int32)], 30, width)
         self.assertEqual((work["column"], work["aliased column"]), (plain, aliased))
 
+    def test_a_move_that_is_repeated_or_moves_nothing_counts_once(self):
+        once = self.work(lambda x: jnp.roll(x, 1), 99)["edge"]
+        more = self.work(lambda x: jnp.roll(x, 1) * jnp.roll(x, 1) + jnp.roll(x, 0), 99)["edge"]
+        self.assertEqual((once, more), (4 * 99, 4 * 99))
+
     def test_an_update_of_a_computed_array_is_one_loop_over_all_of_it(self):
         self.assertEqual(self.work(lambda x: (x * x).at[1].set(0), 9, 8)["merged update"], 72)
         self.assertEqual(self.work(lambda x: x.at[1].set(0), 9, 8)["merged update"], 0)
@@ -211,6 +216,11 @@ class FuseTest(Checks):
             text = jax.jit(jk.fuse(function)).lower(*(array(*x) for x in shapes)).as_text()
         self.assertNotIn("@jaxkern", text)
         load.assert_not_called()
+
+    def test_nothing_is_scheduled_if_a_library_takes_nearly_all_the_time(self):
+        with mock.patch.object(route, "offer") as offer:
+            jax.jit(jk.fuse(lambda a: jax.nn.softmax(a @ a))).lower(array(3000, 3000))
+        offer.assert_not_called()
 
     def test_an_operand_with_no_entries_does_not_stop_a_loop(self):
         def driven(push, seen):
@@ -240,6 +250,11 @@ class FuseTest(Checks):
         program = program_of(Origin("kalman", True), jax.make_jaxpr(kalman)(array(5000, 3)))
         plan = fusion.Plan(program, "auto", route.Site("cuda", 1))
         self.assertEqual([x.name for cut in plan.kernels for x in cut.steps], ["scan"])
+
+    @parameterized.parameters((jax.nn.softmax, 0), (lambda x: jnp.cumsum(x * x, 1), 1))
+    def test_a_gpu_takes_rows_by_their_price(self, function, kernels):
+        program = program_of(Origin("rows", True), jax.make_jaxpr(function)(array(16_384, 1024)))
+        self.assertLen(fusion.Plan(program, "auto", route.Site("cuda", 1)).kernels, kernels)
 
 
 class GpuTest(Checks):

@@ -2,6 +2,7 @@
 // and see all that the last loop wrote.
 #include "../runtime/crew.h"
 
+#include <atomic>
 #include <chrono>
 #include <thread>
 #include <vector>
@@ -17,12 +18,15 @@ struct Shift {
   const std::vector<int>& from;
   std::vector<int>& to;
   std::vector<int>& visits;
+  std::vector<std::atomic<int>>& users;  // Of each member's scratch.
 };
 
 // Each entry comes from the far side, and so from another member's share.
-void shift(const void* closure, jk_int first, jk_int end, int) {
-  const auto& [from, to, visits] = *static_cast<const Shift*>(closure);
-  for (jk_int i = first; i < end; ++i) to[i] = from[from.size() - 1 - i] + 1, ++visits[i];
+void shift(const void* closure, jk_int first, jk_int end, int member) {
+  const auto& [from, to, visits, users] = *static_cast<const Shift*>(closure);
+  const bool is_alone = ++users.at(member) == 1;
+  for (jk_int i = first; i < end; ++i) to[i] = from[from.size() - 1 - i] + 1, visits[i] += is_alone;
+  --users[member];
 }
 
 void check_loops(int members, int count, Pool pool) {
@@ -38,8 +42,9 @@ void check_loops(int members, int count, Pool pool) {
         helper();
       });
     });
+    std::vector<std::atomic<int>> users(Crew::members());
     for (int loop = 0; loop < kLoops; ++loop) {
-      const Shift closure{from, to, visits};
+      const Shift closure{from, to, visits, users};
       Crew::share(shift, &closure, count);
       from.swap(to);
       // Long enough for the helpers to leave, and be asked again.

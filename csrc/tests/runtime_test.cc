@@ -67,13 +67,13 @@ const jk_reduction kReductions[] = {{0, Total<Max, V>::merge_slots},
 jk_kernel pair_kernel(int cost) {
   const auto run = [](const jk_block* block) { Elements::run<pair_maths>(*block, 0); };
   return {JK_ABI_VERSION, lanes<V>, 1,       0,   cost,    0,       0, 0, 2, 2,
-          kPairPorts,     0,        nullptr, run, nullptr, nullptr, 0};
+          kPairPorts,     0,        nullptr, run, nullptr, nullptr, 0, 0};
 }
 
 jk_kernel row_kernel(int cost) {
   const auto run = [](const jk_block* block) { Rows::run<row_maths>(*block, 2); };
   return {JK_ABI_VERSION, lanes<V>, 1,           1,   cost,    4,       0, 2, 3, 3,
-          kRowPorts,      2,        kReductions, run, nullptr, nullptr, 0};
+          kRowPorts,      2,        kReductions, run, nullptr, nullptr, 0, 0};
 }
 
 std::mt19937 generator(0);

@@ -89,6 +89,15 @@ class StripsTest(harness.TestCase):
             self.check(lambda u: lax.fori_loop(0, 3, lambda _, u: step(jnp, u), u), x, want)
         )
 
+    def test_a_strip_is_not_cut_again(self):
+        def stages(xp, u):
+            for _ in range(3):
+                u = xp.sin(sum(k * xp.roll(u, k, 1) for k in range(1, 5)) / 9)
+            return rolled(xp, u)
+
+        x = self.normal((1, 47, 37), float)
+        self.assertTrue(self.check(lambda u: stages(jnp, u), x, stages(np, x[0])[None]))
+
     def test_a_stage_that_has_a_result_too(self):
         def stages(xp, u):
             first = xp.sin(sliced(xp, u))

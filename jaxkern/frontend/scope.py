@@ -284,7 +284,7 @@ class Scope:
         is_vast = self.is_vast(x.shape, x.footprint)
         ladder = _WORTH_STORING_ALONE if self.alone and not is_vast else _WORTH_STORING
         worth = next(cost for size, cost in ladder if x.size <= size or x.is_blocked)
-        spares = self.alone and not is_vast and x.cost * (readings - 1) > _WORTH_SPARING
+        spares = self.alone and x.cost * (readings - 1) > (worth if is_vast else _WORTH_SPARING)
         is_endless = self.alone and is_vast and x.size > MAX_ENTRIES
         is_stored = (x.cost > worth or spares) and not (self.pulls or is_endless)
         return self.settled(x) if is_stored else x

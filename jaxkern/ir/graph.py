@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxkern.ir.attributes import Region
+from jaxkern.ir.attributes import Region, Sharing
 from jaxkern.ir.ops import Form, Op
 
 Shape = tuple[int, ...]
@@ -147,6 +147,14 @@ def buffers_read(nodes: Iterable[Node]) -> list[Node]:
 def has_loops(nodes: Iterable[Node]) -> bool:
     """A call may hold one."""
     return any(x.op in (Op.FOR, Op.WHILE, Op.CALL) for x in flattened(nodes))
+
+
+def has_tasks(node: Node) -> bool:
+    return bool(node.region) and node.attr.sharing is Sharing.THREADS
+
+
+def in_tasks(graph: Graph) -> set[Node]:
+    return {y for x in graph.every if has_tasks(x) for y in flattened(x.attr.nodes)}
 
 
 def cost(nodes: Iterable[Node]) -> int:

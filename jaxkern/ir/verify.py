@@ -45,7 +45,8 @@ def verify_results(graph: Graph) -> None:
 
 def _require(condition: bool, node: Node, problem: str) -> None:
     if not condition:
-        raise InvalidGraph(f"`{GraphText().heading(node)}` {problem}")
+        is_printable = all(isinstance(x.attr, x.op.spec.attribute) for x in (node, *node.args))
+        raise InvalidGraph(f"`{GraphText().heading(node) if is_printable else node}` {problem}")
 
 
 def _check_body(

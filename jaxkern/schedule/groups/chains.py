@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Generic, Protocol, TypeVar
 
-from jaxkern.ir.graph import Graph, Node, ordered
+from jaxkern.ir.graph import Graph, Node, has_tasks, in_tasks, ordered
 from jaxkern.ir.ops import Op
 from jaxkern.ir.rewriting import Rewriter
 from jaxkern.schedule.groups.dependence import accesses, index_of
@@ -84,7 +84,10 @@ class Chaining(Rewriter, abc.ABC, Generic[C]):
     @classmethod
     def rounds(cls, graph: Graph, find: Callable[[Body], C | None]) -> Graph:
         while True:
-            loops = (x.attr for x in graph.every if x.op in (Op.FOR, Op.WHILE))
+            # A thread that takes a task has no other to share it with.
+            taken = in_tasks(graph)
+            every = (x for x in graph.every if x not in taken and not has_tasks(x))
+            loops = (x.attr for x in every if x.op in (Op.FOR, Op.WHILE))
             bodies = [(graph.nodes(), graph.roots), *((x.nodes, x.roots) for x in loops)]
             found = {id(nodes): x for nodes, roots in bodies if (x := find(Body(nodes, roots)))}
             if not found:

@@ -12,10 +12,14 @@ from jaxkern.ir.offsets import offset_of
 from jaxkern.ir.ops import Op
 from jaxkern.schedule.groups.dependence import index_of
 
+_Terms = frozenset[tuple[Node, int]]
+
 
 class Neighbours:
     def __init__(self, graph: Graph, varying: Collection[Node]) -> None:
         self._loads: dict[tuple[Node, int], list[Node]] = collections.defaultdict(list)
+        # Those loads again, by the terms of their offsets and then by the constants.
+        self._alike: dict[tuple[Node, int], dict[_Terms, dict[int, Node]]] = {}
         self._users: dict[Node, list[Node | None]] = collections.defaultdict(list)
         for x in graph.every:
             if x.op is Op.LOAD and x in varying:
@@ -32,9 +36,11 @@ class Neighbours:
         """A run that has it, in the order of memory."""
         if most == 1:
             return [x]
-        own = offset_of(index_of(x), strides).constant
-        others = (y for y in self._loads[x.args[0], x.level] if y not in done)
-        places, first = _places(x, list(others), strides) | {own: x}, own
+        if (key := (x.args[0], x.level)) not in self._alike:
+            self._alike[key] = _by_terms(self._loads[key], strides)
+        offset = offset_of(index_of(x), strides)
+        alike, own = self._alike[key].get(frozenset(offset.terms), {}), offset.constant
+        places, first = {k: y for k, y in alike.items() if y not in done} | {own: x}, own
         while first - 1 in places:
             first -= 1
         first += (own - first) // most * most
@@ -50,15 +56,21 @@ class Neighbours:
             if not y or (y.op, y.args[1], y.level) != (Op.STORE, x.args[1], x.level):
                 break
             chain.append(y)
-        while len(places := _places(x, chain, strides)) < len(chain) or max(places) - min(
-            places
-        ) >= len(chain):
+        while True:
+            places = _places(chain, strides)
+            if len(places) == len(chain) > max(places) - min(places):
+                return [places[k] for k in sorted(places)]
             chain.pop()
-        return [places[k] for k in sorted(places)]
 
 
-def _places(like: Node, accesses: Sequence[Node], strides: Sequence[int]) -> dict[int, Node]:
-    """Those whose offsets differ from its own only in their constants, by those."""
-    terms = set(offset_of(index_of(like), strides).terms)
-    offsets = ((offset_of(index_of(x), strides), x) for x in accesses)
-    return {offset.constant: x for offset, x in offsets if set(offset.terms) == terms}
+def _by_terms(accesses: Sequence[Node], strides: Sequence[int]) -> dict[_Terms, dict[int, Node]]:
+    found: dict[_Terms, dict[int, Node]] = {}
+    for x in accesses:
+        offset = offset_of(index_of(x), strides)
+        found.setdefault(frozenset(offset.terms), {})[offset.constant] = x
+    return found
+
+
+def _places(chain: Sequence[Node], strides: Sequence[int]) -> dict[int, Node]:
+    """Those whose offsets differ from the first one's only in their constants, by those."""
+    return next(iter(_by_terms(chain, strides).values()))

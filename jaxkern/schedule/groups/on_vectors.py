@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from jaxkern.errors import Unsupported
-from jaxkern.ir.attributes import Sharing
 from jaxkern.ir.code import variable
-from jaxkern.ir.graph import Graph, Node, ordered
+from jaxkern.ir.graph import Graph, Node, has_tasks, ordered
 from jaxkern.ir.loops import (
     Allocate,
     Buffer,
@@ -59,7 +58,7 @@ class _Group(GroupStatements):
 
     def compute_step(self, region: Node, nodes: Sequence[Node]) -> None:
         outer = self._is_in_task
-        self._is_in_task |= region.attr.sharing is Sharing.THREADS
+        self._is_in_task |= has_tasks(region)
         self.compute(self._in_order(nodes))
         self._is_in_task = outer
 

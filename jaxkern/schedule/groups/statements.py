@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxkern.ir.attributes import Sharing
 from jaxkern.ir.code import Code
-from jaxkern.ir.graph import Graph, Node, dependents
+from jaxkern.ir.graph import Graph, Node, dependents, has_tasks
 from jaxkern.ir.loops import Allocate, Buffer, Kind, Place, Store, Value
 from jaxkern.ir.memory import Storage, memory_of
 from jaxkern.ir.offsets import Offset, row_major
@@ -63,7 +63,7 @@ class GroupStatements(Statements):
 
     def close(self, loop: Node) -> None:
         is_copied = bool(self.memory.closing.get(loop))
-        assert not is_copied or loop.attr.sharing is not Sharing.THREADS, "its tasks would race"
+        assert not (is_copied and has_tasks(loop)), "its tasks would race"
         if closing := self.swaps.closings.get(loop):
             places = {x: self._place(source) for x, source in closing.moves.items()}
             for x, place in places.items():

@@ -102,7 +102,7 @@ class _Finder:
         return d
 
     def chains(self) -> Iterator[_Stages]:
-        body, target = self._body, self._target
+        body = self._body
         for linked in classes([x.args[0], *body.users[x]] for x in self._cuts):
             nests = body.with_those_between(linked)
             inner = {x: d for x, d in self._cuts.items() if x.args[0] in linked}
@@ -110,15 +110,19 @@ class _Finder:
             is_closed = len(nests) == len(linked) and body.writes_apart(nests)
             if not is_closed or any(not linked.isdisjoint(body.users[x]) for x in outer):
                 continue
-            length, size = nests[-1].attr.shape[0], sum(map(bytes_of, inner))
-            is_large = size >= target.worth_stripping
-            height = -(-length * target.strip_bytes // size)
-            while (count := -(-length // height)) >= target.least_strips and is_large:
-                rows = self._rows(nests, inner, count)
-                if _work(rows) <= target.most_repeated:
-                    yield _Stages(rows, inner, outer, dict(self._places(rows, inner)))
-                    break
-                height += -(-height // 3)
+            if found := self._strips(nests, inner):
+                yield _Stages(found, inner, outer, dict(self._places(found, inner)))
+
+    def _strips(self, nests: Sequence[Node], inner: dict[Node, int]) -> dict[Node, np.ndarray]:
+        """The rows of the thinnest strips that repeat little, if those are worth having."""
+        target, length, size = self._target, nests[-1].attr.shape[0], sum(map(bytes_of, inner))
+        height = -(-length * target.strip_bytes // size)
+        while size >= target.worth_stripping and length > height * (target.least_strips - 1):
+            rows = self._rows(nests, inner, -(-length // height))
+            if _work(rows) <= target.most_repeated:
+                return rows
+            height += -(-height // 3)
+        return {}
 
     def _rows(
         self, nests: Sequence[Node], inner: dict[Node, int], count: int

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from jaxkern.frontend.folding import SUM_BLOCK
 from jaxkern.ir.attributes import Nest, Sharing, Traits
-from jaxkern.ir.graph import Graph, Node, flattened, steps_of
+from jaxkern.ir.graph import Graph, Node, flattened, has_tasks, in_tasks, steps_of
 from jaxkern.ir.ops import I32, Op
 from jaxkern.schedule.groups.dependence import accesses, free_axes
 from jaxkern.schedule.groups.edges import edges
@@ -46,11 +46,11 @@ def _shared_nests(graph: Graph, width: int, target: GroupTarget) -> set[Node]:
     None is, if most of that loop is serial: its arrays would go back and forth between the cores.
     """
     nodes, found = graph.nodes(), set[Node]()
-    loops = [[x] for x in nodes if x.region and x.op is not Op.NEST and not _has_tasks(x)]
-    in_tasks = {y for x in graph.every if _has_tasks(x) for y in flattened(x.attr.nodes)}
-    for part in ([x for x in nodes if x.op is Op.NEST or _has_tasks(x)], *loops):
+    loops = [[x] for x in nodes if x.region and x.op is not Op.NEST and not has_tasks(x)]
+    taken = in_tasks(graph)
+    for part in ([x for x in nodes if x.op is Op.NEST or has_tasks(x)], *loops):
         runs = (pair for pair in runs_of(part, inside_nests=False) if _may_be_shared(pair[0]))
-        nests = [(x, count, _work([x], width)) for x, count in runs if x not in in_tasks]
+        nests = [(x, count, _work([x], width)) for x, count in runs if x not in taken]
         shared = sum(count * work for _, count, work in nests if work >= target.least_shared)
         is_worth = any(work >= target.worth_sharing for *_, work in nests)
         if is_worth and shared >= target.shared_part * _work(part, width):
@@ -58,20 +58,16 @@ def _shared_nests(graph: Graph, width: int, target: GroupTarget) -> set[Node]:
     return found
 
 
-def _has_tasks(node: Node) -> bool:
-    return bool(node.region) and node.attr.sharing is Sharing.THREADS
-
-
 def _may_be_shared(node: Node) -> bool:
     """Not around a traced count, as in a decomposition, where the next step waits for this one."""
     if node.op is not Op.NEST:
-        return _has_tasks(node)
+        return has_tasks(node)
     return not any(x.op is Op.NEST and x.args[0].dtype.kind == "i" for x in node.attr.nodes)
 
 
 def sharers(graph: Graph, target: GroupTarget) -> int:
     """How many threads its costliest loop of tasks can keep busy."""
-    shared = filter(_has_tasks, graph.every)
+    shared = filter(has_tasks, graph.every)
     most = (min(max(2 * _work([x], 1) // target.worth_sharing, 2), x.attr.most) for x in shared)
     return max(most, default=0)
 

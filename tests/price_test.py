@@ -219,7 +219,7 @@ class FuseTest(Checks):
 
     def test_nothing_is_scheduled_if_a_library_takes_nearly_all_the_time(self):
         with mock.patch.object(route, "offer") as offer:
-            jax.jit(jk.fuse(lambda a: jax.nn.softmax(a @ a))).lower(array(3000, 3000))
+            jax.jit(jk.fuse(lambda a: jnp.cumsum((a @ a)[:99], 1))).lower(array(3000, 3000))
         offer.assert_not_called()
 
     def test_an_operand_with_no_entries_does_not_stop_a_loop(self):

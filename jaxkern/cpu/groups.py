@@ -67,7 +67,7 @@ class GroupPrinter(Printer):
         if x.place is Place.GROUP:
             return self.line(f"auto* const {name} = pointer<{kind}>(given->scratch + {x.start});")
         if x.place is Place.TASK:
-            start = f"given->task_scratch + member * i64({self.kernel.bytes_in(x.place)})"
+            start = f"given->task_scratch + member * i64({self.task_bytes})"
             return self.line(f"auto* const {name} = pointer<{kind}>({start} + {x.start});")
         start = f"pointer<{kind}>(given->operands[{self.numbers[x]}])"
         return self.line(f"auto* const {name} = {start} + item * {x.step};")

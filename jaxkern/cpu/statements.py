@@ -6,6 +6,7 @@ equal text.
 
 import abc
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 from jaxkern.cpu.expressions import LIBRARY, constant, expression, lane_type, literal, vector_type
@@ -107,6 +108,10 @@ class Printer(abc.ABC):
             yield
         self.lines, self._indent = outer
 
+    @functools.cached_property
+    def task_bytes(self) -> int:
+        return self.kernel.bytes_in(Place.TASK)
+
     def item_source(
         self, header: str, first: str, together: int, lanes: str = "lanes<Mask>"
     ) -> str:
@@ -116,7 +121,7 @@ class Printer(abc.ABC):
             for x in self.kernel.arguments
         )
         rest = f"0, nullptr, nullptr, kItemPorts, run, /*sharers=*/{self.vectors.sharers}"
-        rest += f", /*task_bytes=*/{self.kernel.bytes_in(Place.TASK)}"
+        rest += f", /*task_bytes=*/{self.task_bytes}"
         lines = [
             *self.unit(header, "static void run(const jk_items* given) {", first),
             f"static const jk_item_port kItemPorts[] = {{{', '.join(ports)}}};",

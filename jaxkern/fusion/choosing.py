@@ -57,7 +57,7 @@ class Choice:
     def _is_hopeless(self, regions: Sequence[Offer], wanted: Sequence[Step]) -> bool:
         """Whether kernels that took no time would gain too little. Then none is scheduled."""
         market, every = self._market, {*wanted, *(x for offer in regions for x in offer.steps)}
-        most = sum(map(market.times.__getitem__, every)) + market.spared(every)
+        most = market.time_of(every) + market.spared(every)
         is_needed = any(x.is_forced or x.saves_memory for x in regions)
         return most < self._least_gain and not is_needed
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
 from jaxkern import jaxprs
 from jaxkern.errors import OurFault, Unsupported
@@ -69,6 +69,9 @@ class Market:
     def times(self) -> dict[Step, float]:
         """XLA's, for each step."""
         return {step: self.prices.of_xla(work) for step, work in self.schedule.work.items()}
+
+    def time_of(self, some: Iterable[Step]) -> float:
+        return sum(self.times[x] for x in some)
 
     def spared(self, taken: Collection[Step]) -> float:
         """What JAX no longer adds to the computation once these steps are kernels."""
@@ -146,7 +149,7 @@ class Offer:
         """The best that it could be. That takes no scheduling, and so spares the hopeless ones."""
         market, worth = self._market, _WORTH_OF_MEMORY if self.saves_memory else 1
         own = market.prices.least(self._work, self._sizes) + self._around
-        theirs = worth * sum(map(market.times.__getitem__, self.steps))
+        theirs = worth * market.time_of(self.steps)
         return Price(own, theirs + market.spared(self.steps))
 
     @functools.cached_property
@@ -197,7 +200,7 @@ def beats(offer: Offer, rivals: Sequence[Offer], market: Market) -> bool:
         shares = (len(offer.steps.keys() & x.steps) / len(x.steps) for x, _ in taken)
         ours = sum(share * price.ours for share, (_, price) in zip(shares, taken, strict=True))
         is_spared = any(market.spared(x.steps) for x, _ in taken)
-        theirs = market.prices.USUAL * sum(map(market.times.__getitem__, left))
+        theirs = market.prices.USUAL * market.time_of(left)
         return ours + theirs + market.spared(offer.steps) * (not is_spared)
 
     if offer.refusal:

@@ -286,12 +286,14 @@ def _compare(test, trial, parts):
     return len(parts)
 
 
-def _in_rounds(pattern, seed):
+def _in_rounds(pattern, seed, forms):
     """Each round has every rule. Element-wise ones share their code, and take their turn less."""
     rng, streams = random.Random(seed), []
     for name, is_complex in (x for x in rules() if re.fullmatch(pattern, x[0])):
         functions = range(len(CASES[name].functions))
-        each = [trials(name, is_complex, k, seed) for k in rng.sample(functions, len(functions))]
+        each = [
+            trials(name, is_complex, k, seed, forms) for k in rng.sample(functions, len(functions))
+        ]
         is_minor = is_complex or registry.named(name, is_complex).is_elementwise
         mixed = itertools.chain.from_iterable(zip(*each, strict=True))
         streams += [mixed] * (1 if is_minor else len(each))
@@ -312,9 +314,9 @@ def quick_trials(name, is_complex, form, seed):
     return itertools.chain.from_iterable(zip(*each, strict=True))
 
 
-def _in_every_form(pattern, seed):
+def _in_every_form(pattern, seed, forms):
     chosen = (x for x in rules() if re.fullmatch(pattern, x[0]))
-    return (quick_trials(*x, form, seed) for x in chosen for form in forcing.FORMS)
+    return (quick_trials(*x, form, seed) for x in chosen for form in forms)
 
 
 def main():
@@ -323,13 +325,15 @@ def main():
     parser.add_argument("--every", action="store_true")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--rules", default=".*", help="a regular expression for their names")
+    parser.add_argument("--forms", nargs="+", default=list(forcing.FORMS), choices=forcing.FORMS)
     parser.add_argument("--backend", default="native", choices=harness.BACKENDS)
     options = parser.parse_args()
     test = harness.TestCase()
     test.backend = options.backend
     test.setUp()
     counts, reached, end = collections.Counter(), set(), time.monotonic() + 60 * options.minutes
-    for stream in (_in_every_form if options.every else _in_rounds)(options.rules, options.seed):
+    streams = _in_every_form if options.every else _in_rounds
+    for stream in streams(options.rules, options.seed, options.forms):
         if time.monotonic() > end and not options.every:
             break
         # A refusal takes little time, and the rule has another try.
@@ -345,7 +349,7 @@ def main():
             if outcome != "refused":
                 reached.add((trial.name, trial.is_complex, trial.form))
                 break
-    print(dict(counts), f"in {len(reached)} of {len(rules()) * len(forcing.FORMS)} rules in a form")
+    print(dict(counts), f"in {len(reached)} of {len(rules()) * len(options.forms)} rules in a form")
     test.doCleanups()
     return bool(counts["FAILED"])
 

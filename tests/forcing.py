@@ -5,6 +5,7 @@ A form's thresholds and prices are patched away. Its tests of what is legal stay
 
 import contextlib
 import dataclasses
+import functools
 import math
 from unittest import mock
 
@@ -13,10 +14,10 @@ import jax.numpy as jnp
 
 from jaxkern import cpu, gpu
 from jaxkern.cpu import launcher
-from jaxkern.frontend import expand, scope
+from jaxkern.frontend import expand, scope, steps
 from jaxkern.primitive import route
 from jaxkern.schedule import choice, strategy
-from jaxkern.schedule.forms import entries, rows
+from jaxkern.schedule.forms import blocks, entries, rows
 from jaxkern.schedule.launch import ITEM_IN_EACH_LANE, Launch
 
 # What a launch's summary says. That of passes over elements or rows says none of these.
@@ -70,6 +71,10 @@ GROUPS = {
     ),
     # Whatever one nest passes to another goes in strips of a row or two.
     "strips": (STRIPS | {"merged_nodes": 0, "small_nodes": 0}, 128),
+    # All the items along the last batch axis are one.
+    "joined": ({}, None),
+    # Several are, and what they share is summed within each block and then across them.
+    "blocks": ({}, 1024),
     # Every axis of 2 or more is in a nest.
     "short": ({"long_rest": 1, "worth_turning": 0}, 256),
 }
@@ -118,7 +123,17 @@ def _alone(name):
         (choice, "in_groups", lambda item, axes, count, target: 1 + (count != threads)),
         (choice, "on_grids", _always(3 if threads else 0)),
         *[(scope, "VECTOR_AXIS", 2)] * (name == "short"),
+        (blocks, "block_of", functools.partial(_block, name)),
     ]
+
+
+def _block(name, call, operands):
+    if name not in ("joined", "blocks") or call.size == 1 or steps.has_checks(call.program):
+        return ()
+    axis = max(d for d, n in enumerate(call.shape) if n > 1)
+    length = call.shape[axis]
+    size = length if name == "joined" else min(k for k in range(2, length + 1) if not length % k)
+    return tuple(size if d == axis else 1 for d in range(len(call.shape)))
 
 
 @dataclasses.dataclass

@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr
 from jaxkern import config, cpu, fusion, gpu, jaxprs, primitive
 from jaxkern.errors import ByDesign, Unsupported
 from jaxkern.frontend import products, sharing, steps
+from jaxkern.frontend.batches import Batch
 from jaxkern.frontend.program import Call, Origin
 from jaxkern.frontend.repeats import Repeats
 from jaxkern.frontend.rules.reductions import product_sides
@@ -25,7 +26,6 @@ from jaxkern.ir.builder import MAX_OPERATIONS, TooLarge
 from jaxkern.jaxprs import compat, dependence, slicing
 from jaxkern.primitive import eager
 from jaxkern.schedule.price import library, xla
-from jaxkern.schedule.price.steps import Batch
 
 OutAxes = Sequence[int | None]
 
@@ -203,8 +203,7 @@ def _is_better_fused(jaxpr: ClosedJaxpr, items: int, mapped: Sequence[bool], bac
     if backend != "auto" or names.isdisjoint(library.NAMES):
         return False
     block, on_cpu = xla.Opener(rounds=False).block(jaxpr, ()), jax.default_backend() == "cpu"
-    batch = Batch((items,), dict.fromkeys(compress(block.inputs, mapped), frozenset([0])))
-    batch.spread(block)
+    batch = Batch.through(block, (items,), ([0] * flag for flag in mapped))
     every = list(block.every_step())
     if library.has_any(every, batch, (cpu if on_cpu else gpu).launcher.prices.LIBRARY):
         return True

@@ -14,7 +14,6 @@ from jax import lax
 
 from jaxkern import jaxprs
 from jaxkern.frontend.program import Call
-from jaxkern.ir.graph import Graph
 from jaxkern.schedule.price.xla import INLINE_FLOPS
 
 # On the key of such a call. csrc/runtime/handler.cc looks for it.
@@ -27,9 +26,8 @@ _LONG_IN_PLACE = 2**32
 _BALLAST = 8
 
 
-def is_long(call: Call, graph: Graph) -> bool:
+def is_long(call: Call, work: int) -> bool:
     names = {x.primitive.name for x in jaxprs.equations(call.program.jaxpr.jaxpr)}
-    work = call.size * graph.cost
     if "while" in names:
         return work >= INLINE_FLOPS
     return work >= (_LONG_IN_PLACE if call.donated else _LONG)

@@ -121,7 +121,7 @@ def in_lanes(call: Call, operands: Sequence[Any]) -> Launch:
 
 def alone(job: Alone, threads: int) -> Launch:
     """`threads` is 0: the runtime shares an item among as many as there are."""
-    return _launch(job.call, job.operands, "alone", functools.partial(_alone, job))
+    return _launch(job.call, job.operands, f"alone {job.block}", functools.partial(_alone, job))
 
 
 def _launch(
@@ -156,7 +156,7 @@ def _launch(
 
 def _in_lanes(call: Call, operands: Sequence[Any]) -> _Scheduled:
     graph = graph_of(call, "cpu")
-    is_long = dispatch.is_long(call, graph)
+    is_long = dispatch.is_long(call, call.size * graph.cost)
     if lanes.needs_shapes(call, graph, TARGET):
         kernel, domain = lanes.items_on_vectors(call, graph, operands, TARGET)
         return _of_items(kernel, domain, is_long, ITEM_IN_EACH_LANE)
@@ -170,11 +170,13 @@ def _in_lanes(call: Call, operands: Sequence[Any]) -> _Scheduled:
 
 def _alone(job: Alone) -> _Scheduled:
     call, graph, axes = job.call, job.item.graph, job.axes()
-    kernel, domain = groups.on_vectors(call, job.item, axes, TARGET)
+    kernel, domain = groups.on_vectors(job.item, axes, TARGET)
     assert kernel.vectors
     who = "all threads for each item" if kernel.vectors.sharers else "a thread for each item"
     how = "vectors along its own axes" if axes.along else "scalar code"
-    return _of_items(kernel, domain, dispatch.is_long(call, graph), f"{who}, with {how}")
+    return _of_items(
+        kernel, domain, dispatch.is_long(call, job.item.items * graph.cost), f"{who}, with {how}"
+    )
 
 
 def _of_items(kernel: Kernel, domain: Domain, is_long: bool, words: str) -> _Scheduled:

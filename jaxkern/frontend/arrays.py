@@ -11,7 +11,7 @@ import abc
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -37,13 +37,15 @@ class Array(abc.ABC):
       depth: how many formulas a read goes through.
       ways: how many pieces a read may have to choose among, with those of each piece.
       reads: the buffers in scratch that it then loads from.
-      footprint: the size of the largest array in memory that it loads from.
+      items: as in `Var`.
+      footprint: the `volume` of the largest array in memory that it loads from.
       is_blocked: it is made from a product of its own size, and so may never leave the cache.
     """
 
     cost = 0
     depth = 0
     ways = 1
+    items = 1
     footprint = 0
     is_blocked = False
     reads: frozenset[Node] = frozenset()
@@ -55,6 +57,15 @@ class Array(abc.ABC):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def volume(self) -> int:
+        """Its entries, with those of the items that it is joined with."""
+        return self.size * self.items
+
+    def joined(self, items: int) -> Self:
+        self.items = max(self.items, items)
+        return self
 
     @abc.abstractmethod
     def at(self, index: Index) -> Element:
@@ -120,6 +131,7 @@ class Map(Indexed):
         self.depth = 1 + max((x.depth for x in operands), default=0)
         self.ways = max((x.ways for x in operands), default=1)
         self.reads = self.reads.union(*(x.reads for x in operands))
+        self.items = max((x.items for x in operands), default=1)
         self.footprint = max((x.footprint for x in operands), default=0)
         self.is_blocked = any(x.is_blocked and x.size == self.size for x in operands)
 
@@ -157,6 +169,10 @@ class Stored(Indexed):
         self.buffers = tuple(buffers)
         self.footprint = self.size
         self.reads = frozenset(self.buffers if self.is_scratch else ())
+
+    def joined(self, items: int) -> Self:
+        self.footprint = super().joined(items).volume
+        return self
 
     def _entry(self, index: Index) -> Element:
         index_nodes = indices.nodes(self._b, index)

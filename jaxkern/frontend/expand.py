@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from itertools import compress
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from jaxkern.collector import paused_collector
 from jaxkern.errors import NotARow, TooLargeForLane, Unsupported
 from jaxkern.frontend import accumulators, axes, elements, halves, rows, steps
 from jaxkern.frontend.arrays import Array, Filled, Stored
+from jaxkern.frontend.batches import Joined
 from jaxkern.frontend.elements import from_parts, lane_dtype, own_dtype, part_count, parts
 from jaxkern.frontend.program import Argument, Call, Flags, Program, per_program
 from jaxkern.frontend.registry import AlongRow
@@ -42,34 +44,47 @@ _DEEPEST_FORMULA, _DEEPEST_ALONE = 40, 80
 _MOST_WAYS = 64
 
 
-def graph_of(call: Call, platform: str, alone: bool = False) -> Graph:
+def graph_of(call: Call, platform: str, alone: bool = False, joined: Joined | None = None) -> Graph:
     """For an item in each lane, or if it runs `alone`, with nests for the scheduler to place."""
-    # Only an item's own array is built in another way when it is summed.
-    pairs = zip(call.really_summed, call.program.output_shapes, strict=True)
-    summed = tuple(is_summed and bool(shape) for is_summed, shape in pairs)
-    return _graph_of(call.program, call.row_length if call.axes else None, summed, platform, alone)
+    if joined:
+        summed = call.in_blocks(joined.shape).really_summed
+    else:
+        # Only an item's own array is built in another way when it is summed.
+        pairs = zip(call.really_summed, call.program.output_shapes, strict=True)
+        summed = tuple(is_summed and bool(shape) for is_summed, shape in pairs)
+    row_length = call.row_length if call.axes else None
+    return _graph_of(call.program, _Use(row_length, summed, alone, joined), platform)
+
+
+class _Use(NamedTuple):
+    """What a graph depends on of its call."""
+
+    row_length: int | None
+    summed: Flags
+    alone: bool
+    joined: Joined | None
 
 
 @per_program
 @paused_collector()
-def _graph_of(
-    program: Program, row_length: int | None, summed: Flags, platform: str, alone: bool
-) -> Graph:
+def _graph_of(program: Program, use: _Use, platform: str) -> Graph:
     with program.settings():
         block = steps.opened(program).copy()
         steps.check(block)
         accumulators.share(block)
         halves.check_bits(block)
         halves.mark_rounding(block)
+        if use.joined:
+            use.joined.mark(block)
         flags = (*program.row_inputs, *program.row_outputs)
         ports = zip((*block.inputs, *block.outputs), flags, strict=True)
         along = axes.erase_row(block, [x for x, is_row in ports if is_row]) if any(flags) else set()
-        graph = _expanded(_Expansion(program, block, along, row_length, summed, alone), platform)
+        graph = _expanded(_Expansion(program, block, along, use), platform)
     if sum(x.op is not Op.CONST for x in graph.every) > MAX_OPERATIONS:
         raise TooLarge
     verify(graph)
     storages = memory_of(graph).scratch()
-    if not alone and sum(x.size * x.dtype.itemsize for x in storages) > MAX_SCRATCH_BYTES:
+    if not use.alone and sum(x.size * x.dtype.itemsize for x in storages) > MAX_SCRATCH_BYTES:
         raise TooLargeForLane
     return graph
 
@@ -94,26 +109,22 @@ def _expanded(expansion: "_Expansion", platform: str) -> Graph:
 
 class _Expansion:
     def __init__(
-        self,
-        program: Program,
-        block: Block,
-        along_row: Collection[Step],
-        row_length: int | None,
-        summed: Flags,
-        alone: bool,
+        self, program: Program, block: Block, along_row: Collection[Step], use: _Use
     ) -> None:
         def ports(arguments: Sequence[Argument]) -> tuple[Port, ...]:
-            has_row = row_length is not None
+            has_row = use.row_length is not None
             return tuple(
                 Port(own_dtype(x.dtype), has_row and not x.is_row, x.shape) for x in arguments
             )
 
         self.block = block
         self._along_row = along_row
-        self._row_length = row_length
-        self._summed = summed
-        self._alone, self._repeats = alone, program.repeats
+        self._row_length, self._summed, self._alone, self._joined = use
+        self._repeats = program.repeats
         self._inputs, self._outputs = ports(program.operands), ports(program.results)
+        if self._joined:
+            # Together they have an array where each has a scalar.
+            self._outputs = tuple(Port(x.dtype, shape=x.shape or (1,)) for x in self._outputs)
         self._entrywise = program.entrywise
         self._rows = set(compress(block.inputs, program.row_inputs))
         self._own_results = list(compress(block.outputs, (not x for x in program.row_outputs)))
@@ -121,15 +132,16 @@ class _Expansion:
     def graph(self, small: int, platform: str, most: int) -> Graph:
         may_stop = any(x.name == steps.CALLBACK for x in self.block.every_step())
         b = (AffineBuilder if self._alone else Builder)(_MADE_PER_OPERATION * most, may_stop)
-        scope = Scope(
-            b, b.true, small, self._row_length, platform, self._run, self._alone, self._repeats
-        )
+        modes = self._alone, bool(self._joined), self._repeats
+        scope = Scope(b, b.true, small, self._row_length, platform, self._run, *modes)
         ports = iter(range(len(self._inputs)))
         values = scope.run(self.block, [self._operand(scope, ports, x) for x in self.block.inputs])
         if any(x.row is not None for x in self._own_results):
             raise rows.moves_row()
         if self._entrywise:
             values = [Filled((), x.dtype, entry) for x in values for entry in x.entries()]
+        if self._joined:
+            values = [x if x.shape else Filled((1,), x.dtype, x.at(())) for x in values]
         results = [self._result(scope, i, x) for i, x in enumerate(values)]
         graph = Graph(self._inputs, self._outputs, tuple(results))
         if self._row_length is not None:
@@ -157,7 +169,9 @@ class _Expansion:
         if not self._outputs[i].shape:
             return tuple(_unrounded(node, x.dtype) for node in parts(x.entries()[0]))
         if not self._summed[i]:
-            return scope.stored(x).buffers
+            # Each entry of a sum over joined items must be stored once, and never read.
+            is_total = self._joined and self._joined.summed[i]
+            return self._copied(scope, i, x) if is_total else scope.stored(x).buffers
         terms = terms_of(x)
         if terms is None and isinstance(x, Stored) and x.is_scratch:
             return x.buffers
@@ -201,7 +215,7 @@ class _Expansion:
         ]
 
     def _run(self, scope: Scope, block: Block, args: Sequence[Array]) -> list[Array]:
-        values = dict(zip(block.inputs, args, strict=True))
+        values = {var: x.joined(var.items) for var, x in zip(block.inputs, args, strict=True)}
 
         def read(var: Var) -> Array:
             if var not in values:
@@ -214,7 +228,9 @@ class _Expansion:
                 staging.before(i, step)
                 results = self._step(scope, step, list(map(read, step.inputs)))
                 for var, x in zip(step.outputs, results, strict=True):
-                    values[var] = _finished(scope, var, x, block.readings.get(var, 0))
+                    values[var] = _finished(
+                        scope, var, x.joined(var.items), block.readings.get(var, 0)
+                    )
                 staging.after(step)
             except Unsupported as error:
                 error.line = error.line or step.line()

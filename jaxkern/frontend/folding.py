@@ -84,14 +84,16 @@ class Fold:
     def array(
         self,
         scope: Scope,
-        like: Any,
+        like: Var,
         operands: Sequence[Array],
         finish: Callable[[Element], Element] = lambda total: total,
     ) -> Array:
         count = math.prod(self.shape)
         if count > MAX_ENTRIES:
             raise too_long(count)
-        is_vast = scope.is_vast(like.shape, max((x.footprint for x in operands), default=0))
+        is_vast = scope.is_vast(
+            like.size * like.items, max((x.footprint for x in operands), default=0)
+        )
         is_nest = self._is_nest(scope, like, is_vast)
         totals = self._nest if is_nest else self._totals
         if scope.unrolls(like.shape):
@@ -107,16 +109,16 @@ class Fold:
         # Two readers of a formula might group its terms in two ways.
         x.is_blocked = is_nest and self.is_wide
         is_vast &= not x.is_blocked
-        return scope.stored(x) if is_nest and not is_vast else x
+        return scope.stored(x) if is_nest and not (is_vast or like.is_term) else x
 
-    def _is_nest(self, scope: Scope, like: Any, is_vast: bool) -> bool:
+    def _is_nest(self, scope: Scope, like: Var, is_vast: bool) -> bool:
         count, is_complex = math.prod(self.shape), isinstance(self.start, Pair)
         if not scope.alone or not self.op or (self.op is Op.MUL and is_complex):
             return False
         if self.is_wide:
             return True
         has_tiles = count >= _TILED_TERMS and count * min(self.sides) >= _TILED_ENTRIES
-        is_short = count <= _FEW_TERMS and math.prod(like.shape) >= _LONG_RESULT
+        is_short = count <= _FEW_TERMS and like.size * like.items >= _LONG_RESULT
         is_short &= not has_tiles or is_vast
         is_repeated = scope.repeats and self.op in (Op.ADD, Op.MUL) and count < LONG_SUM
         return not (scope.unrolls(self.shape) or is_short or is_repeated)
@@ -220,7 +222,7 @@ def sum_of(scope: Scope, shape: Shape, dtype: np.dtype, step: Step, cost: int) -
 
 def sum_of_products(
     scope: Scope,
-    like: Any,
+    like: Var,
     x: Array,
     y: Array,
     shape: Shape,
@@ -238,6 +240,8 @@ def sum_of_products(
 
     def add(total: Element | None, index: Index, summed: Index) -> Element:
         p, q = (elements.convert(b, factor, dtype) for factor in factors(index, summed))
+        # So that a sum over items can tell it from a product that must be rounded by itself.
+        total = total or (elements.constant(b, 0, dtype) if like.is_term else None)
         if total and parts(p)[0].dtype.kind == "f":
             return multiply_add(b, p, q, total)
         product = combine(b, Op.MUL, p, q)

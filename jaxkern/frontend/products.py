@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from jaxkern.frontend import steps
+from jaxkern.frontend.batches import Batch
 from jaxkern.frontend.folding import MOST_REPEATED_TERMS, NARROW
-from jaxkern.frontend.rules.reductions import product_sides
 
 # A product is made in blocks, and never kept, if each of its sides is this many times its terms.
 SCORES_EXPANSION = 4
@@ -23,18 +23,18 @@ def is_thin(rows: int, columns: int, terms: int) -> bool:
     return min(rows, columns) == 1 and min(max(rows, columns), terms) > NARROW
 
 
-def _work(block: steps.Block) -> Iterator[tuple[int, bool]]:
+def _work(block: steps.Block, batch: Batch) -> Iterator[tuple[int, bool]]:
     for step in block.steps:
         runs = step.params.get("length", 1)
-        yield from ((runs * n, flag) for body in step.bodies for n, flag in _work(body))
-        if step.name == "dot_general" and is_thin(*(sides := product_sides(step))):
-            yield step.output.size * sides[2], True
+        yield from ((runs * n, flag) for body in step.bodies for n, flag in _work(body, batch))
+        if step.name == "dot_general" and is_thin(*(sides := batch.sides(step))):
+            yield batch.size(step.output) * sides[2], True
         elif step.rule and step.rule.is_elementwise:
-            yield _OTHER_WORK * step.output.size, False
+            yield _OTHER_WORK * batch.size(step.output), False
 
 
-def thin_work(block: steps.Block) -> int:
+def thin_work(block: steps.Block, batch: Batch | None = None) -> int:
     """The multiply-adds of its products of a vector and a matrix, if they outweigh its maths."""
-    work = list(_work(block))
+    work = list(_work(block, batch or Batch()))
     thin = sum(n for n, flag in work if flag)
     return thin * (2 * thin > sum(n for n, _ in work))

@@ -246,6 +246,10 @@ class Call:
         ends = list(accumulate(counts))
         return tuple(k for i in self.donated for k in range(ends[i] - counts[i], ends[i]))
 
+    def in_blocks(self, block: Shape) -> Call:
+        """With a position of its domain for each block of so many items."""
+        return self.replace(shape=tuple(n // k for n, k in zip(self.shape, block, strict=True)))
+
     def unsummed(self) -> Call:
         return self.replace(summed=((),) * len(self.summed))
 

@@ -59,7 +59,8 @@ class Scope:
       row_length: that of the row, if the program has one.
       platform: the one that the graph is for, as `lax.platform_dependent` names it.
       pulls: the rule must give its results as formulas, whatever their size. See `rows.py`.
-      alone: no other item runs in step with this one. Its long arrays are made by nests.
+      alone: it has the lanes to itself, and its long arrays are made by nests.
+      is_joined: it is to be one with other items, and so goes in step with them as in a lane.
       repeats: as in `Program`.
       expand: turns a block into nodes; rules for control flow recurse through it.
     """
@@ -71,6 +72,7 @@ class Scope:
     platform: str
     expand: Callable[[Scope, Block, Sequence[Array]], list[Array]]
     alone: bool = False
+    is_joined: bool = False
     repeats: bool = False
     pulls: bool = False
 
@@ -89,9 +91,14 @@ class Scope:
         """For what one index of a nest computes, in step with the others."""
         return self.replace(alone=False) if self.alone else self
 
-    def is_vast(self, shape: Shape, footprint: int) -> bool:
-        """Whether it is like the array of all pairs of two clouds. `footprint` is as in `Array`."""
-        return math.prod(shape) >= max(_VAST, EXPANSION * footprint) and footprint > 0
+    @property
+    def skips(self) -> bool:
+        """Whether code that is not `active` is sure not to run. If not, its writes need masks."""
+        return self.alone and not self.is_joined
+
+    def is_vast(self, volume: int, footprint: int) -> bool:
+        """Whether it is like the array of all pairs of two clouds. Both sizes are as in `Array`."""
+        return volume >= max(_VAST, EXPANSION * footprint) and footprint > 0
 
     def is_unrolled(self, x: Array) -> bool:
         """Whether it is small, and has not been put in scratch to be written to."""
@@ -117,7 +124,7 @@ class Scope:
     def formula(self, like: Any, entry: Callable[[Index], Element], cost: int = 0) -> Map:
         """As `array`, whatever its size."""
         formula = Formula.of(self.b, like.shape, lambda index: parts(entry(index)))
-        return Map(self.b, like.dtype, formula, cost)
+        return Map(self.b, like.dtype, formula, cost).joined(like.items)
 
     def view(self, like: Any, x: Array, source: Callable[[Index], Index]) -> Array:
         """An array of entries of `x`. It stays a formula if `x` can be read at any position."""
@@ -192,14 +199,14 @@ class Scope:
 
     def masked(self, shape: Shape, mask: Node) -> tuple[Scope, Node]:
         """Where to go through a shape under a mask, and the mask that its writes still need."""
-        if self.alone and not self.unrolls(shape):
+        if self.skips and not self.unrolls(shape):
             return self.replace(active=self.b(Op.AND, self.active, mask)), self.b.true
         return self, mask
 
     def count(self, steps: Node) -> Node:
         """That of a loop. An item alone skips the loops of a branch that it does not take."""
         return (
-            self.b.select(self.active, steps, self.b.const(0, steps.dtype)) if self.alone else steps
+            self.b.select(self.active, steps, self.b.const(0, steps.dtype)) if self.skips else steps
         )
 
     def counted(
@@ -263,7 +270,7 @@ class Scope:
         if isinstance(x, Filled) and x.is_zero:
             return Stored(self.b, x.dtype, self.buffers(Op.ZEROS, x))
         buffers = self.write(Op.STORE, self.buffers(Op.EMPTY, x), self.whole(x), self.b.true)
-        made = Stored(self.b, x.dtype, buffers)
+        made = Stored(self.b, x.dtype, buffers).joined(x.items)
         made.is_blocked = x.is_blocked
         return made
 
@@ -281,17 +288,19 @@ class Scope:
 
     def reusable(self, x: Array, readings: int = 4) -> Array:
         """The array, for a reader that takes each entry several times."""
-        is_vast = self.is_vast(x.shape, x.footprint)
+        is_vast = self.is_vast(x.volume, x.footprint)
         ladder = _WORTH_STORING_ALONE if self.alone and not is_vast else _WORTH_STORING
-        worth = next(cost for size, cost in ladder if x.size <= size or x.is_blocked)
+        worth = next(cost for size, cost in ladder if x.volume <= size or x.is_blocked)
         spares = self.alone and x.cost * (readings - 1) > (worth if is_vast else _WORTH_SPARING)
-        is_endless = self.alone and is_vast and x.size > MAX_ENTRIES
+        is_endless = self.alone and is_vast and x.volume > MAX_ENTRIES
         is_stored = (x.cost > worth or spares) and not (self.pulls or is_endless)
         return self.settled(x) if is_stored else x
 
     def invariant(self, x: Array) -> Array:
         """The array, for a loop that reads it in each step."""
-        is_worth = self.alone and x.cost > _WORTH_STORING_ALONE[0][1] and x.size <= _MOST_INVARIANT
+        is_worth = (
+            self.alone and x.cost > _WORTH_STORING_ALONE[0][1] and x.volume <= _MOST_INVARIANT
+        )
         return self.settled(x) if is_worth else self.reusable(x)
 
 

@@ -38,6 +38,8 @@ class Var:
       row: the axis that is the row, which then has size 1 in `shape`. See `axes.py`.
       rounds: it has a half type, and is rounded to it where it is made. See `halves.py`.
       is_read: some step or result takes it.
+      items: how many joined items have one of their own. See `batches.py`.
+      is_term: nothing takes it but a sum over joined items.
     """
 
     shape: Shape
@@ -47,6 +49,8 @@ class Var:
     rounds: bool = False
     is_read: bool = True
     aval: Any = None
+    items: int = 1
+    is_term: bool = False
 
     @property
     def ndim(self) -> int:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from jaxkern.cpu import platform
+from jaxkern.frontend.batches import Batch
 from jaxkern.frontend.steps import Block, Step
 from jaxkern.fusion import pieces, twice
 from jaxkern.fusion.cuts import Cut, cut_of
@@ -13,7 +14,6 @@ from jaxkern.fusion.flow import Flow, has_pairs
 from jaxkern.fusion.offers import SLOWER, Candidate, Market, Offer, beats
 from jaxkern.fusion.regions import Regions
 from jaxkern.schedule.price import library
-from jaxkern.schedule.price.steps import Batch
 
 # Kernels that gain less of the whole time are not worth what they take from XLA's own fusions.
 # In a loop of XLA's they need more: its threads and ours then hand the arrays over in each step.

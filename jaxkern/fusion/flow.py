@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn
 from jaxkern import jaxprs
 from jaxkern.errors import Unsupported
 from jaxkern.frontend import steps
+from jaxkern.frontend.batches import Batch
 from jaxkern.frontend.elements import is_half
 from jaxkern.frontend.passages import Passage, passages_of
 from jaxkern.frontend.products import SCORES_EXPANSION, are_scores
@@ -27,7 +28,7 @@ from jaxkern.jaxprs import compat
 from jaxkern.maths.linalg import blocked
 from jaxkern.primitive.core import kernel_p
 from jaxkern.schedule.price import library
-from jaxkern.schedule.price.steps import FUNCTIONS, REDUCTIONS, RUNNING, Batch
+from jaxkern.schedule.price.steps import FUNCTIONS, REDUCTIONS, RUNNING
 from jaxkern.schedule.price.xla import KEPT_WHOLE
 
 # An axis up to this long is unrolled, and one up to the second is too short to fill lanes.

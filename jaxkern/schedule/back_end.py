@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from jaxkern.frontend.program import Call
 from jaxkern.frontend.steps import Step
-from jaxkern.ir.graph import Graph
+from jaxkern.ir.graph import Graph, Shape
 from jaxkern.schedule import groups
 from jaxkern.schedule.groups.axes import Axes
 from jaxkern.schedule.groups.item import Item
@@ -71,17 +71,25 @@ class BackEnd(Protocol):
 
 
 class Alone:
-    """A call whose items may run alone. Nothing is worked out until it is asked for."""
+    """A call whose items may run alone. Nothing is worked out until it is asked for.
 
-    def __init__(self, back: BackEnd, call: Call, operands: Sequence[Any]) -> None:
-        self.back, self.call, self.operands = back, call, operands
+    Attributes:
+      block: if items are to be joined, how many along each axis. They are neighbours in memory.
+    """
+
+    def __init__(
+        self, back: BackEnd, call: Call, operands: Sequence[Any], block: Shape = ()
+    ) -> None:
+        self.back, self.call, self.operands, self.block = back, call, operands, block
         self._axes: dict[int, Axes] = {}
         self._graphs: dict[int, Graph] = {}
 
     @functools.cached_property
     def item(self) -> Item:
         back, call = self.back, self.call
-        return groups.item_of(call, self.operands, back.platform_of(call), back.TARGET.groups)
+        return groups.item_of(
+            call, self.operands, self.block, back.platform_of(call), back.TARGET.groups
+        )
 
     def axes(self, lanes: int = 0) -> Axes:
         """For a group of so many lanes, by default those that go in step."""

@@ -16,9 +16,10 @@ from jaxkern.frontend.program import Call
 from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.scope import VECTOR_AXIS
 from jaxkern.ir.builder import TooLarge
+from jaxkern.ir.graph import Shape
 from jaxkern.ir.loops import WARP
 from jaxkern.schedule.back_end import Alone
-from jaxkern.schedule.forms.blocks import as_one_item
+from jaxkern.schedule.forms import blocks
 from jaxkern.schedule.groups.axes import Axes
 from jaxkern.schedule.groups.grids import fits_grids, writes_alone
 from jaxkern.schedule.groups.item import Item
@@ -35,6 +36,7 @@ class Who(enum.Enum):
 class Way(NamedTuple):
     who: Who
     threads: int = 0
+    block: Shape = ()
 
 
 _IN_LANES = Way(Who.LANE)
@@ -49,14 +51,17 @@ class Choice:
     @functools.cached_property
     def whole(self) -> Alone:
         job = self._job
-        return Alone(job.back, as_one_item(job.call, job.operands), job.operands)
+        return Alone(job.back, job.call, job.operands, job.call.shape) if job.call.size > 1 else job
 
     def first(self, make: Callable[[Way], object]) -> Way:
         """The cheapest way for which `make` does not raise `Unsupported`."""
         errors: dict[Way | None, Unsupported] = {}
 
         def ways() -> Iterator[Way]:
-            yield from [_IN_LANES] * (not may_gain_alone(self._job.call, self._job.back.TARGET))
+            job, target = self._job, self._job.back.TARGET
+            if target.joins_items and (block := blocks.block_of(job.call, job.operands)):
+                yield Way(Who.GROUP, block=block)
+            yield from [_IN_LANES] * (not may_gain_alone(job.call, target))
             try:
                 found = [way for _, way in sorted(self._estimates(), key=lambda x: x[0])]
             except Unsupported as error:

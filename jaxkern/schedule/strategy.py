@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from jaxkern.errors import NotARow, Unsupported
+from jaxkern.errors import NotARow
 from jaxkern.frontend.program import Call
 from jaxkern.schedule import choice
 from jaxkern.schedule.back_end import Alone, BackEnd
@@ -28,10 +29,8 @@ def launch(back: BackEnd, call: Call, operands: Sequence[Any]) -> Launch:
             return found
     if call.axes:
         return rows.row_in_each_lane(of_items, call, operands)
-    with contextlib.suppress(Unsupported):
-        if back.TARGET.joins_items and (found := blocks.in_blocks(of_items, call, operands)):
-            return found
-    return of_items(call, operands)
+    flat = back.TARGET.joins_items and blocks.on_one_axis(of_items, call, operands)
+    return flat or of_items(call, operands)
 
 
 def _with_sums(back: BackEnd, launch: Launcher, scalars: bool = False) -> Launcher:
@@ -50,6 +49,9 @@ def _of_items(back: BackEnd, call: Call, operands: Sequence[Any]) -> Launch:
     def made(way: Way) -> Launch:
         if way.who is Who.MACHINE:
             return back.alone(ways.whole, 0)
+        if way.block:
+            joined = back.alone(Alone(back, call, operands, way.block), 0)
+            return joined.noted(f"in blocks of {math.prod(way.block)} items")
         if way.who is Who.GROUP:
             return _with_sums(back, functools.partial(in_groups, way.threads), True)(call, operands)
         in_lanes, splits = _with_sums(back, back.in_lanes), back.TARGET.splits_tables

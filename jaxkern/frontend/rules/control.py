@@ -92,7 +92,7 @@ def _while(scope: Scope, step: Step, *args: Array) -> list[Array]:
         following = packed(scope.replace(active=entered), new, start)
         return [runs(unpacked(scope, following, start), entered), *following]
 
-    if scope.alone:
+    if scope.skips:
         entered = runs(start, scope.active)
         final = b.while_loop(entered, packed(scope, start, start), advance_alone)
         return unpacked(scope, final, start)

@@ -174,11 +174,14 @@ def _dot_links(step: Step) -> Iterator[list[Axis]]:
 def _dot(scope: Scope, step: Step, x: Array, y: Array) -> Array:
     b, result, (left, right) = scope.b, step.output, _dot_axes(step)
     shape = tuple(x.shape[d] for d in left[2])
-    x, y = (z if z.size == math.prod(shape + result.shape) else scope.reusable(z) for z in (x, y))
+    items = max(x.items, y.items, result.items)
+    terms = math.prod(shape + result.shape) * items
+    x, y = (z if z.volume == terms else scope.reusable(z) for z in (x, y))
     first, second = placer(*left), placer(*right)
     batch, split = len(left[0]), len(left[0]) + len(left[1])
     tile = _tile(scope, step, math.prod(shape), [range(batch, split), range(split, result.ndim)])
-    sides = product_sides(step)
+    # The items that share a matrix are the other side of its product.
+    sides = product_sides(step)[0] * items // y.items, product_sides(step)[1] * items // x.items
     if scope.alone:
         x, y = _packed(scope, x, sides[1]), _packed(scope, y, sides[0])
     if tile:
@@ -194,14 +197,14 @@ def _dot(scope: Scope, step: Step, x: Array, y: Array) -> Array:
         is_row = step.inputs[0].row in left[2]
         return partwise(functools.partial(rows.reduce, b, Op.ADD), total) if is_row else total
 
-    return sum_of_products(scope, result, x, y, shape, factors, finish, tile, sides[:2])
+    return sum_of_products(scope, result, x, y, shape, factors, finish, tile, sides)
 
 
 def _packed(scope: Scope, x: Array, reads: int) -> Array:
     """An operand whose entries are each read so often, with no arithmetic left in a read."""
     is_narrow = is_half(x.dtype) and not x.reads
     is_worth = reads >= _MANY_READS and (x.cost or is_narrow or x.ways > 1)
-    return scope.settled(x) if is_worth and not scope.is_vast(x.shape, x.footprint) else x
+    return scope.settled(x) if is_worth and not scope.is_vast(x.volume, x.footprint) else x
 
 
 def _tile(scope: Scope, step: Step, terms: int, free: Sequence[range]) -> Shape:

@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxkern.collector import paused_collector
+from jaxkern.frontend.batches import Joined
 from jaxkern.frontend.expand import graph_of
-from jaxkern.frontend.program import Call
-from jaxkern.ir.graph import Graph
+from jaxkern.frontend.program import Call, Layout
+from jaxkern.ir.graph import Graph, Shape
 from jaxkern.ir.loops import Kernel, Place, Vectors
 from jaxkern.ir.ops import Op
 from jaxkern.ir.verify import verify, verify_results
@@ -21,6 +22,7 @@ from jaxkern.schedule.groups.axes import Axes
 from jaxkern.schedule.groups.barriers import add_barriers
 from jaxkern.schedule.groups.blocking import run_in_blocks
 from jaxkern.schedule.groups.item import Item
+from jaxkern.schedule.groups.joining import join_items
 from jaxkern.schedule.groups.layouts import lay_out
 from jaxkern.schedule.groups.merging import merge_nests
 from jaxkern.schedule.groups.on_threads import Bound, Job, item_on_each_group
@@ -39,9 +41,12 @@ from jaxkern.schedule.target import GroupTarget, Target, ThreadTarget, VectorTar
 
 
 @paused_collector()
-def item_of(call: Call, operands: Sequence[Any], platform: str, target: GroupTarget) -> Item:
-    """With the nests that are to run, before any is given lanes."""
-    graph = graph_of(call, platform, alone=True)
+def item_of(
+    call: Call, operands: Sequence[Any], block: Shape, platform: str, target: GroupTarget
+) -> Item:
+    """With the nests that are to run, before any is given lanes. See `Alone` for `block`."""
+    item = _joined(call, operands, block, platform) if block else _single(call, operands, platform)
+    graph = item.graph
     graph = factor_axes(graph)
     # Early, while each sum has a nest that only stores it.
     graph = run_in_blocks(graph, target)
@@ -49,14 +54,40 @@ def item_of(call: Call, operands: Sequence[Any], platform: str, target: GroupTar
     graph = unroll_short_axes(graph, target)
     graph = merge_nests(graph, target)
     graph = run_in_strips(graph, target)
-    return Item(graph, [*call.operand_layouts(operands), *call.result_layouts()], call.size)
+    return dataclasses.replace(item, graph=graph)
+
+
+def _single(call: Call, operands: Sequence[Any], platform: str) -> Item:
+    layouts = [*call.operand_layouts(operands), *call.result_layouts()]
+    return Item(graph_of(call, platform, alone=True), call.shape, layouts, call.really_summed)
+
+
+def _joined(call: Call, operands: Sequence[Any], block: Shape, platform: str) -> Item:
+    results = [
+        dataclasses.replace(x, after=x.after or (1,) * (not x.before))
+        for x in call.result_layouts()
+    ]
+    whole = [*call.operand_layouts(operands), *results]
+    own = [dataclasses.replace(x, domain=tuple(map(min, x.domain, block))) for x in whole]
+    domains, count = tuple(x.domain for x in own), len(operands)
+    graph = graph_of(call, platform, True, Joined(block, domains[:count], domains[count:]))
+    layouts = [
+        Layout(
+            x.before,
+            tuple(n // k for n, k in zip(x.domain, y, strict=True)),
+            (*(n for n in y if n > 1), *x.after),
+        )
+        for x, y in zip(whole, domains, strict=True)
+    ]
+    rest = call.in_blocks(block)
+    return Item(join_items(graph, block, own), rest.shape, layouts, rest.really_summed)
 
 
 @paused_collector()
-def on_vectors(call: Call, item: Item, axes: Axes, target: VectorTarget) -> tuple[Kernel, Domain]:
+def on_vectors(item: Item, axes: Axes, target: VectorTarget) -> tuple[Kernel, Domain]:
     graph, count = item.graph, len(item.graph.inputs)
     layouts = item.layouts[:count], item.layouts[count:]
-    domain = choose_lanes(call.shape, *layouts, passed_tables(graph, 0), target)
+    domain = choose_lanes(item.shape, *layouts, passed_tables(graph, 0), target)
     groups, widest = target.groups, widest_lane(graph)
     graph = lay_out(graph, axes)
     has_threads = math.prod(domain.shape) <= target.few_items
@@ -64,7 +95,7 @@ def on_vectors(call: Call, item: Item, axes: Axes, target: VectorTarget) -> tupl
     graph = _without_nests(graph, lambda graph: vectorise(graph, axes.width, groups, False), groups)
     threads = sharers(graph, groups) * has_threads
     vectors = Vectors(widest, None, int(axes.cost), lanes=axes.width, sharers=threads)
-    kernel = item_on_each_thread(graph, domain, call.really_summed, vectors, target)
+    kernel = item_on_each_thread(graph, domain, item.summed, vectors, target)
     _finish(kernel, target)
     reuse_scratch(kernel, Place.TASK)
     park_totals(kernel, groups)

@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jaxkern.ir.attributes import Nest
-from jaxkern.ir.graph import Graph, Node, flattened, steps_of
+from jaxkern.ir.graph import Node, flattened, steps_of
 from jaxkern.ir.ops import Form, Op
 from jaxkern.schedule.groups.dependence import (
     accesses,
+    arrays_of,
     free_axes,
     has_own_scratch,
     index_of,
@@ -61,7 +62,7 @@ class Axes:
         """`width` lanes read neighbouring entries at once, and a `group` may have several such."""
         self.width, self._target, graph = width, target, item.graph
         self._pitches = item.pitches
-        self._arrays = _arrays(graph)
+        self._arrays = arrays_of(graph)
         self._fixed = {self._arrays[x] for x in graph.roots if x in self._arrays}
         self._strided = {self._arrays.get(x, x) for x in item.strided}
         # How often the body of each loop runs, by its level. A copy is made where its array is.
@@ -220,28 +221,3 @@ def lane_axes(nest: Nest, target: GroupTarget) -> list[int]:
         return sorted(free + others)
     is_one_store = all(x.op is Op.STORE for x in own) and len(own) == traits.folds.count(None)
     return sorted(free + others[-1:]) if is_one_store else free
-
-
-def _arrays(graph: Graph) -> dict[Node, Node]:
-    """For each buffer in scratch, one node that stands for all that must be laid out like it."""
-    parents: dict[Node, Node] = {}
-
-    def root(x: Node) -> Node:
-        while parents.setdefault(x, x) is not x:
-            x = parents[x]
-        return x
-
-    def join(*buffers: Node) -> None:
-        first, *rest = (root(x) for x in buffers if not x.is_ambient)
-        parents.update(dict.fromkeys(rest, first))
-
-    for x in graph.every:
-        if x.op.spec.form is Form.WRITE:
-            join(x, x.args[0])
-        elif x.op is Op.GET and x.shape:
-            join(x, x.args[0].attr.carries[x.attr])
-        elif x.region:
-            for flow in zip(x.attr.carries, x.args[1:], x.attr.results, strict=False):
-                if flow[0].shape:
-                    join(*flow)
-    return {x: root(x) for x in list(parents)}

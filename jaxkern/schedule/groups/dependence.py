@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Sequence
 
 from jaxkern.ir.attributes import Nest
-from jaxkern.ir.graph import Node, Shape, dependents
+from jaxkern.ir.graph import Graph, Node, Shape, dependents
 from jaxkern.ir.offsets import Offset, offset_of
 from jaxkern.ir.ops import Form, Op
 
@@ -128,3 +128,28 @@ def free_axes(nest: Nest) -> list[int]:
 
 def is_parallel(nest: Nest) -> bool:
     return len(free_axes(nest)) == len(nest.shape) and not nest.traits.is_running
+
+
+def arrays_of(graph: Graph) -> dict[Node, Node]:
+    """For each buffer in scratch, one node that stands for all that must be laid out like it."""
+    parents: dict[Node, Node] = {}
+
+    def root(x: Node) -> Node:
+        while parents.setdefault(x, x) is not x:
+            x = parents[x]
+        return x
+
+    def join(*buffers: Node) -> None:
+        first, *rest = (root(x) for x in buffers if not x.is_ambient)
+        parents.update(dict.fromkeys(rest, first))
+
+    for x in graph.every:
+        if x.op.spec.form is Form.WRITE:
+            join(x, x.args[0])
+        elif x.op is Op.GET and x.shape:
+            join(x, x.args[0].attr.carries[x.attr])
+        elif x.region:
+            for flow in zip(x.attr.carries, x.args[1:], x.attr.results, strict=False):
+                if flow[0].shape:
+                    join(*flow)
+    return {x: root(x) for x in list(parents)}

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from jaxkern.frontend.expand import SMALL_SIZES
 from jaxkern.frontend.program import Layout
-from jaxkern.ir.graph import Graph, Node, dependents, steps_of
+from jaxkern.ir.graph import Graph, Node, Shape, dependents, steps_of
 from jaxkern.ir.memory import memory_of
 from jaxkern.ir.ops import Form, Op
 
@@ -32,11 +32,21 @@ def runs_of(
 
 @dataclasses.dataclass
 class Item:
-    """An item's graph alone, with the layouts of its operands and then of its results."""
+    """An item's graph alone, and the domain that it runs over.
+
+    Attributes:
+      layouts: those of its operands, and then of its results.
+      summed: for each result, whether several items add to it.
+    """
 
     graph: Graph
+    shape: Shape
     layouts: Sequence[Layout]
-    items: int
+    summed: Sequence[bool]
+
+    @property
+    def items(self) -> int:
+        return math.prod(self.shape)
 
     def _ports(self) -> Iterator[tuple[Node, Layout, bool]]:
         """Each buffer that is an argument, and whether it is complex."""

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from jaxkern.frontend.batches import Batch
 from jaxkern.frontend.products import are_scores
 from jaxkern.frontend.steps import Step
-from jaxkern.schedule.price.steps import Batch, sides
 
 # The size from which no kernel wins: the side of a square "product", the "features" that go into a
 # convolution and out of it, and the order of each decomposition.
@@ -19,7 +19,7 @@ NAMES = frozenset({"dot_general", "conv_general_dilated", *_DECOMPOSITIONS})
 
 def has_any(steps: Sequence[Step], batch: Batch, least: Sizes) -> bool:
     """Beside scores no product counts: XLA would keep those in memory, which costs it more."""
-    products = [sides(x, batch) for x in steps if x.name == "dot_general"]
+    products = [batch.sides(x) for x in steps if x.name == "dot_general"]
     has_large = any(_is_large(*x) and math.prod(x) >= least["product"] ** 3 for x in products)
     has_scores = any(are_scores(*x) for x in products)
     return (has_large and not has_scores) or any(_is_tuned(x, least) for x in steps)

@@ -1,12 +1,10 @@
 """What XLA computes for one step on a CPU, apart from moving its arrays."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 
-from jaxkern.frontend.regrouping import sides_of
-from jaxkern.frontend.steps import Block, Step, Var
-from jaxkern.ir.graph import Shape
+from jaxkern.frontend.batches import Batch
+from jaxkern.frontend.steps import Step, Var
 from jaxkern.maths import linalg
 from jaxkern.schedule.price.work import NEAR, Work
 
@@ -46,51 +44,6 @@ _TINY_SIDE = 4
 # Lines that lie a multiple of this apart evict each other.
 _ALIASING_BYTES = 1024
 _ITERATED = ("eigh", "svd")
-
-
-@dataclasses.dataclass
-class Batch:
-    """The axes that `jax.vmap` would add.
-
-    Attributes:
-      axes: those of `domain` that each array has.
-    """
-
-    domain: Shape = ()
-    axes: dict[Var, frozenset[int]] = dataclasses.field(default_factory=dict)
-
-    def of(self, *variables: Var) -> frozenset[int]:
-        return frozenset[int]().union(*(self.axes.get(x, ()) for x in variables))
-
-    def count(self, axes: frozenset[int]) -> int:
-        return math.prod(self.domain[d] for d in axes)
-
-    def size(self, x: Var) -> int:
-        return x.size * self.count(self.of(x)) if x in self.axes else x.size
-
-    def nbytes(self, x: Var) -> int:
-        return self.size(x) * getattr(x.dtype, "itemsize", 8)
-
-    def spread(self, block: Block) -> None:
-        """Gives each array the axes of those that it is made from."""
-        for step in block.steps:
-            if step.is_control:
-                self._through(step)
-            else:
-                self.axes.update(dict.fromkeys(step.outputs, self.of(*step.inputs)))
-
-    def _through(self, step: Step) -> None:
-        assert step.rule
-        flows, before = list(step.rule.sources(step)), None
-        # Items that go different ways each have their own results.
-        test = {"while": step.bodies[0].outputs, "cond": step.inputs}.get(step.name, [])[:1]
-        while before != (before := [self.of(*test, *given) for _, given in flows]):
-            self.axes.update((x, self.of(x, *given)) for x, given in flows)
-            for body in step.bodies:
-                self.spread(body)
-            self.axes.update(
-                (x, self.of(x, *test)) for x in (*step.outputs, *step.bodies[-1].outputs)
-            )
 
 
 def is_update(step: Step) -> bool:
@@ -186,15 +139,8 @@ def _reduction(step: Step, batch: Batch) -> str:
     return "short total" if x.size < 4 * _SHORT_AXIS * step.output.size else "total"
 
 
-def sides(step: Step, batch: Batch) -> tuple[int, int, int]:
-    """As in `sides_of`. The items that share a matrix are the other side of its product."""
-    *free, terms = sides_of([x.shape for x in step.inputs], step.params["dimension_numbers"])
-    left, right = (batch.of(x) for x in step.inputs)
-    return free[0] * batch.count(left - right), free[1] * batch.count(right - left), terms
-
-
 def _product(step: Step, batch: Batch) -> Work:
-    rows, columns, terms = sides(step, batch)
+    rows, columns, terms = batch.sides(step)
     size, width = batch.size(step.output), _width(step.output)
     count, entries = size / (rows * columns), terms * (rows + columns) + rows * columns
     (least, _, most), products = sorted((rows, columns, terms)), size * terms * width

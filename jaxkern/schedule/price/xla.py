@@ -10,13 +10,14 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxkern import jaxprs
 from jaxkern.frontend import registry
+from jaxkern.frontend.batches import Batch
 from jaxkern.frontend.program import Call, Program, per_program
 from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.steps import Block, Flattener, Step, Var
 from jaxkern.ir.graph import GUESSED_STEPS, Shape
 from jaxkern.maths import linalg
 from jaxkern.schedule.price import steps
-from jaxkern.schedule.price.steps import MOVES, RUNNING, VIEWS, Batch, is_fused, is_update
+from jaxkern.schedule.price.steps import MOVES, RUNNING, VIEWS, is_fused, is_update
 from jaxkern.schedule.price.work import FIRST, MIDDLE, NEAR, THREADS, Work, fresh
 
 # XLA has faster code for these than for the loops that they stand for.
@@ -295,11 +296,9 @@ def _flops(step: Step) -> int:
 
 
 def _mapped(
-    kind: type[Schedule], block: Block, domain: Shape, axes: Iterable[frozenset[int]]
+    kind: type[Schedule], block: Block, domain: Shape, axes: Iterable[Iterable[int]]
 ) -> Work:
-    batch = Batch(domain, dict(zip(block.inputs, axes, strict=True)))
-    batch.spread(block)
-    return kind(block, batch).total()
+    return kind(block, Batch.through(block, domain, axes)).total()
 
 
 class Opener(Flattener):

@@ -52,7 +52,7 @@ class AloneTest(harness.TestCase):
             groups, "item_on_each_thread", wraps=groups.item_on_each_thread
         ) as spy:
             self.check(smoothed, self.whole(2, 20, 37))
-        copies = memory_of(spy.call_args.args[0]).opening.values()
+        copies = memory_of(spy.call_args.args[0].graph).opening.values()
         self.assertEmpty([x for each in copies for x in each if isinstance(x.source, Storage)])
 
     def test_choices_inside_choices_do_not_multiply(self):

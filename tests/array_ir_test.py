@@ -15,6 +15,7 @@ from jaxkern.frontend.program import Call, Origin
 from jaxkern.frontend.trace import program_of
 from jaxkern.ir import graph_text
 from jaxkern.schedule.back_end import Alone
+from jaxkern.schedule.groups.layouts import lay_out
 
 # The first has no native form, and the second stands for a callback inside a kernel's own program.
 _NO_GRAPH = ("custom_vmap_call", "jaxkern_stopped")
@@ -61,7 +62,7 @@ class MeaningTest(harness.TestCase):
                 "in a lane": graph_of(job.call, "cpu"),
                 "alone": graph_of(job.call, "cpu", alone=True),
                 "merged": job.item.graph,
-                "laid out": job.laid_out(0),
+                "laid out": lay_out(job.item.graph, job.axes()),
             }
             for stage, graph in graphs.items():
                 with self.subTest(function=k, stage=stage):

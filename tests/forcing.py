@@ -12,7 +12,7 @@ from unittest import mock
 import harness
 import jax.numpy as jnp
 
-from jaxkern import cpu, gpu
+from jaxkern import cpu
 from jaxkern.cpu import launcher
 from jaxkern.frontend import expand, scope, steps
 from jaxkern.primitive import route
@@ -138,11 +138,15 @@ def _block(name, call, operands):
 
 @dataclasses.dataclass
 class Record:
-    """The calls that were launched, and what the lanes of each held."""
+    """The calls that were launched, and what each launch says of itself."""
 
     form: Form
     calls: list = dataclasses.field(default_factory=list)
-    lanes: list = dataclasses.field(default_factory=list)
+    summaries: list = dataclasses.field(default_factory=list)
+
+    @property
+    def lanes(self):
+        return [next((x for x in (ROWS, ITEM, ALONE) if x in y), PASSES) for y in self.summaries]
 
     def ran(self):
         """True if a kernel has the form, and False if the form was refused. Nothing else passes."""
@@ -156,7 +160,7 @@ class Record:
         return form.lanes in self.lanes
 
 
-def _graph_only(call, operands):
+def _graph_only(back, call, operands):
     expand.graph_of(call, "cpu")
     zeros = [(x.shape, x.dtype) for x in call.results()]
     return Launch(lambda *_: [jnp.zeros(*x) for x in zeros], ITEM * call.has_arrays, str)
@@ -177,8 +181,7 @@ def forced(form, compiles=True):
         else:
             found = choose(back, call, operands)
         record.calls.append(call)
-        named = (x for x in (ROWS, ITEM, ALONE) if x in found.summary)
-        record.lanes.append(next(named, PASSES))
+        record.summaries.append(found.summary)
         return found
 
     patches = [
@@ -190,7 +193,7 @@ def forced(form, compiles=True):
     if form.small:
         patches.append((expand, "SMALL_SIZES", (form.small,)))
     if not compiles and not form.group:
-        patches += [(x.launcher, "in_lanes", _graph_only) for x in (cpu, gpu)]
+        patches.append((strategy, "_in_lanes", _graph_only))
     with contextlib.ExitStack() as stack:
         stack.enter_context(harness.kernels_win(pieces=form.pieces))
         for patch in patches:

@@ -14,7 +14,7 @@ from jax import lax
 
 import jaxkern as jk
 from jaxkern.frontend.expand import SMALL_SIZES
-from jaxkern.gpu import groups, launcher
+from jaxkern.gpu import launcher
 from jaxkern.ir.loops import Place
 from jaxkern.schedule.forms import sums
 
@@ -38,14 +38,11 @@ class GpuGroupsTest(harness.TestCase):
             mapped = vmap(lambda *args: function(*args), in_axes)
             return harness.with_gradients(mapped, args) if gradients else jax.jit(mapped)(*args)
 
-        with (
-            forcing.forced(forcing.FORMS[form]) as record,
-            mock.patch.object(launcher, "launch_of", wraps=launcher.launch_of) as launch_of,
-        ):
+        with forcing.forced(forcing.FORMS[form]) as record:
             got = run(jk.vmap)
         self.assertTrue(record.ran())
         if form in _WHO:
-            self.assertIn(_WHO[form], launch_of.call_args_list[0].args[1])
+            self.assertIn(_WHO[form], record.summaries[0])
         self.assertClose(got, want := run(jax.vmap), scale=harness.typical(want))
 
     def doubles(self, *shape):
@@ -118,7 +115,7 @@ class GpuGroupsTest(harness.TestCase):
     )
     def test_blocks_share_a_large_array_with_single_writes(self, function):
         x = self.doubles(1, 20_000)
-        with mock.patch.object(groups, "run_kernel", wraps=groups.run_kernel) as run:
+        with mock.patch.object(launcher, "run_kernel", wraps=launcher.run_kernel) as run:
             self.check("machine", function, x, np.array([77]))
         sizes = [y.size for call in run.call_args_list for y in call.args[2].arguments]
         self.assertEqual(max(sizes), x.size)

@@ -17,22 +17,20 @@ from jaxkern.cpu import cache, compiler, dispatch, handler, plans, prices, print
 from jaxkern.cpu.plans import Plan
 from jaxkern.cpu.target import TARGET
 from jaxkern.errors import UnsupportedHere
-from jaxkern.frontend.expand import graph_of
-from jaxkern.frontend.program import Call, Flags, Program, per_program
+from jaxkern.frontend.program import Call
 from jaxkern.ir.graph import Graph, Shape
-from jaxkern.ir.loops import Kernel
-from jaxkern.schedule import groups, lanes
-from jaxkern.schedule.back_end import Alone
+from jaxkern.ir.loops import Kernel, Place
+from jaxkern.schedule import passes
 from jaxkern.schedule.groups.vectors import widest_lane
-from jaxkern.schedule.lanes.items import Domain
-from jaxkern.schedule.launch import ITEM_IN_EACH_LANE, Launch
+from jaxkern.schedule.launch import Launch
 from jaxkern.schedule.price import Price
+from jaxkern.schedule.stages import Scheduled
 
 T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Scheduled:
+class _Planned:
     """A kernel, and its plan, which has no key until it is compiled.
 
     Attributes:
@@ -58,17 +56,14 @@ class _Scheduled:
 
 
 # By their plans' names. One that is priced for a derivative is lowered soon after.
-_unloaded = collections.deque[tuple[str, _Scheduled]](maxlen=2)
+_unloaded = collections.deque[tuple[str, _Planned]](maxlen=2)
 
 
 def source_of(call: Call) -> str:
     """The C++ of a call on elements or rows, in the form that serves every shape."""
-    return printer.source_of(_of_rows(call.program, graph_of(call, "cpu"), bool(call.axes), ()))
-
-
-@per_program
-def _of_rows(program: Program, graph: Graph, rowwise: bool, scalars: Flags) -> Kernel:
-    return lanes.rows_on_vectors(graph, rowwise, scalars, TARGET)
+    operands = [jax.ShapeDtypeStruct(call.shape, x.dtype) for x in call.program.operands]
+    (stage,) = passes.in_lanes(call, operands, "cpu", TARGET).stages
+    return printer.source_of(stage.kernel)
 
 
 def _lower(
@@ -115,24 +110,17 @@ def remembered(call: Call, operands: Sequence[Any], choose: Callable[[], T]) -> 
     return found
 
 
-def in_lanes(call: Call, operands: Sequence[Any]) -> Launch:
-    return _launch(call, operands, "lanes", functools.partial(_in_lanes, call, operands))
-
-
-def alone(job: Alone, threads: int) -> Launch:
-    """`threads` is 0: the runtime shares an item among as many as there are."""
-    return _launch(job.call, job.operands, f"alone {job.block}", functools.partial(_alone, job))
-
-
-def _launch(
-    call: Call, operands: Sequence[Any], form: str, make: Callable[[], _Scheduled]
+def launch(
+    call: Call, operands: Sequence[Any], way: str, scheduled: Callable[[], Scheduled]
 ) -> Launch:
     handler.require()
-    name = plans.name_of(call, operands, form)
+    name = plans.name_of(call, operands, way)
 
     @functools.cache
-    def made() -> _Scheduled:
-        return next((x for key, x in list(_unloaded) if key == name), None) or make()
+    def made() -> _Planned:
+        return next((x for key, x in list(_unloaded) if key == name), None) or _planned(
+            call, scheduled()
+        )
 
     if not (plan := plans.recall(name)):
         plan = made().plan
@@ -154,35 +142,21 @@ def _launch(
     return Launch(run, summary, lambda: made().source, price=plan.price, prepare=loaded)
 
 
-def _in_lanes(call: Call, operands: Sequence[Any]) -> _Scheduled:
-    graph = graph_of(call, "cpu")
-    is_long = dispatch.is_long(call, call.size * graph.cost)
-    if lanes.needs_shapes(call, graph, TARGET):
-        kernel, domain = lanes.items_on_vectors(call, graph, operands, TARGET)
-        return _of_items(kernel, domain, is_long, ITEM_IN_EACH_LANE)
-    scalars = () if call.axes else tuple(x.size == 1 for x in operands)
-    kernel = _of_rows(call.program, graph, bool(call.axes), scalars)
+def _planned(call: Call, scheduled: Scheduled) -> _Planned:
+    (stage,), is_long = scheduled.stages, dispatch.is_long(call, scheduled.work)
+    kernel, domain = stage.kernel, stage.domain
+    arrays = [x for x, buffer in stage.buffers.items() if buffer.place is Place.GLOBAL]
+    layouts, tables = [x.layout for x in arrays], [x.values for x in arrays if x.values is not None]
+    if domain:
+        price = Price(prices.of_kernel(kernel, domain.shape, 0, layouts))
+        strides = sum(domain.strides.values(), ())
+        return _Planned(
+            kernel, Plan(domain.shape, strides, tables, is_long, price, scheduled.words)
+        )
     row = call.row_length if call.axes else call.size
-    price = prices.of_kernel(kernel, (call.size // row,), row, [*operands, *call.results()])
-    plan = Plan(call.shape, call.axes, (), is_long, Price(price))
-    return _Scheduled(kernel, plan, functools.partial(source_of, call))
-
-
-def _alone(job: Alone) -> _Scheduled:
-    call, graph, axes = job.call, job.item.graph, job.axes()
-    kernel, domain = groups.on_vectors(job.item, axes, TARGET)
-    assert kernel.vectors
-    who = "all threads for each item" if kernel.vectors.sharers else "a thread for each item"
-    how = "vectors along its own axes" if axes.along else "scalar code"
-    return _of_items(
-        kernel, domain, dispatch.is_long(call, job.item.items * graph.cost), f"{who}, with {how}"
-    )
-
-
-def _of_items(kernel: Kernel, domain: Domain, is_long: bool, words: str) -> _Scheduled:
-    tables, strides = [x.attr.values for x in domain.tables], sum(domain.strides, ())
-    price = Price(prices.of_kernel(kernel, domain.shape, 0, domain.layouts))
-    return _Scheduled(kernel, Plan(domain.shape, strides, tables, is_long, price, words))
+    price = Price(prices.of_kernel(kernel, (call.size // row,), row, layouts))
+    plan = Plan(call.shape, call.axes, tables, is_long, price)
+    return _Planned(kernel, plan, functools.partial(source_of, call))
 
 
 _runtime.enable_huge_pages(config.huge_pages())

@@ -11,7 +11,7 @@ def source_of(kernel: Kernel) -> str:
     """A kernel that serves every shape is one of rows."""
     if kernel.vectors and kernel.vectors.lanes:
         return GroupPrinter(kernel).source()
-    return (_Rows if kernel.arguments[0].size is None else _Items)(kernel).source()
+    return (_Items if kernel.holds_shapes else _Rows)(kernel).source()
 
 
 class _Rows(Printer):

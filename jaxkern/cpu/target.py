@@ -143,7 +143,7 @@ TARGET = VectorTarget(
     # There should be this many groups of items, for the threads to share.
     least_groups=4,
     # Every instruction set can transpose pieces of this size in registers.
-    run_bytes=16,
+    access_bytes=16,
     # The sums of a shared array of up to this many entries are kept for each lane, in scratch.
     lane_sums=4096,
     # A kernel of items is passed a table of more entries than the first as an operand, which keeps

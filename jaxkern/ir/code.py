@@ -86,18 +86,10 @@ class Code:
             return self.op(Op.SELECT, x.dtype, mask, x, self.const(otherwise, x.dtype))
         return self(Op.OR, x, self.op(Op.NOT, BOOL, mask)) if otherwise else self(Op.AND, x, mask)
 
-    def load(
-        self,
-        buffer: Buffer,
-        offset: Offset,
-        varying: bool,
-        count: int = 1,
-        inlined: bool = False,
-    ) -> tuple[Value, ...]:
+    def load(self, buffer: Buffer, offset: Offset, varying: bool) -> Value:
         dtype = F32 if is_half(buffer.real) else buffer.real
-        results = tuple(variable(dtype, varying) for _ in range(count))
-        self.add(Load(results, buffer, offset, inlined=inlined))
-        return results
+        self.add(Load((result := variable(dtype, varying),), buffer, offset))
+        return result
 
     @contextlib.contextmanager
     def block(self, *conditions: Value) -> Iterator[list[Statement]]:

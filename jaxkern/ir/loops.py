@@ -8,7 +8,7 @@ that holds an element needs to. A thread goes its own way.
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -112,6 +112,7 @@ class Load:
     Attributes:
       inlined: for an access that a vector makes lane by lane, whether its code is written out.
       guarded: some lanes may be outside the buffer. Those load nothing.
+      member: if the buffer holds several arrays that never overlap, the one that it touches.
     """
 
     results: tuple[Value, ...]
@@ -120,6 +121,7 @@ class Load:
     pattern: Pattern = Pattern.ANY
     inlined: bool = False
     guarded: bool = False
+    member: Hashable = None
 
 
 @dataclass(eq=False)
@@ -138,6 +140,7 @@ class Store:
     inlined: bool = False
     pattern: Pattern = Pattern.ANY
     first: int = 0
+    member: Hashable = None
 
 
 @dataclass(eq=False)
@@ -382,15 +385,22 @@ class Kernel:
 
     def bytes_in(self, place: Place) -> int:
         """The memory that a block or a lane needs there."""
-        return max((end for x, end in _ends(self.body, 1) if x.place is place), default=0)
+        kept = ((x.buffer, x.buffer.room) for x in walk(self.body) if isinstance(x, Store))
+        every = (*rooms(self.body), *kept)
+        return max((x.start + room for x, room in every if x.place is place), default=0)
+
+    @property
+    def holds_shapes(self) -> bool:
+        return all(x.size is not None for x in self.arguments)
 
 
-def _ends(body: Sequence[Statement], copies: int) -> Iterator[tuple[Buffer, int]]:
+def rooms(body: Sequence[Statement], copies: int = 1) -> Iterator[tuple[Buffer, int]]:
+    """Each buffer that is allocated, and its bytes for all the vectors that are interleaved."""
     for x in body:
-        if isinstance(x, Allocate | Store):
-            yield x.buffer, x.buffer.start + x.buffer.room * (copies if type(x) is Allocate else 1)
+        if isinstance(x, Allocate):
+            yield x.buffer, x.buffer.room * copies
         elif isinstance(x, Compound):
-            yield from _ends(x.body, copies * (x.interleave if isinstance(x, Loop) else 1))
+            yield from rooms(x.body, copies * (x.interleave if isinstance(x, Loop) else 1))
 
 
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:

@@ -12,9 +12,9 @@ from jaxkern.ir.graph import Graph, Shape
 from jaxkern.schedule import groups
 from jaxkern.schedule.groups.axes import Axes
 from jaxkern.schedule.groups.item import Item
-from jaxkern.schedule.groups.layouts import lay_out
 from jaxkern.schedule.launch import Launch
 from jaxkern.schedule.price import Work, library, xla
+from jaxkern.schedule.stages import Scheduled
 from jaxkern.schedule.target import Target
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class Prices(Protocol):
 
 
 class BackEnd(Protocol):
-    """Each back end's `launcher.py`. It launches the way that it is told to."""
+    """Each back end's `launcher.py`. It prints and launches, and chooses nothing."""
 
     @property
     def TARGET(self) -> Target: ...
@@ -63,11 +63,10 @@ class BackEnd(Protocol):
     def remembered(self, call: Call, operands: Sequence[Any], choose: Callable[[], T]) -> T:
         """The scheduler's choice, which an earlier process may have made."""
 
-    def in_lanes(self, call: Call, operands: Sequence[Any]) -> Launch:
-        """With an element or an item in each lane."""
-
-    def alone(self, job: Alone, threads: int) -> Launch:
-        """With so many of a GPU's threads for each item. For 0, with as many as it can use."""
+    def launch(
+        self, call: Call, operands: Sequence[Any], way: str, scheduled: Callable[[], Scheduled]
+    ) -> Launch:
+        """It need not ask for the kernels, if it has them from an earlier process."""
 
 
 class Alone:
@@ -82,7 +81,6 @@ class Alone:
     ) -> None:
         self.back, self.call, self.operands, self.block = back, call, operands, block
         self._axes: dict[int, Axes] = {}
-        self._graphs: dict[int, Graph] = {}
 
     @functools.cached_property
     def item(self) -> Item:
@@ -97,8 +95,3 @@ class Alone:
             width = self.back.width_of(self.item.graph)
             self._axes[lanes] = Axes(self.item, width, lanes or width, self.back.TARGET.groups)
         return self._axes[lanes]
-
-    def laid_out(self, lanes: int) -> Graph:
-        if lanes not in self._graphs:
-            self._graphs[lanes] = lay_out(self.item.graph, self.axes(lanes))
-        return self._graphs[lanes]

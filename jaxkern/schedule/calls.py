@@ -26,4 +26,4 @@ class Routine:
         for x, place in zip(args, self.arguments, strict=True):
             code.add(Store((x,), *place))
         code.add(Run(self.piece))
-        return [code.load(*place, varying)[0] for place in self.results]
+        return [code.load(*place, varying) for place in self.results]

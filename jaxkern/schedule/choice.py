@@ -23,6 +23,7 @@ from jaxkern.schedule.forms import blocks
 from jaxkern.schedule.groups.axes import Axes
 from jaxkern.schedule.groups.grids import fits_grids, writes_alone
 from jaxkern.schedule.groups.item import Item
+from jaxkern.schedule.groups.layouts import lay_out
 from jaxkern.schedule.price.threads import cycles
 from jaxkern.schedule.target import Target, ThreadTarget, VectorTarget, climb
 
@@ -94,7 +95,7 @@ class Choice:
             return
         with contextlib.suppress(Unsupported):
             whole, lanes = self.whole, target.busy_threads
-            if fits_grids(whole.laid_out(lanes)):
+            if fits_grids(lay_out(whole.item.graph, whole.axes(lanes))):
                 yield on_grids(whole.item, whole.axes(lanes), target), Way(Who.MACHINE)
 
 

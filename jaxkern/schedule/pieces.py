@@ -13,6 +13,7 @@ from jaxkern.ir.code import variable
 from jaxkern.ir.loops import Allocate, Buffer, Kernel, Kind, Pattern, Piece, Place, Statement, Value
 from jaxkern.ir.offsets import Offset
 from jaxkern.ir.ops import Op
+from jaxkern.schedule.pruning import results_of
 from jaxkern.schedule.reuse import lifetimes, predecessors
 from jaxkern.schedule.target import Target
 
@@ -26,7 +27,7 @@ _WHOLE = (Kind.LANES, Kind.ITEMS, Kind.BLOCKS, Kind.THREADS)
 def cut_into_pieces(kernel: Kernel, target: Target) -> None:
     shared = kernel.shared_pieces()
     every = list(loops.walk([*shared, *kernel.body]))
-    is_long = len(every) > target.whole_statements
+    is_long = len(every) > target.whole_statements and kernel.holds_shapes
     if not (is_long or shared):
         return
     # A CPU's group has vectors of so many lanes, and scalars.
@@ -120,7 +121,7 @@ class _Slots:
             elif isinstance(x, loops.Compound):
                 self.load(x.body, visible.new_child({y: y for y in _variables(x)}), x)
             body.append(x)
-            visible.maps[0].update((y, y) for y in _results(x))
+            visible.maps[0].update((y, y) for y in results_of(x))
         if isinstance(owner, loops.If):
             owner.results = tuple((result, read(inner)) for result, inner in owner.results)
         elif isinstance(owner, loops.Loop | loops.While):
@@ -140,7 +141,7 @@ class _Slots:
         for x in statements:
             if isinstance(x, loops.Compound):
                 self.store(x.body, _variables(x))
-            body += (x, *stores(_results(x)))
+            body += (x, *stores(results_of(x)))
 
     def pack(self, body: Sequence[Statement]) -> None:
         spans = lifetimes(body, lambda x: [self._accesses[x]] if x in self._accesses else ())
@@ -183,21 +184,6 @@ def _variables(x: loops.Compound) -> list[Value]:
         return []
     index = [x.index] if isinstance(x, loops.Loop) and x.index else []
     return index + [carry.variable for carry in x.carries]
-
-
-def _results(x: Statement) -> Sequence[Value]:
-    match x:
-        case Value():
-            return (x,)
-        case loops.Call():
-            return (x.result,)
-        case loops.Load():
-            return x.results
-        case loops.If():
-            return [result for result, _ in x.results]
-        case loops.Loop() | loops.While():
-            return [carry.final for carry in x.carries]
-    return ()
 
 
 def _find_buffers(body: Sequence[Statement]) -> dict[Buffer, None]:

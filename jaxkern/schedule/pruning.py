@@ -13,7 +13,7 @@ def drop_unread_values(kernel: Kernel) -> None:
 def _prune(body: list[Statement], read: set[Value | None]) -> None:
     kept = []
     for x in reversed(body):
-        if isinstance(x, Value | loops.Load) and read.isdisjoint(_results(x)):
+        if isinstance(x, Value | loops.Load) and read.isdisjoint(results_of(x)):
             continue
         read.update(_reads(x))
         if isinstance(x, loops.Compound):
@@ -22,8 +22,19 @@ def _prune(body: list[Statement], read: set[Value | None]) -> None:
     body[:] = reversed(kept)
 
 
-def _results(x: Value | loops.Load) -> Sequence[Value]:
-    return (x,) if isinstance(x, Value) else x.results
+def results_of(x: Statement) -> Sequence[Value]:
+    match x:
+        case Value():
+            return (x,)
+        case loops.Call():
+            return (x.result,)
+        case loops.Load():
+            return x.results
+        case loops.If():
+            return [result for result, _ in x.results]
+        case loops.Loop() | loops.While():
+            return [carry.final for carry in x.carries]
+    return ()
 
 
 def _reads(x: Statement) -> Sequence[Value | None]:
@@ -36,9 +47,11 @@ def _reads(x: Statement) -> Sequence[Value | None]:
             return [*x.values, x.mask, *(term for term, _ in x.offset.terms)]
         case loops.Sum():
             return [x.value, x.mask, *(term for term, _ in x.offset.terms)]
+        case loops.Reduce():
+            return [x.value]
         case loops.If():
             return [x.condition, *(inner for _, inner in x.results)]
         case loops.Loop() | loops.While():
-            count = x.count if isinstance(x, loops.Loop) else None
-            return [count, *(y for carry in x.carries for y in (carry.start, carry.following))]
+            own = [x.count, *(y.term for y in x.totals)] if isinstance(x, loops.Loop) else []
+            return [*own, *(y for carry in x.carries for y in (carry.start, carry.following))]
     return ()

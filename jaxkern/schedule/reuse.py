@@ -56,19 +56,15 @@ def predecessors(spans: Mapping[T, Span], kind: Callable[[T], Hashable]) -> dict
     return owners
 
 
-def reuse_scratch(kernel: Kernel, place: Place) -> None:
+def reuse_scratch(kernel: Kernel) -> None:
     """Only buffers of one type share a place: the compiler takes others not to overlap."""
-    (sweep,) = (
-        x for x in kernel.body if isinstance(x, loops.Loop) and x.kind is not loops.Kind.SERIAL
-    )
-    every = (x.buffer for x in loops.walk(sweep.body) if isinstance(x, loops.Allocate))
-    made = dict.fromkeys(x for x in every if x.place is place)
+    sizes = dict(loops.rooms(kernel.body))
 
     def touched(x: Statement) -> list[Buffer]:
-        return [buffer for buffer in loops.buffers_of(x) if buffer in made]
+        return [buffer for buffer in loops.buffers_of(x) if buffer in sizes]
 
-    end = min((x.start for x in made), default=0)
-    owners = predecessors(lifetimes(sweep.body, touched), lambda x: (x.dtype, x.room))
-    for buffer, owner in owners.items():
-        buffer.start = end if owner is buffer else owner.start
-        end += buffer.room * sweep.interleave * (owner is buffer)
+    spans = lifetimes(kernel.body, touched) if sizes else {}
+    ends = collections.Counter[Place]()
+    for x, owner in predecessors(spans, lambda x: (x.place, x.dtype, sizes[x])).items():
+        x.start = ends[x.place] if owner is x else owner.start
+        ends[x.place] += sizes[x] * (owner is x)

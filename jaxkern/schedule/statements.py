@@ -1,23 +1,26 @@
 """Puts a graph's nodes in order as statements, with its loops, branches, buffers and copies.
 
-This is the part of scheduling that every machine shares. A subclass says where the operands and
-the scratch lie.
+This is the part of scheduling that every machine shares. A subclass says where its item and
+its scratch lie.
 """
 
 import abc
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+from jaxkern.errors import Unsupported
+from jaxkern.frontend.program import Layout
 from jaxkern.ir.code import Code, variable
 from jaxkern.ir.graph import Graph, Node, Shape, dependents, ordered, steps_of
 from jaxkern.ir.loops import Buffer, If, Kind, Store, Sum, Use, Value, is_varying
-from jaxkern.ir.memory import Copy, Memory, Storage, memory_of
+from jaxkern.ir.memory import Copy, Storage
 from jaxkern.ir.offsets import Offset, offset_of
 from jaxkern.ir.ops import Form, Op
 from jaxkern.schedule.calls import Routine
+from jaxkern.schedule.task import Array, Output, Task, arrays_for, task_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +31,13 @@ class View:
     strides: Shape
     start: Offset = dataclasses.field(default_factory=Offset)
 
+    def require_short(self) -> None:
+        """For a vector of offsets, which have 32 bits."""
+        if (self.buffer.size or 0) >= 2**31:
+            raise Unsupported(
+                "it reads at traced positions in an array of over 2**31 entries", "split it"
+            )
+
 
 class Statements(abc.ABC):
     """The statements of one lane.
@@ -35,27 +45,40 @@ class Statements(abc.ABC):
     Attributes:
       varying: the nodes that may differ between lanes.
       known: the values of the nodes that are in scope, and the views of the storages.
-      inlined: the accesses that a vector makes lane by lane, and whose code is written out.
     """
 
-    def __init__(self, code: Code, memory: Memory, varying: Collection[Node]) -> None:
-        self.code = code
-        self.memory = memory
-        self.varying = varying
+    def __init__(
+        self, code: Code, task: Task, buffers: Mapping[Array, Buffer], varying: Collection[Node]
+    ) -> None:
+        self.code, self.task, self.memory = code, task, task.memory
+        self.buffers, self.varying = buffers, varying
         self.known: collections.ChainMap[Node | Storage, Any] = collections.ChainMap()
-        self.inlined: set[Node] = set()
 
-    @abc.abstractmethod
+    def start_of(self, array: Array) -> Offset:
+        """The first entry of the lane's item. A CPU's runtime has added that already."""
+        return Offset()
+
+    def item(self, array: Array, part: int) -> View:
+        buffer = self.buffers[array]
+        strides = tuple(n * buffer.parts for n in array.layout.item_strides)
+        return View(buffer, strides, self.start_of(array) * buffer.parts + part)
+
     def source(self, node: Node) -> Value:
-        """A scalar operand, the position in the row, or the row's length."""
+        """A scalar operand. A subclass has any other, such as the position in the row."""
+        view = self.item(*self.task.sources[node])
+        return self.code.load(view.buffer, view.start, node in self.varying)
 
-    @abc.abstractmethod
-    def array(self, node: Node) -> View:
-        """An operand's array, or a table."""
-
-    @abc.abstractmethod
     def result(self, storage: Storage) -> View | None:
         """The part of an output that a storage is, unless it is scratch."""
+        found = self.task.stored.get(storage)
+        return self.item(*found) if found else None
+
+    def store(self, outputs: Sequence[Output]) -> None:
+        """Those that are scalars. An array has been written where it lies."""
+        for output in outputs:
+            for part, node in ((k, x) for k, x in enumerate(output.nodes) if not x.shape):
+                view = self.item(output.array, part)
+                self.put(node, view.buffer, view.start, self.value(node), None)
 
     @abc.abstractmethod
     def allocate(self, storage: Storage) -> View: ...
@@ -74,6 +97,11 @@ class Statements(abc.ABC):
 
     def value(self, node: Node) -> Value:
         return self.code.const(node.attr, node.dtype) if node.op is Op.CONST else self.known[node]
+
+    def values(self, roots: Collection[Node]) -> list[Value]:
+        """Computes what they still need, and gives the scalars among them."""
+        self.compute(ordered(roots, self.known.__contains__, self.memory.after))
+        return [self.value(x) for x in roots if not x.shape]
 
     def compute(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
@@ -110,7 +138,7 @@ class Statements(abc.ABC):
 
     def view(self, buffer: Node) -> View:
         if not buffer.is_scratch:
-            return self.array(buffer)
+            return self.item(*self.task.sources[buffer])
         storage = self.memory.home[buffer]
         return self.result(storage) or self.stored(storage)
 
@@ -128,7 +156,7 @@ class Statements(abc.ABC):
         view = self.view(node.args[0])
         offset = self.offset(view, node.args[1:])
         varying = node in self.varying or is_varying(offset)
-        return self.code.load(view.buffer, offset, varying, inlined=node in self.inlined)[0]
+        return self.code.load(view.buffer, offset, varying)
 
     def write(self, node: Node) -> None:
         _, mask, value, *index = node.args
@@ -139,8 +167,7 @@ class Statements(abc.ABC):
         if buffer.use is Use.SUM:
             self.code.add(Sum(x, buffer, offset, mask))
         else:
-            adds, inlined = node.op is Op.ACCUMULATE, node in self.inlined
-            self.code.add(Store((x,), buffer, offset, mask, adds, inlined))
+            self.code.add(Store((x,), buffer, offset, mask, adds=node.op is Op.ACCUMULATE))
 
     def copy(self, copy: Copy) -> None:
         to, source = copy.to, copy.source
@@ -217,17 +244,21 @@ class _Callee(Statements):
         def differs(x: Node) -> bool:
             return x.op is Op.INPUT or (x.op is Op.GET and caller.diverges(x.args[0]))
 
-        super().__init__(caller.code, memory_of(graph), dependents(graph.nodes(), differs))
+        scalar = Layout((), (), ())
+        arrays = arrays_for(graph, [scalar] * len(graph.inputs + graph.outputs))
+        task = task_of(graph, (), arrays)
+        super().__init__(caller.code, task, {}, dependents(graph.nodes(), differs))
         self._caller = caller
         self.routine = Routine([x.dtype for x in graph.inputs], [x.dtype for x in graph.outputs])
+        places = (*self.routine.arguments, *self.routine.results)
+        self._places = dict(zip(arrays, places, strict=True))
         with self.code.block() as self.routine.piece.body:
             self.compute(graph.nodes())
-            for node, place in zip(graph.roots, self.routine.results, strict=True):
-                self.code.add(Store((self.value(node),), *place))
+            self.store(task.outputs)
 
-    def source(self, node: Node) -> Value:
-        buffer, offset = self.routine.arguments[node.attr.port]
-        return self.code.load(buffer, offset, True)[0]
+    def item(self, array: Array, part: int) -> View:
+        buffer, offset = self._places[array]
+        return View(buffer, (), offset)
 
     def running(self, flag: Value) -> Value:
         return self._caller.running(flag)
@@ -235,7 +266,7 @@ class _Callee(Statements):
     def diverges(self, region: Node) -> bool:
         return self._caller.diverges(region)
 
-    def array(self, *_: Any, **__: Any) -> NoReturn:
+    def allocate(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError("an array in a graph that is called")
 
-    result = allocate = fill = array
+    fill = allocate

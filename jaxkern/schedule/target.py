@@ -70,6 +70,8 @@ class Target:
     # Code.
     long_maths: frozenset[Op]
     inlined_maths: int
+    inlined_accesses: int = 0
+    access_bytes: int
     whole_statements: int
     piece_statements: int
 
@@ -98,11 +100,9 @@ class VectorTarget(Target):
     # Loops and items.
     together: Ladder
     peeled_operations: int
-    inlined_accesses: int
     long_run: int
     few_items: int
     least_groups: int
-    run_bytes: int
     lane_sums: int
     # Memory.
     written_table: int
@@ -139,7 +139,6 @@ class ThreadTarget(Target):
     many_blocks: int
     most_blocks: int
     # What one thread takes.
-    access_bytes: int
     flight_bytes: int
     most_elements: int
     held_bytes: int

@@ -1,8 +1,8 @@
 """Gives each nest of one large item a GPU's whole grid. Blocks cannot meet, so each is a kernel."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from jaxkern.frontend.program import Layout
 from jaxkern.ir.attributes import Nest, Part
@@ -11,28 +11,14 @@ from jaxkern.ir.loops import WARP
 from jaxkern.ir.ops import Form, Op, is_half
 from jaxkern.ir.rewriting import Rewriter
 from jaxkern.schedule.groups.dependence import free_axes
+from jaxkern.schedule.groups.item import Item
 from jaxkern.schedule.groups.on_threads import Job
 from jaxkern.schedule.groups.threads import by_warps, copies_of
 from jaxkern.schedule.target import ThreadTarget
+from jaxkern.schedule.task import Array
 
 # The entries of an array that every block may make for itself.
 _MOST_REPEATED = 1024
-
-
-@dataclasses.dataclass(frozen=True)
-class Phase:
-    """One kernel.
-
-    Attributes:
-      reads: the nodes that its operands are, after those of the whole graph.
-      makes: those that its results are. A total is still to be folded over its warps.
-      seeds: for each result that starts with values, the array that they are, or `Op.ZEROS`.
-    """
-
-    job: Job
-    reads: Sequence[Node]
-    makes: Sequence[Node]
-    seeds: dict[int, Node]
 
 
 def writes_alone(x: Node) -> bool:
@@ -69,21 +55,23 @@ def _is_spread(nest: Nest) -> bool:
     return (nest.traits.along is not None or by_warps(nest)) and not nest.traits.is_running
 
 
-def phases_of(graph: Graph, target: ThreadTarget) -> list[Phase]:
-    """The last gives whatever results no other does, if there are any."""
+def jobs_of(item: Item, target: ThreadTarget) -> tuple[list[Job], list[list[Array]]]:
+    """Its kernels, and the parts of its results. The last kernel gives whatever no other does."""
+    graph, arrays = item.graph, dict[Node, Array]()
     results = [x for x in graph.nodes() if _maker(x)]
     makers = (x for x in graph.nodes() if x.op is Op.NEST or writes_alone(x))
-    phases = [_Cut(graph, [y for y in results if _maker(y) is x], x).phase(target) for x in makers]
-    rest = [x for x in dict.fromkeys(graph.roots) if not _maker(x)]
-    return phases + ([_Cut(graph, rest, None).phase(target)] if rest else [])
+    cuts = [_Cut(item, [y for y in results if _maker(y) is x], x) for x in makers]
+    if rest := [x for x in dict.fromkeys(graph.roots) if not _maker(x)]:
+        cuts.append(_Cut(item, rest, None))
+    return [x.job(arrays, target) for x in cuts], [[arrays[x] for x in y] for y in graph.results]
 
 
 class _Cut(Rewriter):
     """The part of a graph that gives some nodes, with earlier kernels' results as operands."""
 
-    def __init__(self, graph: Graph, makes: Sequence[Node], maker: Node | None) -> None:
-        super().__init__(graph)
-        self._makes, self._maker = makes, maker
+    def __init__(self, item: Item, makes: Sequence[Node], maker: Node | None) -> None:
+        super().__init__(item.graph)
+        self._item, self._makes, self._maker = item, makes, maker
 
     def starts(self, node: Node) -> list[Node]:
         if node is not self._maker:
@@ -102,7 +90,8 @@ class _Cut(Rewriter):
     def _is_earlier(self, x: Node) -> bool:
         return _maker(x) not in (None, self._maker)
 
-    def phase(self, target: ThreadTarget) -> Phase:
+    def job(self, arrays: dict[Node, Array], target: ThreadTarget) -> Job:
+        """It adds those that it makes to the arrays of the earlier ones."""
         old, makes, maker = self.old, self._makes, self._maker
         nest, nodes = maker if maker and maker.region else None, ordered(makes, self._is_earlier)
         reads = list(dict.fromkeys(y for x in nodes for y in x.args if self._is_earlier(y)))
@@ -123,13 +112,22 @@ class _Cut(Rewriter):
         inputs = (*old.inputs, *(Port(x.dtype, shape=x.shape) for x in reads))
         graph = Graph(inputs, outputs, tuple((x,) for x in self.values(makes)))
         threads = _threads(nest, target) if nest else target.least_threads
-        shapes = [
-            *(x.shape for x in inputs),
-            *(x.shape or (threads // WARP,) * bool(nest) for x in outputs),
-        ]
-        layouts = [Layout((), (), shape) for shape in shapes]
-        job = Job(graph, (), layouts, [False] * len(makes), threads, seeds.keys(), bool(nest))
-        return Phase(job, reads, makes, seeds)
+
+        def array(x: Node | Port) -> Array:
+            return Array(x.dtype, Layout((), self._item.shape, x.shape))
+
+        changes: dict[int, dict[str, Any]] = {
+            i: {"seed": arrays.get(x) or array(x)} for i, x in seeds.items()
+        }
+        if nest:
+            changes |= {
+                i: {"fold": nest.attr.traits.folds[x.attr]}
+                for i, x in enumerate(makes)
+                if not x.shape
+            }
+        arrays.update(zip(makes, map(array, outputs), strict=True))
+        given = [*self._item.arrays[: len(old.inputs)], *(arrays[x] for x in (*reads, *makes))]
+        return Job(Item(graph, self._item.shape, given), threads, bool(nest), changes)
 
 
 def _threads(node: Node, target: ThreadTarget) -> int:

@@ -11,6 +11,7 @@ from jaxkern.frontend.program import Layout
 from jaxkern.ir.graph import Graph, Node, Shape, dependents, steps_of
 from jaxkern.ir.memory import memory_of
 from jaxkern.ir.ops import Form, Op
+from jaxkern.schedule.task import Array, Task, task_of
 
 
 def instructions(x: Node) -> int:
@@ -35,14 +36,18 @@ class Item:
     """An item's graph alone, and the domain that it runs over.
 
     Attributes:
-      layouts: those of its operands, and then of its results.
-      summed: for each result, whether several items add to it.
+      arrays: its operands, and then its results.
     """
 
     graph: Graph
     shape: Shape
-    layouts: Sequence[Layout]
-    summed: Sequence[bool]
+    arrays: Sequence[Array]
+
+    def task(self) -> Task:
+        """Items that share a result add to it where it lies."""
+        task = task_of(self.graph, self.shape, self.arrays)
+        outputs = [dataclasses.replace(x, folded=(), is_shared=x.is_summed) for x in task.outputs]
+        return dataclasses.replace(task, outputs=outputs)
 
     @property
     def items(self) -> int:
@@ -50,12 +55,12 @@ class Item:
 
     def _ports(self) -> Iterator[tuple[Node, Layout, bool]]:
         """Each buffer that is an argument, and whether it is complex."""
-        graph, count = self.graph, len(self.graph.inputs)
+        graph, count, layouts = self.graph, len(self.graph.inputs), [x.layout for x in self.arrays]
         for x in dict.fromkeys(
             y for node in graph.every for y in node.args if y.op is Op.INPUT and y.shape
         ):
-            yield x, self.layouts[x.attr.port], graph.inputs[x.attr.port].dtype.kind == "c"
-        for layout, parts in zip(self.layouts[count:], graph.results, strict=True):
+            yield x, layouts[x.attr.port], graph.inputs[x.attr.port].dtype.kind == "c"
+        for layout, parts in zip(layouts[count:], graph.results, strict=True):
             yield from ((x, layout, len(parts) > 1) for x in parts if x.shape)
 
     @functools.cached_property

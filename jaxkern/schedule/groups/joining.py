@@ -11,24 +11,49 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxkern.frontend.batches import long_axes
-from jaxkern.frontend.program import Axes, Layout
+import numpy as np
+
+from jaxkern.frontend.batches import Joined, long_axes
+from jaxkern.frontend.expand import graph_of
+from jaxkern.frontend.program import Axes, Call, Layout
+from jaxkern.frontend.scope import MAX_ENTRIES, too_long
 from jaxkern.ir.attributes import Nest, Part, Traits
 from jaxkern.ir.graph import Graph, Node, Shape, buffers_read, cost, flattened, ordered
-from jaxkern.ir.ops import BOOL, Form, Op
+from jaxkern.ir.ops import BOOL, I32, Form, Op
 from jaxkern.ir.rewriting import NestStep, Rewriter
 from jaxkern.schedule.groups.dependence import arrays_of, index_of, is_parallel
+from jaxkern.schedule.groups.item import Item
+from jaxkern.schedule.task import arrays_for
 
 # Scalars that cost no more are computed again by each nest that reads them.
 _CHEAP = 24
 
 
-def join_items(graph: Graph, shape: Shape, layouts: Sequence[Layout]) -> Graph:
-    """The domain of each operand's and result's layout has the items of `shape` that it holds."""
-    return _Joining(graph, _Spread(graph, shape, layouts)).graph()
+def joined_item(call: Call, operands: Sequence[Any], block: Shape, platform: str) -> Item:
+    """`block` has how many items are joined along each axis."""
+    # Together they have an array where each has a scalar.
+    results = [
+        x if x.before + x.after else Layout((), x.domain, (1,)) for x in call.result_layouts()
+    ]
+    whole = [*call.operand_layouts(operands), *results]
+    own = [Layout(x.before, tuple(map(min, x.domain, block)), x.after) for x in whole]
+    domains, count = tuple(x.domain for x in own), len(operands)
+    graph = graph_of(call, platform, True, Joined(block, domains[:count], domains[count:]))
+    graph = _Joining(graph, _Spread(graph, block, own)).graph()
+    if (size := max(math.prod(x.shape) * x.is_scratch for x in graph.every)) > MAX_ENTRIES:
+        raise too_long(size)
+    layouts = map(_in_blocks, whole, domains)
+    return Item(graph, call.in_blocks(block).shape, arrays_for(graph, list(layouts)))
+
+
+def _in_blocks(x: Layout, block: Shape) -> Layout:
+    """The same memory, with an item for each block."""
+    domain = tuple(n // k for n, k in zip(x.domain, block, strict=True))
+    return Layout(x.before, domain, (*(k for k in block if k > 1), *x.after))
 
 
 def _writes(x: Node) -> bool:
@@ -216,6 +241,8 @@ class _Joining(Rewriter):
 
         if not (sizes := (*(self._spread.shape[d] for d in axes), *shape)):
             return body((), starts)
+        if math.prod(sizes) > np.iinfo(I32).max:
+            raise too_long(math.prod(sizes))
         mask = self._runs(runs) if runs and runs.dtype == BOOL else self.b.true
         return self.b.nest(sizes, mask, starts, body, Traits((fold,) * len(starts)))
 

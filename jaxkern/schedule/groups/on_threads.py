@@ -1,15 +1,12 @@
 """A GPU's kernel in which a warp, a block or the whole grid works on one item."""
 
 import dataclasses
-import math
-from collections.abc import Collection, Mapping, Sequence
-
-import numpy as np
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from jaxkern.errors import Unsupported
-from jaxkern.frontend.program import Layout
 from jaxkern.ir.attributes import Sharing
-from jaxkern.ir.graph import Graph, Node, Shape, buffers_read, ordered
+from jaxkern.ir.graph import Node
 from jaxkern.ir.loops import (
     ALIGNMENT,
     WARP,
@@ -23,48 +20,42 @@ from jaxkern.ir.loops import (
     Value,
 )
 from jaxkern.ir.memory import Storage
-from jaxkern.ir.offsets import Offset, row_major
+from jaxkern.ir.offsets import Offset
 from jaxkern.ir.ops import I32, U32, Op
+from jaxkern.schedule import arguments
+from jaxkern.schedule.digits import placed
+from jaxkern.schedule.groups.item import Item
 from jaxkern.schedule.groups.statements import GroupStatements
-from jaxkern.schedule.lanes.arguments import flat_buffer, summed_buffer
+from jaxkern.schedule.stages import Stage
 from jaxkern.schedule.statements import View
 from jaxkern.schedule.target import ThreadTarget
+from jaxkern.schedule.task import Array, Task
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """A graph over a domain, with so many threads for each item.
+    """So many threads for each item.
 
     Attributes:
-      layouts: those of its operands, and then of its results.
-      summed: for each result, whether several items add to it.
-      seeded: the results that start with values, which it may read.
-      is_grid: the threads are those of many blocks. A scalar result then has one for each warp.
+      is_grid: the threads are those of many blocks. A scalar result then has a share for each warp.
+      changes: for some results by their position, the `fold` of those shares, or a `seed`.
     """
 
-    graph: Graph
-    shape: Shape
-    layouts: Sequence[Layout]
-    summed: Sequence[bool]
+    item: Item
     threads: int
-    seeded: Collection[int] = ()
     is_grid: bool = False
+    changes: Mapping[int, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
 
 
-@dataclasses.dataclass(frozen=True)
-class Bound:
-    """A kernel, and which of a job's arrays its arguments are. The others are scratch."""
-
-    kernel: Kernel
-    operands: Mapping[Buffer, int]
-    tables: Mapping[Buffer, np.ndarray]
-    results: Sequence[Buffer]
-
-
-def item_on_each_group(job: Job, target: ThreadTarget) -> Bound:
+def item_on_each_group(job: Job, target: ThreadTarget) -> Stage:
+    task = job.item.task()
+    outputs = [dataclasses.replace(x, **job.changes.get(i, {})) for i, x in enumerate(task.outputs)]
+    task = dataclasses.replace(task, outputs=outputs)
+    partials = {x: job.threads // WARP for x in outputs if job.is_grid and not x.array.has_items}
+    buffers = arguments.of_all_items(task, partials)
     block = target.grid_threads if job.is_grid else max(job.threads, target.least_threads)
-    group = _Group(job, block, target)
-    code, blocks = group.code, -(-math.prod(job.shape) * job.threads // block)
+    group = _Group(job, task, buffers, block, target)
+    code, blocks = group.code, -(-job.item.items * job.threads // block)
     # A group's number is in 32 bits, and a block may have several groups.
     if blocks * max(block // job.threads, 1) > target.most_blocks:
         raise Unsupported(
@@ -75,31 +66,26 @@ def item_on_each_group(job: Job, target: ThreadTarget) -> Bound:
         code.loop(Kind.THREADS, code.const(block, U32)) as thread,
     ):
         group.run(code.cast(number, I32), code.cast(thread, I32))
-    return group.bound()
+    if sum((x.size or 0) * x.dtype.itemsize for x in group.scratch) > target.most_scratch:
+        raise Unsupported(
+            f"its items need over {target.most_scratch >> 30} GiB of scratch",
+            "call it on smaller pieces",
+        )
+    return Stage(
+        task, Kernel(arguments.on_gpu(buffers, group.scratch), code.body), buffers, partials
+    )
 
 
 class _Group(GroupStatements):
-    def __init__(self, job: Job, block: int, target: ThreadTarget) -> None:
-        graph, self._sharing = job.graph, max(block // job.threads, 1)
+    def __init__(
+        self, job: Job, task: Task, buffers: arguments.Buffers, block: int, target: ThreadTarget
+    ) -> None:
+        self._sharing = max(block // job.threads, 1)
         # Where a block has several items, all that is loaded may differ between its threads.
-        super().__init__(graph, lambda x: self._sharing > 1 and x.op in (Op.LOAD, Op.INPUT))
+        super().__init__(task, buffers, lambda x: self._sharing > 1 and x.op in (Op.LOAD, Op.INPUT))
         self._job, self._block, self._target = job, block, target
-        self._operands: dict[int, Buffer] = {}
-        self._tables = {
-            x: flat_buffer(x.dtype, x.attr.values.size, Use.READ)
-            for x in buffers_read(graph.nodes())
-            if x.op is Op.TABLE
-        }
-        self._outputs = list(map(self._output, range(len(graph.outputs))))
-        self._stored, self._scratch = self.memory.results(), list[Buffer]()
+        self.scratch: list[Buffer] = []
         self._shared, self._depth = self._in_shared_memory(), 0
-
-    def _output(self, i: int) -> Buffer:
-        job, port = self._job, self._job.graph.outputs[i]
-        size = math.prod(job.layouts[len(job.graph.inputs) + i].shape)
-        if job.summed[i]:
-            return summed_buffer(port.dtype, size)
-        return flat_buffer(port.dtype, size, Use.UPDATE if i in job.seeded else Use.WRITE)
 
     def _in_shared_memory(self) -> set[Storage]:
         """The smallest arrays, as many as fit."""
@@ -112,7 +98,7 @@ class _Group(GroupStatements):
         return found
 
     def run(self, block: Value, thread: Value) -> None:
-        code, job, items = self.code, self._job, math.prod(self._job.shape)
+        code, job, items = self.code, self._job, self._job.item.items
         self._slot = code.const(0, I32) if self._sharing == 1 else code(Op.DIV, thread, job.threads)
         self._local = thread if self._sharing == 1 else code(Op.AND, thread, job.threads - 1)
         self._lane = (
@@ -124,69 +110,21 @@ class _Group(GroupStatements):
         # A group past the end repeats the last item, as it must meet the block's barriers.
         self._is_real = code(Op.LT, home, items) if items % self._sharing else None
         self._item = code(Op.MIN, home, items - 1) if self._is_real else home
-        self.compute(ordered(job.graph.roots, after=self.memory.after))
-        for i, parts in enumerate(job.graph.results):
-            for part, node in ((k, x) for k, x in enumerate(parts) if not x.shape):
-                view, mask = self._view(self._outputs[i], len(job.graph.inputs) + i, part), None
-                if job.is_grid:
-                    mask = code(Op.EQ, code(Op.AND, thread, WARP - 1), 0)
-                    view = View(view.buffer, (), Offset.of(code(Op.DIV, self._lane, WARP)))
-                self._depth = int(job.is_grid)
-                self.put(node, view.buffer, view.start, self.value(node), mask)
+        self.values(self.task.graph.roots)
+        if not job.is_grid:
+            return self.store(self.task.outputs)
+        self._depth, leads = 1, code(Op.EQ, code(Op.AND, thread, WARP - 1), 0)
+        for output in (x for x in self.task.outputs if not x.array.has_items):
+            (total,), warp = output.nodes, Offset.of(code(Op.DIV, self._lane, WARP))
+            self.put(total, self.buffers[output.array], warp, self.value(total), leads)
+        return None
 
-    def bound(self) -> Bound:
-        if sum((x.size or 0) * x.dtype.itemsize for x in self._scratch) > self._target.most_scratch:
-            raise Unsupported(
-                f"its items need over {self._target.most_scratch >> 30} GiB of scratch",
-                "call it on smaller pieces",
-            )
-        every = [*self._operands.values(), *self._tables.values(), *self._outputs, *self._scratch]
-        kernel = Kernel(sorted(every, key=lambda x: x.use is Use.WRITE), self.code.body)
-        tables = {buffer: x.attr.values for x, buffer in self._tables.items()}
-        return Bound(kernel, {x: i for i, x in self._operands.items()}, tables, self._outputs)
-
-    def _view(self, buffer: Buffer, number: int, part: int) -> View:
-        code, shape, layout = self.code, self._job.shape, self._job.layouts[number]
-        start = Offset()
-        for size, below, stride in zip(shape, row_major(shape), layout.domain_strides, strict=True):
-            if stride:
-                whole = code(Op.DIV, self._item, below)
-                is_first = size * below == math.prod(shape)
-                start += (
-                    Offset.of(
-                        whole
-                        if is_first
-                        else code(Op.SUB, whole, code(Op.MUL, code(Op.DIV, whole, size), size))
-                    )
-                    * stride
-                )
-        return View(
-            buffer,
-            tuple(n * buffer.parts for n in layout.item_strides),
-            start * buffer.parts + part,
-        )
+    def start_of(self, array: Array) -> Offset:
+        shape, strides = self.task.shape, array.layout.domain_strides
+        return placed(self.code, self._item, list(zip(shape, strides, strict=True)))
 
     def source(self, node: Node) -> Value:
-        if node.op is Op.LANE:
-            return self._lane
-        view = self.array(node)
-        return self.code.load(view.buffer, view.start, node in self.varying)[0]
-
-    def array(self, node: Node) -> View:
-        if node.op is Op.TABLE:
-            return View(self._tables[node], row_major(node.shape))
-        i, job = node.attr.port, self._job
-        if i not in self._operands:
-            self._operands[i] = flat_buffer(
-                job.graph.inputs[i].dtype, math.prod(job.layouts[i].shape), Use.READ
-            )
-        return self._view(self._operands[i], i, node.attr.part)
-
-    def result(self, storage: Storage) -> View | None:
-        if storage not in self._stored:
-            return None
-        i, part = self._stored[storage]
-        return self._view(self._outputs[i], len(self._job.graph.inputs) + i, part)
+        return self._lane if node.op is Op.LANE else super().source(node)
 
     def pitch(self, storage: Storage) -> int:
         return storage.shape[-1]
@@ -202,8 +140,10 @@ class _Group(GroupStatements):
             )
             start = Offset.of(self._slot) * size if self._sharing > 1 else Offset()
         else:
-            groups = -(-job.threads // self._block) if job.is_grid else math.prod(job.shape)
-            self._scratch.append(buffer := flat_buffer(storage.dtype, groups * size, Use.WRITE))
+            groups = -(-job.threads // self._block) if job.is_grid else job.item.items
+            self.scratch.append(
+                buffer := arguments.flat_buffer(storage.dtype, groups * size, Use.WRITE)
+            )
             start = Offset.of(self._item) * size
         return buffer, [start + i * entries for i in range(count)]
 
@@ -212,9 +152,9 @@ class _Group(GroupStatements):
         with code.loop(Kind.SPREAD, code.const(-(-storage.size // threads), I32)) as i:
             entry = code(Op.ADD, code(Op.MUL, i, threads), self._local)
             with code.only_if(code(Op.LT, entry, storage.size) if storage.size % threads else None):
-                zero, here = (code.const(0, storage.dtype),), Offset.of(entry)
-                values = code.load(source.buffer, source.start + here, True) if source else zero
-                code.add(Store(values, to.buffer, to.start + here, self._may_write(to.buffer)))
+                zero, here = code.const(0, storage.dtype), Offset.of(entry)
+                value = code.load(source.buffer, source.start + here, True) if source else zero
+                code.add(Store((value,), to.buffer, to.start + here, self._may_write(to.buffer)))
 
     def statement(self, node: Node) -> object:
         if node.op is Op.UNIFORM and self._sharing > 1:

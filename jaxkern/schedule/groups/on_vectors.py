@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from jaxkern.errors import Unsupported
 from jaxkern.ir.code import variable
-from jaxkern.ir.graph import Graph, Node, has_tasks, ordered
+from jaxkern.ir.graph import Node, has_tasks
 from jaxkern.ir.loops import (
     Allocate,
     Buffer,
@@ -23,38 +22,38 @@ from jaxkern.ir.loops import (
 from jaxkern.ir.memory import Storage
 from jaxkern.ir.offsets import Offset, offset_of
 from jaxkern.ir.ops import F32, I32, Op, is_half
-from jaxkern.schedule.groups.neighbours import Neighbours
+from jaxkern.schedule import arguments
+from jaxkern.schedule.domain import domain_of
+from jaxkern.schedule.groups.item import Item
 from jaxkern.schedule.groups.statements import GroupStatements
-from jaxkern.schedule.lanes.items import Domain, ItemArguments
+from jaxkern.schedule.stages import Stage
 from jaxkern.schedule.statements import View
 from jaxkern.schedule.target import VectorTarget
+from jaxkern.schedule.task import Task
 
 _LINE_BYTES = 64
 
 
-def item_on_each_thread(
-    graph: Graph, domain: Domain, summed: Sequence[bool], vectors: Vectors, target: VectorTarget
-) -> Kernel:
-    group = _Group(graph, ItemArguments(graph, domain, summed), vectors.lanes, target)
+def item_on_each_thread(item: Item, vectors: Vectors, target: VectorTarget) -> Stage:
+    task = item.task()
+    buffers = arguments.of_one_item(task, domain := domain_of(task, 0, target))
+    group = _Group(task, buffers, vectors.lanes, target)
     with group.code.block() as body:
-        group.compute(ordered(graph.roots, after=group.memory.after))
-        for view, part, node in group.arguments.scalar_results():
-            group.put(node, view.buffer, Offset((), part), group.value(node), None)
-    return Kernel(group.arguments.buffers, [Loop(Kind.ITEMS, body)], vectors)
+        group.values(task.graph.roots)
+        group.store(task.outputs)
+    kernel = Kernel(arguments.on_cpu(buffers), [Loop(Kind.ITEMS, body)], vectors)
+    return Stage(task, kernel, buffers, domain=domain)
 
 
 class _Group(GroupStatements):
     def __init__(
-        self, graph: Graph, arguments: ItemArguments, lanes: int, target: VectorTarget
+        self, task: Task, buffers: arguments.Buffers, lanes: int, target: VectorTarget
     ) -> None:
-        super().__init__(graph, lambda _: False)
-        self.arguments, self._lanes, self._target = arguments, lanes, target
-        self._neighbours = Neighbours(graph, self.varying)
+        super().__init__(task, buffers, lambda _: False)
+        self._lanes, self._target = lanes, target
         self._is_in_task = False
-        # Each scatter that is still to be made with others, and all of those.
-        self._waiting: dict[Node, list[Node]] = {}
         # A lane's own loop might never end on a value from beyond an array's ends.
-        self._may_stray = not any(x.op is Op.WHILE and self.diverges(x) for x in graph.every)
+        self._may_stray = not any(x.op is Op.WHILE and self.diverges(x) for x in task.graph.every)
 
     def compute_step(self, region: Node, nodes: Sequence[Node]) -> None:
         outer = self._is_in_task
@@ -65,14 +64,7 @@ class _Group(GroupStatements):
     def source(self, node: Node) -> Value:
         if node.op is Op.LANE:
             return self.code.op(Op.LANE, I32, attr=self._lanes)
-        view = self.array(node)
-        return self.code.load(view.buffer, view.start, False)[0]
-
-    def array(self, node: Node) -> View:
-        return self.arguments.array(node)
-
-    def result(self, storage: Storage) -> View | None:
-        return self.arguments.results.get(storage)
+        return super().source(node)
 
     def _in_order(self, nodes: Sequence[Node]) -> Sequence[Node]:
         """Slow operations that do not wait for each other come together, for a core to overlap."""
@@ -155,10 +147,8 @@ class _Group(GroupStatements):
             form = offset_of([position], [stride])
             if any(x in self.varying and x.op is not Op.LANE for x, _ in form.terms):
                 form = Offset(((position, stride),))
-            if position in self.varying and (view.buffer.size or 0) >= 2**31:
-                raise Unsupported(
-                    "it reads at traced positions in an array of over 2**31 entries", "split it"
-                )
+            if position in self.varying:
+                view.require_short()
             total += Offset(tuple((self.value(x), n) for x, n in form.terms), form.constant)
         return total
 
@@ -166,40 +156,14 @@ class _Group(GroupStatements):
         view, index = self.view(node.args[0]), node.args[1:]
         run = self._run(view, index)
         if not run or (run[2] and not self._may_stray):
-            most = self._run_length(view) if node in self.varying else 1
-            together = self._neighbours.of_load(node, view.strides, most, self.known)
-            offset = self.offset(view, index) + -together.index(node)
-            values = self.code.load(view.buffer, offset, node in self.varying, len(together))
-            self.known.update(zip(together, values, strict=True))
-            return self.known[node]
+            return self.code.load(view.buffer, self.offset(view, index), node in self.varying)
         offset, direction, astray = run
         x = self._vector(
             view.buffer, offset, astray > self._lanes * (view.buffer.place is not Place.GLOBAL)
         )
         return x if direction > 0 else self._reversed(x)
 
-    def _run_length(self, view: View) -> int:
-        size = view.buffer.real.itemsize
-        return self._target.run_bytes // size if size >= I32.itemsize else 1
-
-    def _scattered_together(self, node: Node) -> bool:
-        """Whether it is one of a run of scatters. The last of them makes them all."""
-        view, index = self.view(node), node.args[3:]
-        is_whole = node.op is Op.STORE and node.args[1].op is Op.CONST
-        is_apart = any(x in self.varying for x in index) and not self._run(view, index)
-        if node not in self._waiting and is_whole and is_apart:
-            run = self._neighbours.of_store(node, view.strides, self._run_length(view))
-            self._waiting.update(dict.fromkeys(run[: len(run) * (len(run) > 1)], run))
-        if not (run := self._waiting.pop(node, [])):
-            return False
-        if self._waiting.keys().isdisjoint(run):
-            values, offset = (self.value(x.args[2]) for x in run), self.offset(view, index)
-            self.code.add(Store(tuple(values), view.buffer, offset + -run.index(node)))
-        return True
-
     def write(self, node: Node) -> None:
-        if self._scattered_together(node):
-            return
         code, tests = self.code, list(_conjuncts(node.args[1]))
         counts = {x: int(x.args[1].attr) for x in tests if _is_first_lanes(x)}
         with code.only_if(code.all_of(*(self.value(x) for x in tests if x not in self.varying))):

@@ -2,29 +2,36 @@
 
 import abc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxkern.ir.attributes import Sharing
 from jaxkern.ir.code import Code
-from jaxkern.ir.graph import Graph, Node, dependents, has_tasks
-from jaxkern.ir.loops import Allocate, Buffer, Kind, Place, Store, Value
-from jaxkern.ir.memory import Storage, memory_of
+from jaxkern.ir.graph import Node, dependents, has_tasks
+from jaxkern.ir.loops import Allocate, Buffer, Kind, Load, Place, Store, Value
+from jaxkern.ir.memory import Storage
 from jaxkern.ir.offsets import Offset, row_major
-from jaxkern.ir.ops import I64, Op
+from jaxkern.ir.ops import I64, Form, Op
 from jaxkern.schedule.groups.swaps import Swaps
 from jaxkern.schedule.statements import Statements, View
+from jaxkern.schedule.task import Array, Task
 
 _KINDS = {Sharing.NOBODY: Kind.SERIAL, Sharing.LANES: Kind.SPREAD, Sharing.THREADS: Kind.TASKS}
 
 
 class GroupStatements(Statements):
-    def __init__(self, graph: Graph, differs: Callable[[Node], bool]) -> None:
-        varying = dependents(graph.nodes(), lambda x: x.op is Op.LANE or differs(x), in_group=True)
-        super().__init__(Code(), memory_of(graph), varying)
+    def __init__(
+        self, task: Task, buffers: Mapping[Array, Buffer], differs: Callable[[Node], bool]
+    ) -> None:
+        varying = dependents(
+            task.graph.nodes(), lambda x: x.op is Op.LANE or differs(x), in_group=True
+        )
+        super().__init__(Code(), task, buffers, varying)
         self.swaps = Swaps(self.memory)
         # For each storage that moves: its view less its place, and where that is kept.
         self._moving: dict[Storage, tuple[View, Buffer, Offset]] = {}
+        # It counts the points at which storages may have moved.
+        self._epoch = 0
 
     @abc.abstractmethod
     def pitch(self, storage: Storage) -> int:
@@ -53,7 +60,8 @@ class GroupStatements(Statements):
         return view
 
     def _place(self, storage: Storage) -> Value:
-        return self.code.load(*self._moving[storage][1:], False)[0]
+        _, places, offset = self._moving[storage]
+        return self.code.once((storage, self._epoch), lambda: self.code.load(places, offset, False))
 
     def stored(self, storage: Storage) -> View:
         view = self.known[storage]
@@ -68,6 +76,7 @@ class GroupStatements(Statements):
             places = {x: self._place(source) for x, source in closing.moves.items()}
             for x, place in places.items():
                 self.code.add(Store((place,), *self._moving[x][1:]))
+            self._epoch += 1
             for copy in closing.copies:
                 self.copy(copy)
 
@@ -86,4 +95,15 @@ class GroupStatements(Statements):
             )
         if node.op in (Op.EXCHANGE, Op.UNIFORM) and not self.value(node.args[0]).varying:
             return self.value(node.args[0])
-        return super().statement(node)
+        self._epoch += bool(node.region)
+        first, made = len(code.body), super().statement(node)
+        self._epoch += bool(node.region)
+        if node.op.spec.form in (Form.READ, Form.WRITE):
+            self._name_member(self.memory.home.get(node if node.shape else node.args[0]), first)
+        return made
+
+    def _name_member(self, storage: Storage | None, first: int) -> None:
+        """Tells the statements of an access which storage of a ring they touch."""
+        for x in self.code.body[first:] if storage in self._moving else ():
+            if isinstance(x, Load | Store) and x.buffer.place is not Place.LANE:
+                x.member = storage

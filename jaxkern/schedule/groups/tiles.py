@@ -71,7 +71,8 @@ def _pieces(units: int, size: int) -> list[tuple[int, int]]:
 
 def park_totals(kernel: Kernel, target: GroupTarget) -> None:
     """A long sum has a total of its blocks too. Left to choose, compilers spill the tile's own."""
-    for loop in (x for x in loops.walk(kernel.body) if isinstance(x, Loop)):
+    body = kernel.body if kernel.vectors and kernel.vectors.lanes else []
+    for loop in (x for x in loops.walk(body) if isinstance(x, Loop)):
         inner = (x.carries for x in loops.walk(loop.body) if isinstance(x, Loop))
         sums = [x for x in loop.carries if x.variable.varying and x.following.op is Op.ADD]
         if (most := max(map(len, inner), default=0)) and most + len(sums) >= target.registers:

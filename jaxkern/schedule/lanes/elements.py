@@ -1,18 +1,32 @@
 """The statements of one element or item in a GPU's thread."""
 
+import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from jaxkern.ir.graph import Node, ordered
+from jaxkern.ir.graph import Node
 from jaxkern.ir.loops import WARP, Allocate, Buffer, Kind, Place, Store, Use, Value, is_varying
 from jaxkern.ir.memory import Storage
 from jaxkern.ir.offsets import Offset, row_major
 from jaxkern.ir.ops import BOOL, I32, Op
 from jaxkern.schedule.lanes import folds
-from jaxkern.schedule.lanes.arguments import Arguments
 from jaxkern.schedule.lanes.positions import Positions, Slot
-from jaxkern.schedule.lanes.stages import Array
+from jaxkern.schedule.lanes.staging import Staged
 from jaxkern.schedule.statements import Statements, View
+from jaxkern.schedule.task import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Places:
+    """Where a kernel's arrays lie.
+
+    Attributes:
+      scratch: that of each spilled storage. Entry `i` of neighbouring threads are neighbours.
+    """
+
+    buffers: Mapping[Array, Buffer]
+    staged: Staged
+    scratch: Mapping[Storage, Buffer]
 
 
 class Element(Statements):
@@ -25,22 +39,17 @@ class Element(Statements):
         self,
         positions: Positions,
         slot: Slot,
-        arguments: Arguments,
+        places: Places,
         varying: Collection[Node],
         outer: "Element | None" = None,
     ) -> None:
-        self._task = positions.tiling.task
-        super().__init__(positions.code, self._task.memory, varying)
-        self._positions, self._slot, self._arguments = positions, slot, arguments
+        super().__init__(positions.code, positions.tiling.task, places.buffers, varying)
+        self._positions, self._slot, self._places = positions, slot, places
         if outer:
             self.known = outer.known.new_child()
 
-    def values(self, roots: Collection[Node]) -> list[Value]:
-        self.compute(ordered(roots, self.known.__contains__, self.memory.after))
-        return [self.value(x) for x in roots if not x.shape]
-
     def source(self, node: Node) -> Value:
-        code, task = self.code, self._task
+        code, task = self.code, self.task
         if node.op is Op.LENGTH:
             return code.const(math.prod(task.row.values()), node.dtype)
         row = tuple(task.row.get(d, 1) for d in range(len(task.shape)))
@@ -50,29 +59,19 @@ class Element(Statements):
             index = code(Op.ADD, index, code(Op.MUL, code.cast(x, node.dtype), factor))
         return index
 
-    def array(self, node: Node) -> View:
-        return self._item(*self._task.sources[node])
+    def start_of(self, array: Array) -> Offset:
+        layout = array.layout
+        return self._positions.offset(layout.domain, self._slot) * math.prod(layout.after)
 
-    def result(self, storage: Storage) -> View | None:
-        found = self._task.stored.get(storage)
-        return self._item(*found) if found else None
-
-    def _item(self, array: Array, part: int) -> View:
-        buffer, layout, staged = (
-            self._arguments.buffers[array],
-            array.layout,
-            self._arguments.staged,
-        )
-        if array in staged.buffers:
-            own = Offset(((self._positions.thread, staged.pitch(array)),))
-            return View(staged.buffers[array], layout.item_strides, own)
-        start = self._positions.offset(layout.domain, self._slot) * math.prod(layout.after)
-        strides = tuple(n * buffer.parts for n in layout.item_strides)
-        return View(buffer, strides, start * buffer.parts + part)
+    def item(self, array: Array, part: int) -> View:
+        if array not in (staged := self._places.staged).buffers:
+            return super().item(array, part)
+        own = Offset(((self._positions.thread, staged.pitch(array)),))
+        return View(staged.buffers[array], array.layout.item_strides, own)
 
     def allocate(self, storage: Storage) -> View:
         positions, threads = self._positions, self._positions.tiling.active
-        if buffer := self._arguments.scratch.get(storage):
+        if buffer := self._places.scratch.get(storage):
             start = Offset(((positions.block, storage.size * threads), (positions.thread, 1)))
             return View(buffer, tuple(n * threads for n in row_major(storage.shape)), start)
         self.code.add(Allocate(buffer := Buffer(Place.LANE, storage.dtype, storage.size)))
@@ -85,9 +84,9 @@ class Element(Statements):
             def entry(view: View) -> Offset:
                 return view.start + Offset(((i, view.strides[-1]),))
 
-            zero = (code.const(0, storage.dtype),)
+            zero = code.const(0, storage.dtype)
             value = code.load(source.buffer, entry(source), True) if source else zero
-            code.add(Store(value, to.buffer, entry(to)))
+            code.add(Store((value,), to.buffer, entry(to)))
 
     def offset(self, view: View, index: Sequence[Node], opens_sums: bool = True) -> Offset:
         """An open sum shows the compiler which accesses are neighbours, and their alignment."""
@@ -102,7 +101,7 @@ class Element(Statements):
 
     def put(self, node: Node, buffer: Buffer, offset: Offset, x: Value, mask: Value | None) -> None:
         code, positions = self.code, self._positions
-        if self._task.is_cooperative and self.memory.home[node] in self._task.stored:
+        if self.task.is_cooperative and self.memory.home[node] in self.task.stored:
             mask = code.all_of(mask, positions.real(range(len(self._slot)), self._slot))
         # A warp whose threads all add to one entry, as in a loop over a cloud, adds to it once.
         if buffer.use is Use.SUM and not (is_varying(offset) or code.diverged):

@@ -48,10 +48,8 @@ def totals(
     room = threads * max((values[i].dtype.itemsize for i in wide), default=1)
     count = max(target.group_bytes // room, 1)
     for first in range(0, len(wide), count):
-        buffers = {
-            i: Buffer(Place.GROUP, values[i].dtype, threads, start=k * room, room=room)
-            for k, i in enumerate(wide[first : first + count])
-        }
+        dtypes = {i: values[i].dtype for i in wide[first : first + count]}
+        buffers = {i: Buffer(Place.GROUP, x, threads, room=room) for i, x in dtypes.items()}
         for i, buffer in buffers.items():
             code.add(Allocate(buffer))
             code.add(Store((values[i],), buffer, Offset(((thread, 1),))))
@@ -73,6 +71,6 @@ def _across_warps(code: Code, share: Share, buffer: Buffer, thread: Value) -> Va
         ((own, 1), *((code(Op.AND, thread, lane), warp // lane) for lane, warp in pairs))
     )
     others = itertools.product(*((0, warp) for warp in warps[len(pairs) :]))
-    fetched = [code.load(buffer, start + sum(x), True)[0] for x in others]
+    fetched = [code.load(buffer, start + sum(x), True) for x in others]
     total = combined(code, share.op, fetched)
     return in_warp(code, share.op, total, sum(lane for lane, _ in pairs))

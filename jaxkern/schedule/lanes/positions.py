@@ -5,7 +5,6 @@ through the group's vector and then through those that are held.
 """
 
 import itertools
-import math
 from collections.abc import Collection, Iterable, Sequence
 
 from jaxkern.frontend.program import Axes
@@ -14,6 +13,7 @@ from jaxkern.ir.graph import Shape
 from jaxkern.ir.loops import Value
 from jaxkern.ir.offsets import Offset, row_major
 from jaxkern.ir.ops import I64, U32, Op
+from jaxkern.schedule.digits import digit, placed
 from jaxkern.schedule.lanes.tiling import Tiling
 
 Slot = tuple[int, ...]
@@ -89,10 +89,10 @@ class Positions:
                 index = code(Op.MIN, index, group.vectors - 1)
             if outer and size % group.vector:
                 index = code(Op.ADD, code(Op.MUL, index, group.vector), within)
-                total += self._placed(index, [*outer, (size, stride)])
+                total += placed(self.code, index, [*outer, (size, stride)])
             else:
                 inner = size // group.vector, stride * group.vector
-                total += self._placed(index, [*outer, inner]) + within * stride
+                total += placed(self.code, index, [*outer, inner]) + within * stride
         return total
 
     def copy_of(self, size: int, folded: Sequence[int]) -> Offset:
@@ -116,27 +116,9 @@ class Positions:
             runs.append((size, stride))
         return runs
 
-    def _placed(self, index: Value, runs: Sequence[tuple[int, int]]) -> Offset:
-        sizes = [size for size, _ in runs]
-        return Offset(
-            tuple(
-                (self._digit(index, sizes, i), stride)
-                for i, (_, stride) in enumerate(runs)
-                if stride
-            )
-        )
-
     def _unravel(self, index: Value, sizes: Sequence[int]) -> list[Value]:
         zero = self.code.const(0, index.dtype)
-        return [self._digit(index, sizes, i) if n > 1 else zero for i, n in enumerate(sizes)]
-
-    def _digit(self, index: Value, sizes: Sequence[int], i: int) -> Value:
-        """The outermost is not wrapped, so a run of whole axes costs no division."""
-        code = self.code
-        x = code(Op.DIV, index, math.prod(sizes[i + 1 :]))
-        if math.prod(sizes[:i]) == 1:
-            return x
-        return code(Op.SUB, x, code(Op.MUL, code(Op.DIV, x, sizes[i]), sizes[i]))
+        return [digit(self.code, index, sizes, i) if n > 1 else zero for i, n in enumerate(sizes)]
 
 
 class Leftovers(Positions):
@@ -153,4 +135,4 @@ class Leftovers(Positions):
     def offset(self, shape: Shape, slot: Slot) -> Offset:
         (group,) = self.tiling.groups
         index = self.code(Op.ADD, self.vector(0, slot), group.vectors * group.vector)
-        return self._placed(index, self._runs(group.axes, shape))
+        return placed(self.code, index, self._runs(group.axes, shape))

@@ -4,15 +4,16 @@ Otherwise each of a warp's accesses would touch 32 items, and use a few bytes of
 """
 
 import math
+from collections.abc import Mapping
 
 from jaxkern.ir.code import Code
 from jaxkern.ir.graph import cost
 from jaxkern.ir.loops import Allocate, Barrier, Buffer, Place, Store, Value
 from jaxkern.ir.offsets import Offset
 from jaxkern.ir.ops import I64, Op
-from jaxkern.schedule.lanes.stages import Array
 from jaxkern.schedule.lanes.tiling import Tiling
 from jaxkern.schedule.target import ThreadTarget
+from jaxkern.schedule.task import Array
 
 
 class Staged:
@@ -33,7 +34,7 @@ class Staged:
         for array in reversed(arrays):
             size = tiling.threads * self.pitch(array)
             if used + (room := size * array.dtype.itemsize) <= target.staged_bytes:
-                self.buffers[array] = Buffer(Place.GROUP, array.dtype, size, start=used, room=room)
+                self.buffers[array] = Buffer(Place.GROUP, array.dtype, size, room=room)
                 used += room
 
     def _gains(self, array: Array, target: ThreadTarget) -> bool:
@@ -52,7 +53,12 @@ class Staged:
             code.add(Allocate(buffer))
 
     def move(
-        self, code: Code, block: Value, thread: Value, arguments: dict[Array, Buffer], inwards: bool
+        self,
+        code: Code,
+        block: Value,
+        thread: Value,
+        arguments: Mapping[Array, Buffer],
+        inwards: bool,
     ) -> None:
         """All the loads come first, to be in flight together."""
         task, threads = self._tiling.task, self._tiling.threads
@@ -75,18 +81,11 @@ class Staged:
                 is_real = code(Op.LT, far, whole) if whole % (threads * entries) else None
                 if inwards:
                     safe = Offset.of(code(Op.MIN, far, whole - 1) if is_real else far)
-                    moves.append(
-                        Store(code.load(arguments[array], safe, True), self.buffers[array], near)
-                    )
+                    value = code.load(arguments[array], safe, True)
+                    moves.append(Store((value,), self.buffers[array], near))
                 else:
-                    moves.append(
-                        Store(
-                            code.load(self.buffers[array], near, True),
-                            arguments[array],
-                            Offset.of(far),
-                            is_real,
-                        )
-                    )
+                    value = code.load(self.buffers[array], near, True)
+                    moves.append(Store((value,), arguments[array], Offset.of(far), is_real))
         for store in moves:
             code.add(store)
         if arrays and inwards:

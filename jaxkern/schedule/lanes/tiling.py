@@ -9,13 +9,14 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from jaxkern.errors import Unsupported
+from jaxkern.errors import NotARow, Unsupported
 from jaxkern.frontend.program import Axes
 from jaxkern.ir.graph import Shape, cost, has_loops
 from jaxkern.ir.loops import WARP
 from jaxkern.ir.memory import Storage
-from jaxkern.schedule.lanes.stages import Output, Task, in_stages
+from jaxkern.schedule.lanes.sweeps import in_stages
 from jaxkern.schedule.target import ThreadTarget
+from jaxkern.schedule.task import Output, Task
 
 
 @dataclasses.dataclass
@@ -119,6 +120,8 @@ class Tiling:
 
 
 def cut_into_tiles(task: Task, target: ThreadTarget) -> list[Tiling]:
+    if task.axes and task.memory.scratch():
+        raise NotARow("it needs scratch as well as a row")
     if not task.passes:
         tilings = [_Cutter(task, target).freely()]
     elif whole := next(filter(None, _with_whole_rows(task, target)), None):
@@ -245,7 +248,7 @@ class _Cutter:
         self._step_sums()
         # Only one group has steps, so a sum over another may be left with too many partials.
         summed = (x for x in task.outputs if x.folded)
-        sizes = (tiling.partials(x) * math.prod(x.array.layout.shape) for x in summed)
+        sizes = (tiling.partials(x) * x.array.size for x in summed)
         allowed = max(2 * math.prod(task.shape) // target.least_depth, target.few_partials)
         return tiling if max(sizes, default=0) <= allowed else None
 
@@ -268,7 +271,7 @@ class _Cutter:
         tiling, target, written = self._tiling, self._target, [0] * len(self._groups)
         for output in self._task.outputs:
             for g in tiling.folded(output):
-                written[g] += math.prod(output.array.layout.shape) * tiling.partials(output)
+                written[g] += output.array.size * tiling.partials(output)
         if split := [g for g, x in enumerate(self._groups) if written[g] and x.blocks > 1]:
             group = self._groups[max(split, key=lambda g: (written[g], self._groups[g].blocks))]
             depth = target.least_depth // (group.threads * group.slots)

@@ -1,31 +1,26 @@
-"""A tiling as the kernel that each thread runs: its loads, passes, loop, folds and stores."""
+"""How a GPU's threads make a sweep: over elements that they hold, or in a loop that loads them."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from jaxkern.ir.code import Code
 from jaxkern.ir.graph import Node, dependents, ordered
-from jaxkern.ir.loops import Barrier, Buffer, Kernel, Kind, Use, Value
+from jaxkern.ir.loops import Barrier, Kernel, Kind, Store, Use, Value, is_varying
 from jaxkern.ir.offsets import Offset
 from jaxkern.ir.ops import U32, Op, identity
 from jaxkern.ir.passes import Pass
+from jaxkern.schedule import arguments
 from jaxkern.schedule.lanes import folds
-from jaxkern.schedule.lanes.arguments import Arguments
-from jaxkern.schedule.lanes.elements import Element, may_diverge
+from jaxkern.schedule.lanes.elements import Element, Places, may_diverge
 from jaxkern.schedule.lanes.positions import Leftovers, Positions, Slot
-from jaxkern.schedule.lanes.stages import Array, Output
+from jaxkern.schedule.lanes.staging import Staged
+from jaxkern.schedule.lanes.sweeps import sweep
 from jaxkern.schedule.lanes.tiling import Tiling
+from jaxkern.schedule.stages import Stage
 from jaxkern.schedule.target import ThreadTarget
-
-
-@dataclasses.dataclass(frozen=True)
-class Stage:
-    """One launch. `buffers` says which argument each array is; the other arguments are scratch."""
-
-    kernel: Kernel
-    tiling: Tiling
-    buffers: Mapping[Array, Buffer]
+from jaxkern.schedule.task import Array, Output
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,26 +40,29 @@ Stores = dict[Value | None, dict[Offset, Value]]
 
 
 def assign_threads(tiling: Tiling, target: ThreadTarget) -> Stage:
-    code = Code()
-    arguments = Arguments(code, tiling, target)
+    code, task, count = Code(), tiling.task, tiling.blocks * tiling.active
+    partials = {x: tiling.partials(x) for x in task.outputs}
+    buffers = arguments.of_all_items(task, partials)
+    scratch = {x: arguments.flat_buffer(x.dtype, x.size * count, Use.WRITE) for x in tiling.spilled}
+    places = Places(buffers, Staged(tiling, target), scratch)
     with (
         code.loop(Kind.BLOCKS, code.const(tiling.blocks, U32)) as block,
         code.loop(Kind.THREADS, code.const(tiling.threads, U32)) as thread,
     ):
-        _Thread(Positions(code, tiling, block, thread), arguments, target).run()
-    return Stage(Kernel(arguments.in_order(), code.body), tiling, arguments.buffers)
+        _Thread(Positions(code, tiling, block, thread), places, target).run()
+    kernel = Kernel(arguments.on_gpu(buffers, scratch.values()), code.body)
+    return Stage(task, kernel, buffers, partials)
 
 
 class _Thread:
-    def __init__(self, positions: Positions, arguments: Arguments, target: ThreadTarget) -> None:
-        self._start, self._arguments, self._target = positions, arguments, target
+    def __init__(self, positions: Positions, places: Places, target: ThreadTarget) -> None:
+        self._start, self._places, self._target = positions, places, target
         self._code, self._tiling = positions.code, positions.tiling
         self._task = self._tiling.task
         self._all = range(len(self._tiling.groups))
         self._rows = tuple(self._tiling.rows)
         self._batch = [g for g in self._all if g not in self._rows]
-        roots = [x for output in self._task.outputs for x in output.nodes]
-        self._varying = dependents(ordered(roots), self._differs)
+        self._varying = dependents(ordered(_nodes_of(self._task.outputs)), self._differs)
 
     def _differs(self, node: Node) -> bool:
         if node in self._task.sources:
@@ -79,13 +77,13 @@ class _Thread:
         elif stepped is None:
             self._in_one_step(start, outputs)
         elif stepped in self._rows:
-            self._along_rows()
+            sweep(_Looped(self, start), self._task.passes, outputs)
         else:
             summed = [x for x in outputs if stepped in self._tiling.folded(x)]
             others = [x for x in outputs if x not in summed]
             wanted = self._folds_of(summed)
-            shares = self._accumulate(wanted, lambda at: self._in_one_step(at, others))
-            self._store(start, {}, summed, self._finish(shares))
+            shares = self.accumulate(wanted, lambda at: self._in_one_step(at, others))
+            self.store(start, {}, summed, self._finish(shares))
 
     def _alone(self) -> None:
         """A thread past the end does nothing."""
@@ -95,58 +93,39 @@ class _Thread:
             with code.only_if(at.real([0], (0,))):
                 self._in_one_step(at, self._task.outputs)
 
-        staged, buffers = self._arguments.staged, self._arguments.buffers
+        staged, buffers = self._places.staged, self._places.buffers
         staged.allocate(code)
         staged.move(code, start.block, start.thread, buffers, inwards=True)
-        self._each_step(step)
+        self.each_step(step)
         staged.move(code, start.block, start.thread, buffers, inwards=False)
         if group.size % group.vector:
             leftovers = Leftovers(code, self._tiling, start.block, start.thread)
             with code.only_if(leftovers.is_taken):
                 self._in_one_step(leftovers, self._task.outputs)
 
-    def _along_rows(self) -> None:
-        """Each pass is a loop, which loads its elements again."""
-        start, outputs = self._start, self._task.outputs
-        rows = self._row_elements(start)
-
-        def sweep(each: Pass, wanted: Sequence[_Fold]) -> Totals:
-            roots = [x.args[0] for x in each.reductions]
-            return self._accumulate(wanted, lambda at: self._elements(at, rows, roots))
-
-        self._reduce(rows, sweep)
-        if stored := [x for x in outputs if not x.per_row]:
-            roots = [x for output in stored for x in output.nodes]
-            self._each_step(lambda at: self._store(at, self._elements(at, rows, roots), stored, {}))
-        self._store(start, rows, [x for x in outputs if x.per_row], {})
-
     def _in_one_step(self, at: Positions, outputs: Sequence[Output]) -> Elements:
-        rows = self._row_elements(at) if self._task.passes else {}
-        elements = self._elements(at, rows, [x for y in self._task.outputs for x in y.nodes])
-        self._reduce(rows, lambda _, wanted: self._shares(at, elements, wanted))
-        shares = self._shares(at, elements, self._folds_of(outputs))
-        self._store(at, elements, outputs, self._finish(shares))
-        return elements
+        sweep(held := _Held(self, at), self._task.passes, outputs)
+        return held.elements
 
-    def _each_step(self, step: Callable[[Positions], object]) -> None:
+    def each_step(self, step: Callable[[Positions], object]) -> None:
         if (g := self._tiling.stepped) is None:
             step(self._start)
             return
         with self._code.loop(Kind.SERIAL, self._code.const(self._tiling.groups[g].steps, U32)) as i:
             step(self._start.at(i))
 
-    def _row_elements(self, at: Positions) -> Elements:
+    def row_elements(self, at: Positions) -> Elements:
         """For what is computed once for each of the thread's rows."""
-        rows = {x: Element(at, x, self._arguments, self._varying) for x in at.slots(self._batch)}
+        rows = {x: Element(at, x, self._places, self._varying) for x in at.slots(self._batch)}
         self._load(at, rows, {x for each in self._task.passes for x in each.before})
         return rows
 
-    def _elements(self, at: Positions, rows: Elements, roots: Sequence[Node]) -> Elements:
+    def elements(self, at: Positions, rows: Elements, roots: Sequence[Node]) -> Elements:
         """All loads come first, to be in flight together and to precede any store over them."""
         elements = {}
         for slot in at.slots(self._all):
             row = rows.get(tuple(0 if g in self._rows else n for g, n in enumerate(slot)))
-            elements[slot] = Element(at, slot, self._arguments, self._varying, row)
+            elements[slot] = Element(at, slot, self._places, self._varying, row)
         known = next(iter(elements.values())).known
 
         def is_given(x: Node) -> bool:
@@ -162,26 +141,25 @@ class _Thread:
             if node in wanted and not node.shape:
                 parts.setdefault(array, {})[part] = node
         for array, nodes in parts.items():
-            buffer = self._arguments.buffers[array]
+            buffer = self._places.buffers[array]
             starts = {x: at.offset(array.layout.domain, x) * buffer.parts for x in elements}
-            offsets = [x + part for x in starts.values() for part in range(buffer.parts)]
-            values = self._arguments.load(buffer, offsets)
+            offsets = dict.fromkeys(x + k for x in starts.values() for k in range(buffer.parts))
+            values = {x: self._code.load(buffer, x, is_varying(x)) for x in offsets}
             for slot, start in starts.items():
                 elements[slot].known.update((x, values[start + part]) for part, x in nodes.items())
 
-    def _reduce(self, rows: Elements, shares: Callable[[Pass, Sequence[_Fold]], Totals]) -> None:
-        """Runs the passes that reduce, until each row knows all its own values."""
-        for each in self._task.passes:
-            for row in rows.values():
-                row.values(each.before)
-            wanted = {
-                (x, slot): _Fold(x.args[0], x.attr, self._rows, slot)
-                for x in each.reductions
-                for slot in rows
-            }
-            totals = self._finish(shares(each, list(wanted.values()))) if wanted else {}
-            for (node, slot), fold in wanted.items():
-                rows[slot].known[node] = totals[fold]
+    def row_totals(
+        self, each: Pass, rows: Elements, shares: Callable[[Sequence[_Fold]], Totals]
+    ) -> list[list[Value]]:
+        def fold(x: Node, slot: Slot) -> _Fold:
+            return _Fold(x.args[0], x.attr, self._rows, slot)
+
+        totals = self._finish(shares([fold(x, slot) for x in each.reductions for slot in rows]))
+        return [[totals[fold(x, slot)] for x in each.reductions] for slot in rows]
+
+    def store_folded(self, at: Positions, elements: Elements, outputs: Sequence[Output]) -> None:
+        shares = self.shares(at, elements, self._folds_of(outputs))
+        self.store(at, elements, outputs, self._finish(shares))
 
     def _folds_of(self, outputs: Sequence[Output]) -> list[_Fold]:
         return [
@@ -195,7 +173,7 @@ class _Thread:
     def _fold(self, output: Output, node: Node, slot: Slot) -> _Fold:
         return _Fold(node, output.fold, tuple(self._tiling.folded(output)), slot)
 
-    def _shares(
+    def shares(
         self,
         at: Positions,
         elements: Elements,
@@ -217,13 +195,13 @@ class _Thread:
     def _identities(self, wanted: Sequence[_Fold]) -> list[Value]:
         return [self._code.const(identity(x.op, x.node.dtype), x.node.dtype) for x in wanted]
 
-    def _accumulate(self, wanted: Sequence[_Fold], step: Callable[[Positions], Elements]) -> Totals:
+    def accumulate(self, wanted: Sequence[_Fold], step: Callable[[Positions], Elements]) -> Totals:
         """Each thread accumulates by itself, so that threads meet once, after the loop."""
         wanted = list(dict.fromkeys(wanted))
 
         def turn(i: Value, *earlier: Value) -> list[Value]:
             at = self._start.at(i)
-            return list(self._shares(at, step(at), wanted, earlier).values())
+            return list(self.shares(at, step(at), wanted, earlier).values())
 
         steps = self._code.const(max(x.steps for x in self._tiling.groups), U32)
         finals = self._code.carrying(steps, self._identities(wanted), [True] * len(wanted), turn)
@@ -235,7 +213,7 @@ class _Thread:
         values = folds.totals(self._code, parts, start.thread, self._tiling.threads, self._target)
         return dict(zip(shares, values, strict=True))
 
-    def _store(
+    def store(
         self, at: Positions, elements: Elements, outputs: Sequence[Output], totals: Totals
     ) -> None:
         for element in elements.values():
@@ -248,11 +226,12 @@ class _Thread:
         for output, masked in stores.items():
             for mask, values in masked.items():
                 with self._code.only_if(mask):
-                    self._arguments.store(self._arguments.buffers[output.array], values)
+                    for offset, value in values.items():
+                        self._code.add(Store((value,), self._places.buffers[output.array], offset))
 
     def _overwrites_shared_operand(self, output: Output) -> bool:
         """Whether one thread writes over an element that others must have loaded first."""
-        is_update = self._arguments.buffers[output.array].use is Use.UPDATE
+        is_update = self._places.buffers[output.array].use is Use.UPDATE
         return is_update and bool(self._start.bits(self._lacked(output)))
 
     def _lacked(self, output: Output) -> list[int]:
@@ -274,3 +253,49 @@ class _Thread:
             start = (at.offset(shape, slot) + copy) * parts
             stores.setdefault(mask, {}).update((start + i, x) for i, x in enumerate(values))
         return stores
+
+
+def _nodes_of(outputs: Sequence[Output]) -> list[Node]:
+    return [x for output in outputs for x in output.nodes]
+
+
+class _Held:
+    """All of a thread's elements are in its registers, from the first sweep to the last."""
+
+    def __init__(self, thread: _Thread, at: Positions) -> None:
+        task, self._thread, self._at = at.tiling.task, thread, at
+        self._rows = thread.row_elements(at) if task.passes else {}
+        self.rows = list(self._rows.values())
+        self.elements = thread.elements(at, self._rows, _nodes_of(task.outputs))
+
+    def reduce(self, each: Pass) -> list[list[Value]]:
+        shares = functools.partial(self._thread.shares, self._at, self.elements)
+        return self._thread.row_totals(each, self._rows, shares)
+
+    def store_elements(self, outputs: Sequence[Output]) -> None:
+        self._thread.store_folded(self._at, self.elements, outputs)
+
+    store_rows = store_elements
+
+
+class _Looped:
+    """Each sweep is a loop, which loads its elements again."""
+
+    def __init__(self, thread: _Thread, start: Positions) -> None:
+        self._thread, self._start, self._rows = thread, start, thread.row_elements(start)
+        self.rows = list(self._rows.values())
+
+    def _loading(self, roots: Sequence[Node]) -> Callable[[Positions], Elements]:
+        return lambda at: self._thread.elements(at, self._rows, roots)
+
+    def reduce(self, each: Pass) -> list[list[Value]]:
+        step = self._loading([x.args[0] for x in each.reductions])
+        shares = functools.partial(self._thread.accumulate, step=step)
+        return self._thread.row_totals(each, self._rows, shares)
+
+    def store_elements(self, outputs: Sequence[Output]) -> None:
+        thread, step = self._thread, self._loading(_nodes_of(outputs))
+        thread.each_step(lambda at: thread.store(at, step(at), outputs, {}))
+
+    def store_rows(self, outputs: Sequence[Output]) -> None:
+        self._thread.store(self._start, self._rows, outputs, {})

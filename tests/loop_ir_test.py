@@ -40,7 +40,12 @@ class Sketch:
         self.kernel = Kernel([self.x, self.y], code.body)
 
     def read(self, offset=None, buffer=None, count=1):
-        return self.code.load(buffer or self.x, offset or at(self.i), True, count)[0]
+        return self.read_run(offset or at(self.i), buffer or self.x, count)[0]
+
+    def read_run(self, offset, buffer, count):
+        first = self.code.load(buffer, offset, True)
+        self.code.body[-1].results += tuple(variable(first.dtype, True) for _ in range(count - 1))
+        return self.code.body[-1].results
 
     def write(self, value, offset=None, buffer=None):
         self.code.add(loops.Store((value,), buffer or self.y, offset or at(self.i)))
@@ -198,7 +203,7 @@ class InterpreterTest(parameterized.TestCase):
                 given[:, 1] &= 7
 
             def body(s, op=op, result=result):
-                args = s.code.load(s.x, at(s.i, 2), True, 2)[: op.spec.arity]
+                args = s.read_run(at(s.i, 2), s.x, 2)[: op.spec.arity]
                 s.write(s.code.op(op, result, *args))
 
             got = Sketch(body, (dtype, result), 2 * SIZE).run(given.ravel())[:SIZE]

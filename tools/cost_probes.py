@@ -22,6 +22,8 @@ class Probe(NamedTuple):
     is_summed: bool = False
 
 
+# A GPU gets this many times the items, up to so many bytes of them.
+_GPU_SCALE, _GPU_BYTES = 128, 256 << 20
 # Each keeps a number from 0 to 1 about there, so that it can be repeated.
 _OF_NUMBERS: dict[str, Callable[[Array], Array]] = {
     "plain": lambda x: x * (1.0 - x) + 0.25,
@@ -171,6 +173,13 @@ def probes() -> Iterator[Probe]:
         yield from (
             Probe(f"{name} {x} x {items}", of_array, _random(x), items) for x, items in sizes
         )
+
+
+def filling_a_gpu(probe: Probe) -> Probe:
+    """With more items, if it has several."""
+    room = _GPU_BYTES // sum(x.nbytes for x in probe.arguments)
+    items = max(min(probe.items * _GPU_SCALE, room), probe.items)
+    return probe._replace(items=items) if probe.items > 1 else probe
 
 
 def _with_features(n: int) -> Probe:

@@ -1,9 +1,11 @@
 """The axes that pass through a step: entries at different places along one never meet in it.
 
 So lanes can run along it. Rows and `fuse` both ask here, and the rules' links give the answer.
+`spans.py` follows them through several steps.
 """
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -13,6 +15,8 @@ from jaxkern.frontend.steps import Step, Var
 
 T = TypeVar("T")
 Axis = tuple[Var, int]
+# For each of some axes, where an array has it, if it does.
+Places = tuple[int | None, ...]
 
 # The primitives that add up terms along the axes that they do not pass on.
 _SUMS = ("reduce_sum", "dot_general", "scatter-add")
@@ -29,13 +33,25 @@ class Passage:
     """
 
     size: int
-    inputs: tuple[int | None, ...]
-    outputs: tuple[int | None, ...]
+    inputs: Places
+    outputs: Places
     inner: frozenset[Axis] = frozenset()
 
     @property
     def is_summed(self) -> bool:
         return all(d is None for d in self.outputs)
+
+    def before(self, k: int, earlier: Iterable["Passage"], i: int = 0) -> "Passage | None":
+        """The one that it continues, of the step whose result `i` is its operand `k`."""
+        d = self.inputs[k]
+        return None if d is None else next((x for x in earlier if x.outputs[i] == d), None)
+
+
+def entries_besides(step: Step, passages: Collection[Passage]) -> Iterator[int]:
+    """For each operand and result, how many entries it has besides those along the passages."""
+    for k, var in enumerate((*step.inputs, *step.outputs)):
+        passed = {(x.inputs + x.outputs)[k] for x in passages}
+        yield math.prod(n for d, n in enumerate(var.shape) if d not in passed)
 
 
 def classes(links: Iterable[Sequence[T]]) -> Iterator[set[T]]:

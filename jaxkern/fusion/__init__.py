@@ -1,8 +1,8 @@
 """`fuse`: finds the kernels in a jaxpr.
 
 `flow.py` says which steps may go into a kernel. `regions.py` groups them along the axes that the
-front end finds passing through each, and `pieces.py` without any. `cuts.py` makes one item's
-program of a group, `offers.py` prices it, and `choosing.py` takes the best. `plan.py` puts them in
+front end finds passing through them, and `pieces.py` without any. `cuts.py` makes a call of a
+group, `offers.py` prices it, and `choosing.py` takes the best. `plan.py` puts them in
 place, when `core.py`'s primitive is lowered.
 """
 

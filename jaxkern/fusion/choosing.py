@@ -12,7 +12,7 @@ from jaxkern.fusion import pieces, twice
 from jaxkern.fusion.cuts import Cut, cut_of
 from jaxkern.fusion.flow import Flow, has_pairs
 from jaxkern.fusion.offers import SLOWER, Candidate, Market, Offer, beats
-from jaxkern.fusion.regions import Regions
+from jaxkern.fusion.regions import regions_of
 from jaxkern.schedule.price import library
 
 # Kernels that gain less of the whole time are not worth what they take from XLA's own fusions.
@@ -48,8 +48,8 @@ class Choice:
             self._settle(flow, [*whole, *self._regions(flow)])
 
     def _regions(self, flow: Flow) -> Iterator[Offer]:
-        regions, order = Regions(flow), {step: i for i, step in enumerate(flow.block.steps)}
-        cuts = (cut_of(flow, regions, x, order) for x in regions.all())
+        order = {step: i for i, step in enumerate(flow.block.steps)}
+        cuts = (cut_of(flow, x, order) for x in regions_of(flow))
         for group in twice.groups({cut: cut.whole for cut in cuts}):
             is_forced = any(not flow.remade.isdisjoint(x.whole) for x in group)
             yield Offer(self._market, group, is_forced)

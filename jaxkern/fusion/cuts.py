@@ -2,30 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxkern import jaxprs
-from jaxkern.frontend import registry
-from jaxkern.frontend.passages import Axis, Passage
+from jaxkern.frontend.passages import Places
 from jaxkern.frontend.program import Call, Layout, Origin
+from jaxkern.frontend.shrinking import OneItem, run_steps
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.frontend.trace import program_of
-from jaxkern.fusion.flow import SHORT, Flow
-from jaxkern.fusion.regions import Region, Regions
+from jaxkern.fusion.flow import Flow
+from jaxkern.fusion.regions import Region
 from jaxkern.ir.graph import Shape
 from jaxkern.primitive import keys, sharding
-
-# For each batch axis, where an array has it, if it does.
-Places = tuple[int | None, ...]
-# For each primitive that is told its result's shape, that parameter.
-_SHAPES = {"reshape": "new_sizes", "dynamic_slice": "slice_sizes"} | dict.fromkeys(
-    ["broadcast_in_dim", "iota", "empty"], "shape"
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,12 +132,11 @@ class Cut:
         return [sharding.varying_as(y, aval) for y, aval in placed]
 
 
-def cut_of(flow: Flow, regions: Regions, region: Region, order: dict[Step, int]) -> Cut:
-    batch, item, results = regions.narrowed(region), _Item(flow), list[Port]()
+def cut_of(flow: Flow, region: Region, order: dict[Step, int]) -> Cut:
+    batch, item, results = region.narrowed(), OneItem(), list[Port]()
     own = sorted(region.steps, key=order.__getitem__)
     for step in own:
-        found = regions.passages(step)
-        item.add(step, passages := [found[x] for x in batch])
+        item.add(region.cones[step], passages := region.passages(step, batch))
         is_summed = any(x.is_summed for x in passages)
         results += [
             Port(var, tuple(x.outputs[i] for x in passages), is_summed)
@@ -154,110 +145,11 @@ def cut_of(flow: Flow, regions: Regions, region: Region, order: dict[Step, int])
         ]
     # JAX gives donated buffers to a function's results in their order.
     results.sort(key=lambda port: flow.returned.get(port.var, len(flow.block.outputs)))
-    inputs, outputs = (
-        [item.values[x.var, x.places] for x in xs] for xs in (item.operands, results)
-    )
+    operands = [Port(*x) for x in item.operands]
+    inputs, outputs = ([item.values[x.var, x.places] for x in xs] for xs in (operands, results))
     domain, block = tuple(x.size for x in batch), Block(inputs, item.steps, outputs)
-    return Cut(domain, own, list(item.whole), item.operands, results, block)
-
-
-class _Item:
-    """Takes a region's steps one by one, with the formulas that they read."""
-
-    def __init__(self, flow: Flow) -> None:
-        self._flow = flow
-        self.values: dict[tuple[Var, Places], Var] = {}
-        self.steps: list[Step] = []
-        self.whole: dict[Step, None] = {}
-        self.operands: list[Port] = []
-
-    def add(self, step: Step, passages: Sequence[Passage | None]) -> None:
-        inputs = [
-            self._read(var, tuple(x.inputs[k] if x else None for x in passages))
-            for k, var in enumerate(step.inputs)
-        ]
-        outputs = []
-        for i, var in enumerate(step.outputs):
-            places = tuple(x.outputs[i] if x else None for x in passages)
-            outputs.append(self.values.setdefault((var, places), _shrunk(var, places)))
-        inner = frozenset[Axis]().union(*(x.inner for x in passages if x))
-        bodies = [_shrunk_body(x, inner) for x in step.bodies]
-        self.steps.append(dataclasses.replace(step, inputs=inputs, outputs=outputs, bodies=bodies))
-        self.whole[step] = None
-
-    def _read(self, var: Var, places: Places) -> Var:
-        if (var, places) in self.values:
-            return self.values[var, places]
-        if var in self._flow.formulas:
-            step = self._flow.producer[var]
-            passages = {x.outputs[0]: x for x in self._flow.passages[step]}
-            self.add(step, [None if d is None else passages[d] for d in places])
-        elif var.value is not None and var.size <= SHORT and set(places) <= {None}:
-            return var
-        else:
-            self.values[var, places] = dataclasses.replace(_shrunk(var, places), value=None)
-            self.operands.append(Port(var, places))
-        return self.values[var, places]
+    return Cut(domain, own, list(item.whole), operands, results, block)
 
 
 def _own(port: Port) -> Shape:
     return port.layout.before + port.layout.after
-
-
-def _shrunk(var: Var, axes: Collection[int | None]) -> Var:
-    return dataclasses.replace(
-        var, shape=tuple(1 if d in axes else n for d, n in enumerate(var.shape))
-    )
-
-
-def _shrunk_body(block: Block, axes: Collection[Axis]) -> Block:
-    copies: dict[Var, Var] = {}
-
-    def shrunk(variables: Sequence[Var]) -> list[Var]:
-        for var in (x for x in variables if x not in copies):
-            copies[var] = _shrunk(var, [d for d in range(var.ndim) if (var, d) in axes])
-        return [copies[x] for x in variables]
-
-    steps = [
-        dataclasses.replace(
-            x,
-            inputs=shrunk(x.inputs),
-            outputs=shrunk(x.outputs),
-            bodies=[_shrunk_body(body, axes) for body in x.bodies],
-        )
-        for x in block.steps
-    ]
-    return Block(shrunk(block.inputs), steps, shrunk(block.outputs))
-
-
-def run_steps(block: Block, args: Sequence[Any]) -> list[Any]:
-    values = dict(zip(block.inputs, args, strict=True))
-    for step in block.steps:
-        results = jaxprs.bind(
-            step.eqn, [values.get(x, x.value) for x in step.inputs], _params(step)
-        )
-        values.update(zip(step.outputs, results, strict=True))
-    return [jnp.asarray(values.get(x, x.value)) for x in block.outputs]
-
-
-def _params(step: Step) -> dict[str, Any]:
-    """Those that fit the step's new shapes."""
-    params: dict[str, Any] = {
-        key: None if key in registry.PLACEMENT else x for key, x in step.params.items()
-    }
-    if step.name in _SHAPES:
-        params[_SHAPES[step.name]] = step.output.shape
-    elif key := {"slice": "limit_indices", "gather": "slice_sizes"}.get(step.name):
-        params[key] = tuple(map(min, params[key], step.inputs[0].shape))
-    elif isinstance(params.get("call"), Call):
-        params["call"] = params["call"].replace(shape=step.output.shape, donated=())
-    elif step.is_control:
-        bodies = [
-            jaxprs.trace(
-                lambda *args, body=body: run_steps(body, args),
-                [jaxprs.bare(x.aval, x.shape) for x in body.inputs],
-            )
-            for body in step.bodies
-        ]
-        return jaxprs.with_bodies(step.name, params, bodies)
-    return params

@@ -6,7 +6,7 @@ the n x m distances between two clouds are. No region owns it, and it is never i
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Mapping
 from itertools import compress
 
 import numpy as np
@@ -17,11 +17,12 @@ from jaxkern.errors import Unsupported
 from jaxkern.frontend import steps
 from jaxkern.frontend.batches import Batch
 from jaxkern.frontend.elements import is_half
-from jaxkern.frontend.passages import Passage, passages_of
+from jaxkern.frontend.passages import Passage, entries_besides, passages_of
 from jaxkern.frontend.products import SCORES_EXPANSION, are_scores
 from jaxkern.frontend.regrouping import sides_of
 from jaxkern.frontend.rules.reductions import product_sides
 from jaxkern.frontend.scope import EXPANSION
+from jaxkern.frontend.spans import Cone
 from jaxkern.frontend.steps import Block, Step, Var
 from jaxkern.fusion import twice
 from jaxkern.jaxprs import compat
@@ -48,9 +49,6 @@ SEQUENTIAL = (*RUNNING, "sort", "top_k")
 # Steps that may work along a long axis. XLA fuses any other into its neighbours, or does it well.
 _ALONG_AXES = (*REDUCTIONS, *SEQUENTIAL, "dot_general", "gather", "scatter-add")
 
-# A value that a step reads, and for each axis of the operand that it is read through, its own axis.
-Source = tuple[Var, tuple[int | None, ...]]
-
 
 class Gathered(Step):
     """Stands for the steps of a piece that has been chosen."""
@@ -61,15 +59,11 @@ class Formula:
     """A value that each reader computes.
 
     Attributes:
-      sources: the values in memory, or in a region, that it is made from.
-      blocked: the axes that some step of it works along.
       base: the size of the largest source.
       products: those of its steps that `is_scores` holds for.
     """
 
-    steps: frozenset[Step]
-    sources: tuple[Source, ...]
-    blocked: frozenset[int]
+    cone: Cone
     base: int
     is_free: bool
     is_costly: bool
@@ -80,49 +74,45 @@ class Flow:
     """A block's steps.
 
     Attributes:
-      passages: those of each step that may go into a kernel.
+      cones: each step that may go into a region, with the formulas that it reads.
       native: those steps, and the ones that only a piece may have. See `pieces.py`.
       refusals: why each other step stays with XLA.
       remade: the steps that another plan computes too. See `twice.py`.
       apart: the steps that must each be a region by itself.
       scores: the products that `is_scores` holds for, and the arrays of their size that are made
-        from them. Each has the axes that an item may lack: it keeps both sides of the product.
+        from them. An item that has any keeps both sides of the product.
     """
 
     def __init__(
         self, block: Block, on_cpu: bool, least: library.Sizes, keeps_remade_apart: bool = False
     ) -> None:
         self._on_cpu = on_cpu
-        self.scores: dict[Var, set[int]] = {}
+        self.scores = set[Var]()
         self.block = block
         self.remade = twice.marked(block)
         self.apart = self.remade if keeps_remade_apart else set()
         self.native = set[Step]()
         self.returned = {x: i for i, x in enumerate(block.outputs)}
         self.producer = {x: step for step in block.steps for x in step.outputs}
-        self.passages: dict[Step, list[Passage]] = {}
+        self.cones: dict[Step, Cone] = {}
         self.refusals: dict[Step, str] = {}
         self.formulas: dict[Var, Formula] = {}
+        passages: dict[Step, list[Passage]] = {}
         for step in (x for x in block.steps if not isinstance(x, Gathered)):
             try:
                 _check(step, least)
                 self.native.add(step)
-                self.passages[step] = _passages(step)
+                passages[step] = self._with_whole_scores(step, _passages(step), passages)
             except Unsupported as error:
                 self.refusals[step] = error.cause
-        for step in (x for x in block.steps if x in self.passages):
-            if self.has_scores(step):
-                self._follow_scores(step)
-            elif step.name == "dot_general" and min(product_sides(step)) > TINY:
+        in_memory = self._in_memory(passages)
+        for step, own in passages.items():
+            if self._is_wide_product(step):
                 self.refusals[step] = _LARGE_PRODUCT
-                del self.passages[step]
-        in_memory = self._in_memory()
-        for step in (x for x in block.steps if x in self.passages):
-            self.passages[step] = [x for x in self.passages[step] if self._passes(step, x)]
-            if cause := self._not_for_these_operands(step):
-                self.refusals[step] = cause
-                del self.passages[step]
-            elif (found := self._formula(step)) and (found.is_free or step.output not in in_memory):
+                continue
+            parts = [x.cone if x else None for x in map(self.formulas.get, step.inputs)]
+            self.cones[step] = cone = Cone(step, (x for x in own if self._suits(step, x)), parts)
+            if (found := self._formula(cone)) and (found.is_free or step.output not in in_memory):
                 self.formulas[step.output] = found
 
     def is_formula(self, step: Step) -> bool:
@@ -134,63 +124,55 @@ class Flow:
     def _makes_scores(self, step: Step) -> bool:
         return self._on_cpu and is_scores(step.eqn)
 
-    def _follow_scores(self, step: Step) -> None:
-        given = [k for k, x in enumerate(step.inputs) if x in self.scores]
-        self.passages[step] = passages = [
-            x
-            for x in self.passages[step]
-            if not (x.is_summed or (self._makes_scores(step) and None in x.inputs))
-            and all(x.inputs[k] in self.scores[step.inputs[k]] for k in given)
-        ]
-        least = max((step.inputs[k].size for k in given), default=0)
-        for i, var in enumerate(step.outputs):
-            if var.size >= least and not step.is_control:
-                self.scores[var] = {d for x in passages if (d := x.outputs[i]) is not None}
+    def _with_whole_scores(
+        self, step: Step, own: list[Passage], earlier: Mapping[Step, list[Passage]]
+    ) -> list[Passage]:
+        if not self.has_scores(step):
+            if step.name == "dot_general" and min(product_sides(step)) > TINY:
+                raise Unsupported(_LARGE_PRODUCT)
+            return own
+        given = {k: x for k, x in enumerate(step.inputs) if x in self.scores}
+        least = max((x.size for x in given.values()), default=0)
+        self.scores.update(x for x in step.outputs if x.size >= least and not step.is_control)
+        for k, var in given.items():
+            maker = self.producer[var]
+            own = [x for x in own if x.before(k, earlier[maker], maker.outputs.index(var))]
+        is_made = self._makes_scores(step)
+        return [x for x in own if not (x.is_summed or (is_made and None in x.inputs))]
 
-    def sources(self, var: Var) -> tuple[Source, ...]:
-        formula = self.formulas.get(var)
-        return formula.sources if formula else ((var, tuple(range(var.ndim))),)
+    def sources(self, var: Var) -> list[Var]:
+        return self.formulas[var].cone.sources if var in self.formulas else [var]
 
     def is_zeros(self, var: Var) -> bool:
         formula = self.formulas.get(var)
-        value = formula.sources[0][0].value if formula and formula.is_free else None
+        value = formula.cone.sources[0].value if formula and formula.is_free else None
         return value is not None and not np.any(value)
 
-    def _in_memory(self) -> set[Var]:
+    def _in_memory(self, taken: Collection[Step]) -> set[Var]:
         """What XLA or a loop reads whole, at once or through broadcasts."""
         found = set(self.block.outputs)
         for step in reversed(self.block.steps):
             is_passed = _is_free(step) and step.output in found
-            if is_passed or step not in self.passages or step.is_control:
+            if is_passed or step not in taken or step.is_control:
                 found.update(step.inputs)
         return found
 
-    def _passes(self, step: Step, passage: Passage) -> bool:
+    def _suits(self, step: Step, passage: Passage) -> bool:
         """Lanes along a short axis that a costly formula lacks would all compute the same."""
-        for var, d in zip(step.inputs, passage.inputs, strict=True):
-            if (formula := self.formulas.get(var)) is None:
-                continue
-            if d in formula.blocked or (d is None and formula.is_costly and passage.size <= SHORT):
-                return False
-        return True
+        if passage.is_summed and step.name == "scatter-add" and not self.is_zeros(step.inputs[0]):
+            return False
+        pairs = zip(map(self.formulas.get, step.inputs), passage.inputs, strict=True)
+        return passage.size > SHORT or not any(x and x.is_costly and d is None for x, d in pairs)
 
-    def _not_for_these_operands(self, step: Step) -> str | None:
-        if step.name == "scatter-add" and not self.is_zeros(step.inputs[0]):
-            self.passages[step] = [x for x in self.passages[step] if not x.is_summed]
-        if (
-            step.name == "dot_general"
-            and min(product_sides(step)) > 1
-            and not self.has_scores(step)
-        ):
-            formulas = (self.formulas.get(x) for x in step.inputs)
-            is_pairwise = any(x and not x.is_free for x in formulas)
-            is_wide = sorted(product_sides(step))[1] > SHORT
-            is_outer = product_sides(step)[2] <= TINY
-            if is_wide and not (is_pairwise or is_outer):
-                return _LARGE_PRODUCT
-        return None
+    def _is_wide_product(self, step: Step) -> bool:
+        if step.name != "dot_general" or self.has_scores(step):
+            return False
+        sides = product_sides(step)
+        is_pairwise = any(x and not x.is_free for x in map(self.formulas.get, step.inputs))
+        return min(sides) > 1 and sorted(sides)[1] > SHORT and sides[2] > TINY and not is_pairwise
 
-    def _formula(self, step: Step) -> Formula | None:
+    def _formula(self, cone: Cone) -> Formula | None:
+        step = cone.step
         if (
             len(step.outputs) > 1
             or step.is_control
@@ -206,21 +188,10 @@ class Flow:
         is_expanded = result.size >= max(expansion * base, LEAST_FORMULA)
         if not (_is_free(step) or is_expanded) or step.name.startswith("scatter"):
             return None
-        cone = frozenset([step]).union(*(x.steps for x in given))
-        if len(cone) > _MOST_FORMULA_STEPS:
+        if len(cone.steps) > _MOST_FORMULA_STEPS:
             return None
-        by_axis = {x.outputs[0]: x for x in self.passages[step]}
-
-        def sources() -> Iterator[Source]:
-            for k, var in enumerate(step.inputs):
-                inner = [by_axis[d].inputs[k] if d in by_axis else None for d in range(result.ndim)]
-                for source, axes in self.sources(var):
-                    yield source, tuple(None if d is None else axes[d] for d in inner)
-
         return Formula(
             cone,
-            tuple(dict.fromkeys(sources())),
-            frozenset(range(result.ndim)) - by_axis.keys(),
             base,
             is_free=_is_free(step) and all(x.is_free for x in given),
             is_costly=_is_costly(step) or any(x.is_costly for x in given),
@@ -259,7 +230,7 @@ def _passages(step: Step) -> list[Passage]:
         passages = [x for x in passages if not _repeats_a_matrix(step, x)]
         if has_pairs(step) and math.prod(x.size for x in passages) < TINY:
             raise Unsupported("its steps are better as kernels of their own")
-    elif step.name not in _ALONG_AXES and max(_others(step, passages), default=0) > SHORT:
+    elif step.name not in _ALONG_AXES and max(entries_besides(step, passages), default=0) > SHORT:
         raise Unsupported("it moves entries along a long axis")
     return passages
 
@@ -293,13 +264,6 @@ def _is_free(step: Step) -> bool:
 def _is_elementwise_kernel(step: Step) -> bool:
     call = step.params["call"]
     return not (call.axes or call.has_arrays or any(call.summed) or call.backend == "xla")
-
-
-def _others(step: Step, passages: list[Passage]) -> Iterator[int]:
-    """For each operand and result, how many entries it has besides those along the passages."""
-    for k, var in enumerate((*step.inputs, *step.outputs)):
-        passed = {(x.inputs + x.outputs)[k] for x in passages}
-        yield math.prod(n for d, n in enumerate(var.shape) if d not in passed)
 
 
 def is_scores(eqn: JaxprEqn) -> bool:

@@ -194,11 +194,15 @@ class Offer:
 def beats(offer: Offer, rivals: Sequence[Offer], market: Market) -> bool:
     """Whether it is faster than its steps would be with those kernels, and with XLA."""
 
+    def share(rival: Offer) -> float:
+        """By time, or a few trifling steps would be cut out of a long kernel, and split it."""
+        whole = market.time_of(rival.steps)
+        return market.time_of(x for x in rival.steps if x in offer.steps) / whole if whole else 1
+
     def apart(given: Sequence[Price]) -> float:
         taken = [(x, price) for x, price in zip(rivals, given, strict=True) if price.wins]
         left = offer.steps.keys() - {step for x, _ in taken for step in x.steps}
-        shares = (len(offer.steps.keys() & x.steps) / len(x.steps) for x, _ in taken)
-        ours = sum(share * price.ours for share, (_, price) in zip(shares, taken, strict=True))
+        ours = sum(share(x) * price.ours for x, price in taken)
         is_spared = any(market.spared(x.steps) for x, _ in taken)
         theirs = market.prices.USUAL * market.time_of(left)
         return ours + theirs + market.spared(offer.steps) * (not is_spared)

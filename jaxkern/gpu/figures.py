@@ -1,8 +1,9 @@
-"""Nanoseconds for a unit of each kind of work on an H100. tools/fit_gpu_costs.py writes this file.
+"""Nanoseconds for a unit of each kind of work on an H100. tools/measure_costs.py writes this file.
 
 An "access" is one thread's, to the device's memory. A "step" is one of XLA's loops. A "term" is of
 a large product, and a "small term" of a batch of small ones. An "ordered" entry is one of a sort or
 a running total, and a "solver" takes one matrix of a batch, or one draw that loops.
+`LIBRARY` is as in `price/library.py`. docs/gpu.md says which of these have been measured.
 """
 
 KERNEL = {
@@ -24,4 +25,12 @@ XLA = {
     "step": 9650.0,
     "term": 3.78e-05,
     "usual": 1.37,
+}
+
+LIBRARY = {
+    "eigh": 24,
+    "features": 16,
+    "product": 80,
+    "qr": 160,
+    "svd": 32,
 }

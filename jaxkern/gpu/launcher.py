@@ -50,7 +50,7 @@ def launch(
         ),
         summary,
         lambda: "\n".join(map(text_of, kernels)),
-        price=Price(sum(map(prices.of_kernel, kernels))),
+        price=Price(prices.of_stages(found)),
     )
 
 

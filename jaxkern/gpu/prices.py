@@ -2,21 +2,20 @@
 
 from collections.abc import Iterable, Sequence
 
-from jaxkern.cpu import figures as on_cpu
 from jaxkern.frontend.steps import Step
 from jaxkern.gpu import figures
 from jaxkern.gpu.target import TARGET
 from jaxkern.ir.loops import Kernel
 from jaxkern.schedule.price import Work, threads, xla
+from jaxkern.schedule.stages import Scheduled
 
 Schedule = xla.OnGpu
-# Tensor cores take over from a kernel sooner than a CPU's library does.
-LIBRARY = on_cpu.LIBRARY | {"product": 80}
+LIBRARY = figures.LIBRARY
 USUAL = figures.XLA["usual"]
 
 
-def of_kernel(kernel: Kernel) -> float:
-    return work_of(kernel).nanoseconds(figures.KERNEL)
+def of_stages(scheduled: Scheduled) -> float:
+    return sum(work_of(x.kernel).nanoseconds(figures.KERNEL) for x in scheduled.stages)
 
 
 def work_of(kernel: Kernel) -> Work:

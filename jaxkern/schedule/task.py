@@ -67,6 +67,7 @@ class Task:
 
     Attributes:
       axes: those of the row.
+      row: the size of each of those that is longer than 1, even if `shape` is that of its totals.
       operands, results: those of the whole graph.
       sources: the array and the part of each node that is read from memory, tables included.
       passes: empty unless it must see whole rows.
@@ -75,17 +76,13 @@ class Task:
     graph: Graph
     shape: Shape
     axes: Axes
+    row: Mapping[int, int]
     operands: Sequence[Array]
     results: Sequence[Array]
     sources: Mapping[Node, tuple[Array, int]]
     outputs: Sequence[Output]
     memory: Memory
     passes: Sequence[Pass] = ()
-
-    @functools.cached_property
-    def row(self) -> Mapping[int, int]:
-        """The size of each row axis that is longer than 1."""
-        return {d: self.shape[d] for d in self.axes if self.shape[d] != 1}
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
@@ -140,4 +137,7 @@ def task_of(graph: Graph, shape: Shape, arrays: Sequence[Array], axes: Axes = ()
             outputs.append(Output(array, nodes, folded, per_row=port.per_row))
     passes = passes_of(graph) if axes else []
     passes *= len(passes) > 1 or any(x.per_row for x in outputs)
-    return Task(graph, shape, axes, operands, results, sources, outputs, memory_of(graph), passes)
+    row = {d: shape[d] for d in axes if shape[d] != 1}
+    return Task(
+        graph, shape, axes, row, operands, results, sources, outputs, memory_of(graph), passes
+    )

@@ -20,10 +20,8 @@ from jaxkern.schedule.stages import Scheduled
 
 def launch(back: BackEnd, call: Call, operands: Sequence[Any]) -> Launch:
     """The call on one device, in the best form that its back end can take."""
-    in_lanes, of_items = (
-        _with_sums(back, functools.partial(_in_lanes, back)),
-        functools.partial(_of_items, back),
-    )
+    in_lanes = _with_sums(back, functools.partial(_in_lanes, back))
+    of_items = functools.partial(_of_items, back)
     with contextlib.suppress(NotARow):
         if not call.has_arrays and (call.axes or not choice.may_gain_alone(call, back.TARGET)):
             return in_lanes(call, operands)
@@ -70,11 +68,9 @@ def _of_items(back: BackEnd, call: Call, operands: Sequence[Any]) -> Launch:
             return joined.noted(f"in blocks of {math.prod(way.block)} items")
         if way.who is Who.GROUP:
             return _with_sums(back, functools.partial(in_groups, way.threads), True)(call, operands)
-        in_lanes, splits = (
-            _with_sums(back, functools.partial(_in_lanes, back)),
-            back.TARGET.splits_tables,
-        )
-        found = splits and call.has_arrays and entries.without_tables(in_lanes, call, operands)
+        in_lanes = _with_sums(back, functools.partial(_in_lanes, back))
+        splits = back.TARGET.splits_tables and call.has_arrays
+        found = splits and entries.without_tables(in_lanes, call, operands)
         return found or in_lanes(call, operands)
 
     def choose() -> tuple[Way, float]:

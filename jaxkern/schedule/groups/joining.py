@@ -17,16 +17,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxkern.frontend.batches import Joined, long_axes
+from jaxkern.frontend.batches import Joined
 from jaxkern.frontend.expand import graph_of
 from jaxkern.frontend.program import Axes, Call, Layout
 from jaxkern.frontend.scope import MAX_ENTRIES, too_long
 from jaxkern.ir.attributes import Nest, Part, Traits
-from jaxkern.ir.graph import Graph, Node, Shape, buffers_read, cost, flattened, ordered
-from jaxkern.ir.ops import BOOL, I32, Form, Op
+from jaxkern.ir.graph import Graph, Node, Shape, cost, ordered
+from jaxkern.ir.ops import BOOL, I32, Op
 from jaxkern.ir.rewriting import NestStep, Rewriter
-from jaxkern.schedule.groups.dependence import arrays_of, index_of, is_parallel
+from jaxkern.schedule.groups.dependence import index_of, is_parallel
 from jaxkern.schedule.groups.item import Item
+from jaxkern.schedule.groups.spread import Spread, holds_arrays, is_write, read_by
+from jaxkern.schedule.groups.terms import factors, has_product, sum_behind
 from jaxkern.schedule.task import arrays_for
 
 # Scalars that cost no more are computed again by each nest that reads them.
@@ -43,7 +45,7 @@ def joined_item(call: Call, operands: Sequence[Any], block: Shape, platform: str
     own = [Layout(x.before, tuple(map(min, x.domain, block)), x.after) for x in whole]
     domains, count = tuple(x.domain for x in own), len(operands)
     graph = graph_of(call, platform, True, Joined(block, domains[:count], domains[count:]))
-    graph = _Joining(graph, _Spread(graph, block, own)).graph()
+    graph = _Joining(graph, Spread(graph, block, own)).graph()
     if (size := max(math.prod(x.shape) * x.is_scratch for x in graph.every)) > MAX_ENTRIES:
         raise too_long(size)
     layouts = map(_in_blocks, whole, domains)
@@ -56,99 +58,10 @@ def _in_blocks(x: Layout, block: Shape) -> Layout:
     return Layout(x.before, domain, (*(k for k in block if k > 1), *x.after))
 
 
-def _writes(x: Node) -> bool:
-    return x.op.spec.form is Form.WRITE
-
-
-def _read_by(x: Node) -> Sequence[Node]:
-    """Less the mask that a nest runs under, of which only what all items share is kept."""
-    return x.args[x.op is Op.NEST and x.args[0].dtype == BOOL :]
-
-
-def _holds_arrays(x: Node) -> bool:
-    """Whether it is a loop that stays outside the nests over items."""
-    if x.op not in (Op.FOR, Op.WHILE):
-        return False
-    return any(y.shape or y.op is Op.NEST for y in (*x.attr.carries, *flattened(x.attr.nodes)))
-
-
-class _Spread:
-    """The batch axes of each node outside the nests. All versions of a buffer have the same.
-
-    Attributes:
-      users: those of each such node, with None for a body's or the graph's result.
-    """
-
-    def __init__(self, graph: Graph, shape: Shape, layouts: Sequence[Layout]) -> None:
-        self.shape, self._layouts, self._arrays = shape, layouts, arrays_of(graph)
-        given = zip(graph.results, layouts[len(graph.inputs) :], strict=True)
-        self._results = {self._key(x): layout for parts, layout in given for x in parts}
-        # Each item writes to a result, even if they all have the same to write.
-        self._axes = dict.fromkeys(self._results, frozenset(long_axes(shape)))
-        self.users: dict[Node, list[Node | None]] = collections.defaultdict(list)
-        self._find_users(graph.nodes(), graph.roots)
-        before = None
-        while before != (before := dict(self._axes)):
-            self._through(graph.nodes())
-
-    def _key(self, x: Node) -> Node:
-        return self._arrays.get(x, x)
-
-    def of(self, *nodes: Node) -> Axes:
-        found = set[int]()
-        for x in nodes:
-            if x.op is Op.INPUT:
-                found.update(long_axes(self._layouts[x.attr.port].domain))
-            elif not x.is_ambient:
-                found.update(self._axes.get(self._key(x), ()))
-        return tuple(sorted(found))
-
-    def is_result(self, x: Node) -> bool:
-        return self._key(x) in self._results
-
-    def held(self, x: Node) -> tuple[int, Axes]:
-        """Where an array's batch axes start, and which they are. A sum lacks some."""
-        layout = self._layouts[x.attr.port] if x.op is Op.INPUT else self._results.get(self._key(x))
-        return (len(layout.before), long_axes(layout.domain)) if layout else (0, self.of(x))
-
-    def shape_of(self, x: Node) -> Shape:
-        lead, axes = self.held(x)
-        return (*x.shape[:lead], *(self.shape[d] for d in axes), *x.shape[lead:])
-
-    def _find_users(self, nodes: Sequence[Node], roots: Sequence[Node]) -> None:
-        for x in nodes:
-            for arg in x.args:
-                self.users[arg].append(x)
-            if _holds_arrays(x):
-                self._find_users(x.attr.nodes, x.attr.roots)
-        for x in roots:
-            self.users[x].append(None)
-
-    def _add(self, x: Node, *sources: Node) -> None:
-        if not x.is_ambient and (axes := self.of(x, *sources)):
-            self._axes[self._key(x)] = frozenset(axes)
-
-    def _through(self, nodes: Sequence[Node]) -> None:
-        for x in nodes:
-            if _holds_arrays(x):
-                loop = x.attr
-                for flow in zip(loop.carries, x.starts, loop.results, strict=True):
-                    self._add(*flow)
-                self._add(loop.head, x.args[0], loop.test or loop.head)
-                self._through(loop.nodes)
-            elif x.op is Op.GET and _holds_arrays(x.args[0]):
-                self._add(x, x.args[0].attr.carries[x.attr])
-            else:
-                self._add(x, *_read_by(x), *buffers_read([x]))
-                for carry in x.attr.carries if x.op is Op.NEST else ():
-                    self._add(carry, x)
-                    self._add(x, carry)
-
-
 class _Joining(Rewriter):
     """Outside the nests, a scalar that differs between items is known as the buffer of them all."""
 
-    def __init__(self, graph: Graph, spread: _Spread) -> None:
+    def __init__(self, graph: Graph, spread: Spread) -> None:
         super().__init__(graph)
         self._spread = spread
         self.known: Any = collections.ChainMap()
@@ -285,7 +198,7 @@ class _Joining(Rewriter):
         if self._item is not None:
             return super().body([x for x in nodes if x.op is not Op.INPUT], roots)
         for x in (x for x in nodes if not (x.is_ambient or x.op is Op.INPUT)):
-            if _holds_arrays(x):
+            if holds_arrays(x):
                 self.known[x] = self._loop(x)
             elif x.op is Op.GET and x.args[0] in self.known:
                 self.known[x] = self.node(x)
@@ -294,10 +207,10 @@ class _Joining(Rewriter):
                     made = self.node(x)
                 self.known[x] = made
             elif x.op is Op.NEST:
-                self._settle(_read_by(x))
+                self._settle(read_by(x))
                 is_map = not any(x.attr.traits.folds)
                 self.known[x] = self._widened(x, x.attr) if is_map else self._nested(x)
-            elif _writes(x) and not self._is_followed(x):
+            elif is_write(x) and not self._is_followed(x):
                 self.known[x] = self._chain(x)
         return self._settle(roots)
 
@@ -337,7 +250,7 @@ class _Joining(Rewriter):
         nest, axes = x.attr, self._spread.of(x)
 
         def step(_: Sequence[Node], buffers: list[Node]) -> list[Node]:
-            self._made([y for y in _read_by(x) if not y.shape])
+            self._made([y for y in read_by(x) if not y.shape])
             given = zip(x.starts, buffers, strict=True)
             made = self.nest(x, [y if old.shape else self.value(old) for old, y in given])
             flows = zip(x.starts, buffers, made, strict=True)
@@ -350,12 +263,12 @@ class _Joining(Rewriter):
     def _is_followed(self, write: Node) -> bool:
         """Whether nothing sees its buffer but the next write."""
         user, *others = self._spread.users[write]
-        return bool(user and not others and _writes(user) and user.level == write.level)
+        return bool(user and not others and is_write(user) and user.level == write.level)
 
     def _chain(self, last: Node) -> Node:
         """Single writes, as a nest that has no axis of its own."""
         chain = [last]
-        while _writes(earlier := chain[-1].args[0]) and self._is_followed(earlier):
+        while is_write(earlier := chain[-1].args[0]) and self._is_followed(earlier):
             chain.append(earlier)
         self._settle([y for x in chain for y in x.args])
         fields = None, (earlier,), (last,), None, tuple(reversed(chain))
@@ -363,10 +276,8 @@ class _Joining(Rewriter):
 
     def _widened(self, x: Node, nest: Nest) -> list[Node]:
         """The batch axes join the nest's own. Those of a sum go inside, where they can."""
-        spread, writes = self._spread, list(filter(_writes, nest.nodes))
-        summed = tuple(d for d in spread.of(x) if d not in spread.held(nest.results[0])[1])
-        if not (summed and self._share_places(nest, summed)):
-            summed = ()
+        spread, writes = self._spread, list(filter(is_write, nest.nodes))
+        summed = spread.summed_inside(x, nest)
 
         def is_blended(write: Node) -> bool:
             is_readable = write.op is Op.STORE and not spread.is_result(write)
@@ -376,7 +287,7 @@ class _Joining(Rewriter):
 
         def step(positions: Sequence[Node], carries: list[Node]) -> list[Node]:
             self.known.update(zip(nest.variables, (*positions, *carries), strict=True))
-            for write in writes if summed else ():
+            for write in filter(spread.is_result, writes) if summed else ():
                 self._made(index_of(write))
                 self.known[write] = self.write(write, self._total(summed, *write.args[1:3]))
             for write in filter(is_blended, writes):
@@ -394,21 +305,13 @@ class _Joining(Rewriter):
         buffer, mask, value, *index = self.values(write.args)
         return self.b.select(mask, value, self.b.load(buffer, self._index(write, index)))
 
-    def _share_places(self, nest: Nest, axes: Axes) -> bool:
-        """Whether the items along some axes all add to the same entries of a nest's results."""
-        inner, writes = set(nest.nodes), list(filter(_writes, flattened(nest.nodes)))
-        index = [i for x in writes for i in index_of(x)]
-        read = (y for x in flattened(ordered(index, lambda x: x not in inner)) for y in x.args)
-        is_plain = all(x in inner and self._spread.is_result(x) for x in writes)
-        return is_plain and set(axes).isdisjoint(self._spread.of(*index, *read))
-
     def _total(self, axes: Axes, mask: Node, term: Node) -> Node:
         """Over items. If the term is a product, they become part of the side that it sums."""
         b, zero = self.b, self.b.const(0, term.dtype)
         is_open = mask.op is Op.CONST and term not in self.known
-        if is_open and term.op is Op.ADD and _has_product(term):
+        if is_open and term.op is Op.ADD and has_product(term):
             return b(Op.ADD, *(self._total(axes, mask, x) for x in term.args))
-        fold, pairs = (_sum_behind(term), _factors(term)) if is_open else (None, [])
+        fold, pairs = (sum_behind(term), factors(term)) if is_open else (None, [])
 
         def step(positions: Sequence[Node], totals: list[Node]) -> list[Node]:
             if fold:
@@ -423,28 +326,3 @@ class _Joining(Rewriter):
             return [total]
 
         return self._over(axes, fold.attr.shape if fold else (), [zero], step, fold=Op.ADD)[0]
-
-
-def _is_zero(x: Node) -> bool:
-    return x.op is Op.CONST and not x.attr
-
-
-def _sum_behind(x: Node) -> Node | None:
-    """The nest whose one plain sum it is."""
-    if x.op is not Op.GET or (owner := x.args[0]).op is not Op.NEST:
-        return None
-    is_plain = owner.attr.traits == Traits((Op.ADD,)) and owner.args[0].op is Op.CONST
-    return owner if is_plain and _is_zero(owner.starts[0]) else None
-
-
-def _factors(x: Node) -> list[Sequence[Node]]:
-    """Those of each term, if it is an unrolled sum of products."""
-    pairs: list[Sequence[Node]] = []
-    while x.op is Op.FMA:
-        pairs.append(x.args[:2])
-        x = x.args[2]
-    return pairs[::-1] if _is_zero(x) else []
-
-
-def _has_product(x: Node) -> bool:
-    return any(map(_has_product, x.args)) if x.op is Op.ADD else bool(_factors(x) or _sum_behind(x))

@@ -46,6 +46,13 @@ def by_shared_flag(x, w):
     return [lax.switch((w[0, 0] > 0) + k, branches) for k in (0, 1)]
 
 
+def loop_in_a_branch(x, w):
+    def step(i, y):
+        return jnp.tanh(w @ y).at[i].set(y[0])
+
+    return lax.cond(x[0] > 0, lambda: lax.fori_loop(0, 10, step, x), lambda: x)
+
+
 def recurrent(x, w):
     def step(h, u):
         return jnp.tanh(w @ h + u), h.sum()
@@ -68,7 +75,15 @@ def in_complex(x, w):
     return jnp.abs((w * (1 + 2j)) @ (x + 1j * x[::-1]))
 
 
-PROGRAMS = (by_own_flag, by_shared_flag, recurrent, scalars, looked_up, in_complex)
+PROGRAMS = (
+    by_own_flag,
+    by_shared_flag,
+    loop_in_a_branch,
+    recurrent,
+    scalars,
+    looked_up,
+    in_complex,
+)
 
 
 class JoiningTest(harness.TestCase):

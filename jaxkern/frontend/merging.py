@@ -10,7 +10,7 @@ from jaxkern.frontend.scope import Scope
 from jaxkern.frontend.updates import Update, Writes, terms_of
 from jaxkern.ir.builder import Builder
 from jaxkern.ir.graph import Node
-from jaxkern.ir.ops import Form, Op
+from jaxkern.ir.ops import Op
 from jaxkern.ir.updates import first_version
 
 
@@ -63,7 +63,7 @@ def _rewritten(b: Builder, mask: Node, new: Node, old: Node) -> Node | None:
     """If some writes made `new` from `old`: the same writes, but only where the mask holds."""
     writes = []
     while new is not old:
-        if new.op.spec.form is not Form.WRITE:
+        if not new.writes:
             return None
         writes.append(new)
         new = new.args[0]

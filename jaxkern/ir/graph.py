@@ -51,6 +51,10 @@ class Node:
         return bool(self.shape) and self.op not in (Op.INPUT, Op.TABLE)
 
     @property
+    def writes(self) -> bool:
+        return self.op.spec.form is Form.WRITE
+
+    @property
     def region(self) -> Region | None:
         return self.attr if self.op.spec.form is Form.REGION else None
 

@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 
 from jaxkern.ir.graph import Graph, Node, Shape
-from jaxkern.ir.ops import Form, Op
+from jaxkern.ir.ops import Op
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -94,7 +94,7 @@ class Memory:
         starts = {storage: ops[0] for storage, ops in uses.items() if len(ops) == 1}
         loadable = {self.home[x] for x in readable if x in self.home}
         for x in graph.every:
-            if _writes(x) or (x.op is Op.LOAD and self.home.get(x.args[0]) not in loadable):
+            if x.writes or (x.op is Op.LOAD and self.home.get(x.args[0]) not in loadable):
                 for storage in (self.home.get(x.args[0]), self.home.get(x)):
                     if starts.get(storage) is not x.op:
                         starts.pop(storage, None)
@@ -146,7 +146,7 @@ class Memory:
             return storage
 
         for node in readers_first(nodes, users):
-            if _writes(node):
+            if node.writes:
                 self.home[node] = claim(node.args[0], node, node)
             elif node.op is Op.GET and node.shape:
                 self.home[node] = self.home[node.args[0].attr.carries[node.attr]]
@@ -186,17 +186,13 @@ def memory_of(graph: Graph) -> Memory:
     return _memories[graph]
 
 
-def _writes(node: Node) -> bool:
-    return node.op.spec.form is Form.WRITE
-
-
 def _heirs(loop: Node) -> dict[Node, Node]:
     found: dict[Node, Node] = {}
     for carry, x in zip(loop.attr.carries, loop.attr.results, strict=False):
         while x.shape and x.level == carry.level and x.op is not Op.PARAM:
             owner = x.args[0]
             version, x = (
-                (x, owner) if _writes(x) else (owner.attr.carries[x.attr], owner.args[1 + x.attr])
+                (x, owner) if x.writes else (owner.attr.carries[x.attr], owner.args[1 + x.attr])
             )
             if x.op is Op.EMPTY:
                 found.setdefault(version, carry)
@@ -206,7 +202,7 @@ def _heirs(loop: Node) -> dict[Node, Node]:
 def overwritten(node: Node) -> Sequence[Node]:
     if node.region:
         return [x for x in node.starts if x.shape]
-    return node.args[:1] if _writes(node) else ()
+    return node.args[:1] if node.writes else ()
 
 
 def readers_first(nodes: Sequence[Node], users: dict[Node, list[Node]]) -> Iterator[Node]:

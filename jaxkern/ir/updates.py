@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from jaxkern.ir.graph import Node
-from jaxkern.ir.ops import Form, Op
+from jaxkern.ir.ops import Op
 
 
 def _before(buffer: Node) -> Node | None:
     """The buffer that a write, or a loop that carries it, started from."""
     if buffer.op is Op.GET:
         return buffer.args[0].starts[buffer.attr]
-    return buffer.args[0] if buffer.op.spec.form is Form.WRITE else None
+    return buffer.args[0] if buffer.writes else None
 
 
 def first_version(buffer: Node) -> Node:

@@ -75,6 +75,7 @@ def _sets(body: list[Statement], place: Placer) -> Iterator[Alike]:
         if isinstance(x, Access):
             array, is_load = (x.buffer, x.member), isinstance(x, Load)
             offset = place(x) if _is_single(x) else None
+            # The results of one load all vary, or none does.
             key = offset and (frozenset(offset.terms), _values(x)[0].varying or not is_load)
             earlier, alike = stores.get(array, (None, {}))
             if is_load or not offset or earlier != key or offset.constant in alike:
@@ -106,10 +107,8 @@ def _runs(alike: Alike, access_bytes: int, is_aligned: bool) -> Iterator[list[Ac
 
 def _join(body: list[Statement], place: Placer, access_bytes: int, is_aligned: bool) -> None:
     sets = [x for x in _sets(body, place) if len(x) > 1]
-    order, joined = (
-        {x: i for i, x in enumerate(body if sets else ())},
-        dict[Statement, Access | None](),
-    )
+    order = {x: i for i, x in enumerate(body if sets else ())}
+    joined: dict[Statement, Access | None] = {}
     for run in (run for x in sets for run in _runs(x, access_bytes, is_aligned)):
         kept = (min if isinstance(run[0], Load) else max)(run, key=order.__getitem__)
         joined.update(dict.fromkeys(run))
@@ -118,6 +117,7 @@ def _join(body: list[Statement], place: Placer, access_bytes: int, is_aligned: b
 
 
 def _together(kept: Access, run: list[Access]) -> Access:
+    """The terms of the first one's offset may not have been computed where it stands."""
     offset = kept.offset + -run.index(kept)
     values = tuple(_values(x)[0] for x in run)
     if isinstance(kept, Load):

@@ -144,7 +144,7 @@ def arrays_of(graph: Graph) -> dict[Node, Node]:
         parents.update(dict.fromkeys(rest, first))
 
     for x in graph.every:
-        if x.op.spec.form is Form.WRITE:
+        if x.writes:
             join(x, x.args[0])
         elif x.op is Op.GET and x.shape:
             join(x, x.args[0].attr.carries[x.attr])

@@ -8,7 +8,7 @@ from jaxkern.frontend.program import Layout
 from jaxkern.ir.attributes import Nest, Part
 from jaxkern.ir.graph import Graph, Node, Port, flattened, ordered
 from jaxkern.ir.loops import WARP
-from jaxkern.ir.ops import Form, Op, is_half
+from jaxkern.ir.ops import Op, is_half
 from jaxkern.ir.rewriting import Rewriter
 from jaxkern.schedule.groups.dependence import free_axes
 from jaxkern.schedule.groups.item import Item
@@ -23,7 +23,7 @@ _MOST_REPEATED = 1024
 
 def writes_alone(x: Node) -> bool:
     """Whether it writes one entry of a large array, and so is a kernel of one block."""
-    return x.op.spec.form is Form.WRITE and math.prod(x.shape) > _MOST_REPEATED
+    return x.writes and math.prod(x.shape) > _MOST_REPEATED
 
 
 def _maker(x: Node) -> Node | None:
@@ -37,7 +37,7 @@ def fits_grids(graph: Graph) -> bool:
     """Whether all that lies between its nests is scalar work, which each kernel can do again."""
     made = set[Node]()
     for x in graph.nodes():
-        starts = x.starts if x.region else x.args[:1] * (x.op.spec.form is Form.WRITE)
+        starts = x.starts if x.region else x.args[:1] * (x.writes)
         if x.op is Op.NEST or writes_alone(x):
             if x.region and not _is_spread(x.attr):
                 return False

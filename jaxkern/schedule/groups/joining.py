@@ -27,7 +27,7 @@ from jaxkern.ir.ops import BOOL, I32, Op
 from jaxkern.ir.rewriting import NestStep, Rewriter
 from jaxkern.schedule.groups.dependence import index_of, is_parallel
 from jaxkern.schedule.groups.item import Item
-from jaxkern.schedule.groups.spread import Spread, holds_arrays, is_write, read_by
+from jaxkern.schedule.groups.spread import Spread, holds_arrays, read_by
 from jaxkern.schedule.groups.terms import factors, has_product, sum_behind
 from jaxkern.schedule.task import arrays_for
 
@@ -59,7 +59,10 @@ def _in_blocks(x: Layout, block: Shape) -> Layout:
 
 
 class _Joining(Rewriter):
-    """Outside the nests, a scalar that differs between items is known as the buffer of them all."""
+    """Outside the nests, a scalar that differs between items is known as the buffer of them all.
+
+    What is made in a body is known only until that ends.
+    """
 
     def __init__(self, graph: Graph, spread: Spread) -> None:
         super().__init__(graph)
@@ -108,21 +111,24 @@ class _Joining(Rewriter):
 
     def _start(self, x: Node, model: Node) -> Node:
         """`x` with the batch axes of the carry or the buffer that it is to become."""
-        spread = self._spread
-        if x.shape and x.is_ambient and x not in self.known:
-            # Two results whose nests turn out alike must still be two.
-            make = self.b.fresh if spread.is_result(model) else self.b.node
-            return make(x.op, x.dtype, shape=spread.shape_of(model))
-        if x.shape or self._item is not None or not spread.of(model):
-            return self.known[x] if x.shape else self.value(x)
-        if x in self.known and x.op is not Op.INPUT and spread.of(x) == spread.of(model):
-            return self.known[x]
-        return self._stored([x], spread.of(model))[0]
+        if x.shape:
+            return self.known[x] if x in self.known else self._blank(x, model)
+        if self._item is not None or not (axes := self._spread.of(model)):
+            return self.value(x)
+        is_stored = x in self.known and self._spread.of(x) == axes
+        return self.known[x] if is_stored else self._stored([x], axes)[0]
+
+    def _blank(self, x: Node, model: Node) -> Node:
+        """Two results whose nests turn out alike must still be two."""
+        make = self.b.fresh if self._spread.is_result(model) else self.b.node
+        return make(x.op, x.dtype, shape=self._spread.shape_of(model))
 
     @contextlib.contextmanager
-    def _at(self, item: dict[int, Node]) -> Iterator[None]:
+    def _at(self, item: dict[int, Node] | None) -> Iterator[None]:
+        """Opens a body: that of a nest over these axes, or for None, of a loop around nests."""
         outer = self._item, self.known
-        self._item, self.known = (self._item or {}) | item, self.known.new_child()
+        self._item = None if item is None else (self._item or {}) | item
+        self.known = self.known.new_child()
         yield
         self._item, self.known = outer
 
@@ -208,9 +214,12 @@ class _Joining(Rewriter):
                 self.known[x] = made
             elif x.op is Op.NEST:
                 self._settle(read_by(x))
-                is_map = not any(x.attr.traits.folds)
-                self.known[x] = self._widened(x, x.attr) if is_map else self._nested(x)
-            elif is_write(x) and not self._is_followed(x):
+                self.known[x] = (
+                    self._nested(x)
+                    if any(x.attr.traits.folds)
+                    else self._widened(x, x.attr, self.starts(x), x.args[0])
+                )
+            elif x.writes and not self._is_followed(x):
                 self.known[x] = self._chain(x)
         return self._settle(roots)
 
@@ -228,10 +237,12 @@ class _Joining(Rewriter):
             return heads + carries
 
         def step(head: Node, carries: list[Node]) -> list[Node]:
-            self.known[loop.head] = b.true if loop.test else head
-            self.known.update(zip(variables, carries, strict=True))
-            self.body(loop.nodes, loop.roots)
-            return state(loop.results, loop.test)
+            # A scalar from outside may be stored here, in a buffer that ends with the step.
+            with self._at(None):
+                self.known[loop.head] = b.true if loop.test else head
+                self.known.update(zip(variables, carries, strict=True))
+                self.body(loop.nodes, loop.roots)
+                return state(loop.results, loop.test)
 
         self._settle(x.args)
         first, *starts = state(x.starts, x.args[0])
@@ -263,20 +274,29 @@ class _Joining(Rewriter):
     def _is_followed(self, write: Node) -> bool:
         """Whether nothing sees its buffer but the next write."""
         user, *others = self._spread.users[write]
-        return bool(user and not others and is_write(user) and user.level == write.level)
+        return bool(user and not others and user.writes and user.level == write.level)
 
     def _chain(self, last: Node) -> Node:
         """Single writes, as a nest that has no axis of its own."""
         chain = [last]
-        while is_write(earlier := chain[-1].args[0]) and self._is_followed(earlier):
+        while (earlier := chain[-1].args[0]).writes and self._is_followed(earlier):
             chain.append(earlier)
         self._settle([y for x in chain for y in x.args])
-        fields = None, (earlier,), (last,), None, tuple(reversed(chain))
-        return self._widened(last, Nest(*fields, axes=(), shape=(), traits=Traits((None,))))[0]
+        nest = Nest(
+            head=None,
+            test=None,
+            carries=(earlier,),
+            results=(last,),
+            nodes=tuple(reversed(chain)),
+            axes=(),
+            shape=(),
+            traits=Traits((None,)),
+        )
+        return self._widened(last, nest, [self._start(earlier, last)], self.b.true)[0]
 
-    def _widened(self, x: Node, nest: Nest) -> list[Node]:
+    def _widened(self, x: Node, nest: Nest, starts: list[Node], runs: Node) -> list[Node]:
         """The batch axes join the nest's own. Those of a sum go inside, where they can."""
-        spread, writes = self._spread, list(filter(is_write, nest.nodes))
+        spread, writes = self._spread, [y for y in nest.nodes if y.writes]
         summed = spread.summed_inside(x, nest)
 
         def is_blended(write: Node) -> bool:
@@ -296,9 +316,7 @@ class _Joining(Rewriter):
             return self._made(nest.results)
 
         kept = tuple(d for d in spread.of(x) if d not in summed)
-        if x.region:
-            return self._over(kept, nest.shape, self.starts(x), step, x.args[0])
-        return self._over(kept, (), [self._start(nest.carries[0], x)], step)
+        return self._over(kept, nest.shape, starts, step, runs)
 
     def _blended(self, write: Node) -> Node:
         """The entry after a store under an item's mask. That would branch for each vector."""

@@ -15,7 +15,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from jaxkern.ir.attributes import Nest
 from jaxkern.ir.graph import Graph, Node, flattened
 from jaxkern.ir.memory import overwritten, readers_first
-from jaxkern.ir.ops import Form, Op
+from jaxkern.ir.ops import Op
 from jaxkern.ir.rewriting import Rewriter
 from jaxkern.schedule.groups.dependence import Access, accesses, is_parallel, meeting
 from jaxkern.schedule.groups.tiles import is_product
@@ -238,7 +238,7 @@ class _Merging(Rewriter):
 
     def write(self, x: Node) -> Node:
         new = super().write(x)
-        if x in self._accesses and new.op.spec.form is Form.WRITE:
+        if x in self._accesses and new.writes:
             self._accesses[new] = self._accesses[x]
         return new
 

@@ -7,12 +7,8 @@ from jaxkern.frontend.batches import long_axes
 from jaxkern.frontend.program import Axes, Layout
 from jaxkern.ir.attributes import Nest
 from jaxkern.ir.graph import Graph, Node, Shape, buffers_read, flattened, ordered
-from jaxkern.ir.ops import BOOL, Form, Op
+from jaxkern.ir.ops import BOOL, Op
 from jaxkern.schedule.groups.dependence import arrays_of, index_of
-
-
-def is_write(x: Node) -> bool:
-    return x.op.spec.form is Form.WRITE
 
 
 def read_by(x: Node) -> Sequence[Node]:
@@ -74,7 +70,7 @@ class Spread:
         """The axes of a nest's sums, if the items along them all add to the same entries."""
         axes = tuple(d for d in self.of(x) if d not in self.held(nest.results[0])[1])
         inner, every = set(nest.nodes), flattened(nest.nodes if axes else ())
-        writes = [y for y in every if is_write(y) and self.is_result(y)]
+        writes = [y for y in every if y.writes and self.is_result(y)]
         index = [i for y in writes for i in index_of(y)]
         read = (z for y in flattened(ordered(index, lambda y: y not in inner)) for z in y.args)
         if inner.issuperset(writes) and set(axes).isdisjoint(self.of(*index, *read)):

@@ -363,7 +363,7 @@ class PromisesTest(Checks):
         want = jax.jit(function)(*self.args)
         self.enterContext(harness.kernels_win())
         self.enterContext(mock.patch("jaxkern.fusion.offers.FORGIVEN", (Exception,)))
-        for place in ("jaxkern.cpu.printer.source_of", "jaxkern.fusion.choosing.Regions"):
+        for place in ("jaxkern.cpu.printer.source_of", "jaxkern.fusion.choosing.regions_of"):
             with mock.patch(place, side_effect=KeyError("planted")):
                 self.assertAlike(jax.jit(jk.fuse(function))(*self.args), want)
                 self.assertIn("planted", jk.fuse(function).explain(*self.args))

@@ -195,9 +195,10 @@ def beats(offer: Offer, rivals: Sequence[Offer], market: Market) -> bool:
     """Whether it is faster than its steps would be with those kernels, and with XLA."""
 
     def share(rival: Offer) -> float:
-        """By time, or a few trifling steps would be cut out of a long kernel, and split it."""
-        whole = market.time_of(rival.steps)
-        return market.time_of(x for x in rival.steps if x in offer.steps) / whole if whole else 1
+        """The lesser of its steps' and its time's, since a kernel that is split does not halve."""
+        taken = [x for x in rival.steps if x in offer.steps]
+        by_time = market.time_of(taken) / (market.time_of(rival.steps) or 1)
+        return min(len(taken) / len(rival.steps), by_time) if len(taken) < len(rival.steps) else 1
 
     def apart(given: Sequence[Price]) -> float:
         taken = [(x, price) for x, price in zip(rivals, given, strict=True) if price.wins]

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <unordered_map>
 #include <vector>
 
 #include "platform.h"
@@ -12,11 +13,16 @@ namespace {
 
 // Each member's share of a loop is cut into this many pieces, so that others can help a slow one.
 constexpr int64_t kPieces = 4;
-// A helper reads the clock once in so many spins.
-constexpr int kSpins = 64;
+// A piece that changes hands drags its arrays to another core, and back in the next loop. So a
+// member that is done waits this long, and the time of a piece, before it takes another's.
+constexpr std::chrono::nanoseconds kPatience{3000};
 constexpr int64_t kClosed = -1;
 
+using Clock = std::chrono::steady_clock;
+
 thread_local Crew* current = nullptr;
+// That of each kernel, by the first loop that it shares.
+thread_local std::unordered_map<const void*, Pace> paces;
 
 }  // namespace
 
@@ -30,41 +36,54 @@ struct Crew::Board {
 
   explicit Board(int members) : shares(members) {}
 
-  // Returns how many pieces it has run. Each member starts on its own share, as in the last loop,
-  // and so finds that part of the arrays in its own cache.
-  int64_t work(int member, int64_t number) {
-    const int64_t members = shares.size(), end = number * kPieces;
+  // Returns how many of a share's pieces the member has run.
+  int64_t work(int member, int64_t share, int64_t number) {
+    const int64_t end = number * kPieces, all = shares.size() * kPieces;
+    std::atomic<int64_t>& claimed = shares[share].claimed;
     int64_t done = 0;
-    for (int i = 0; i < members; ++i) {
-      const int64_t share = (member + i) % members;
-      std::atomic<int64_t>& claimed = shares[share].claimed;
-      for (int64_t seen = claimed.load(std::memory_order_relaxed); seen < end;) {
-        if (!claimed.compare_exchange_weak(seen, seen + 1, std::memory_order_relaxed)) continue;
-        const int64_t piece = share * kPieces + seen++ % kPieces, all = members * kPieces;
-        run(closure, count * piece / all, count * (piece + 1) / all, member);
-        ++done;
-      }
+    for (int64_t seen = claimed.load(std::memory_order_relaxed); seen < end;) {
+      if (!claimed.compare_exchange_weak(seen, seen + 1, std::memory_order_relaxed)) continue;
+      const int64_t piece = share * kPieces + seen++ % kPieces;
+      run(closure, count * piece / all, count * (piece + 1) / all, member);
+      ++done;
     }
     return done;
   }
 
+  // Each member has the same share in every loop, and so finds those arrays in its own cache.
+  // It moves `time` from now to when the member should go on to the other shares.
+  int64_t work_on_own(int member, int64_t number, Clock::time_point& time) {
+    const int64_t done = work(member, member, number);
+    const Clock::time_point end = Clock::now();
+    time = end + (end - time) / kPieces + kPatience;
+    return done;
+  }
+
+  int64_t work_on_others(int member, int64_t number) {
+    int64_t done = 0;
+    for (size_t i = 1; i < shares.size(); ++i)
+      done += work(member, (member + i) % shares.size(), number);
+    return done;
+  }
+
   void help(int member) {
-    auto deadline = std::chrono::steady_clock::now() + kLinger;
-    for (int64_t last = 0, spins = 1;; ++spins) {
-      const int64_t number = loop.load(std::memory_order_acquire);
-      if (number == kClosed) break;
+    present.fetch_add(1, std::memory_order_relaxed);
+    Clock::time_point since = Clock::now(), others_from = Clock::time_point::max();
+    for (int64_t last = 0, number; (number = loop.load(std::memory_order_acquire)) != kClosed;) {
+      const Clock::time_point now = Clock::now();
+      int64_t done = 0;
       if (number != last) {
-        if (const int64_t done = work(member, last = number))
-          finished.fetch_add(done, std::memory_order_release);
-        spins = 0;
-      } else if (spins % kSpins) {
-        relax();
-      } else if (spins == kSpins) {
-        deadline = std::chrono::steady_clock::now() + kLinger;
-      } else if (std::chrono::steady_clock::now() > deadline) {
+        done = work_on_own(member, last = number, others_from = now);
+        since = others_from;
+      } else if (now > others_from) {
+        done = work_on_others(member, number);
+        since = Clock::now(), others_from = Clock::time_point::max();
+      } else if (now > since + kLinger) {
         break;
       }
+      done ? void(finished.fetch_add(done, std::memory_order_release)) : relax();
     }
+    present.fetch_sub(1, std::memory_order_relaxed);
     shares[member].is_manned.store(false, std::memory_order_relaxed);
     absent.fetch_add(1, std::memory_order_release);
   }
@@ -76,6 +95,7 @@ struct Crew::Board {
   int64_t count = 0;
   alignas(64) std::atomic<int64_t> finished{0};  // By the helpers.
   alignas(64) std::atomic<int> absent{1};        // Whether some share may have no helper.
+  std::atomic<int> present{0};                   // The helpers that have started, and not left.
   int64_t awaited = 0;
 };
 
@@ -98,6 +118,11 @@ int Crew::members() { return current ? current->board_->shares.size() : 1; }
 void Crew::lead(jk_steps run, const void* closure, jk_int count) {
   Board& board = *board_;
   const int64_t members = board.shares.size();
+  const bool are_all_here = board.present.load(std::memory_order_relaxed) == members - 1;
+  const void* const loop = reinterpret_cast<const void*>(run);
+  if (!pace_) (pace_ = &paces[loop])->start_call();
+  Clock::time_point time = Clock::now();
+  if (!pace_->shares(loop, time.time_since_epoch(), are_all_here)) return run(closure, 0, count, 0);
   const int64_t number = board.loop.load(std::memory_order_relaxed) + 1;
   board.run = run, board.closure = closure, board.count = count;
   board.loop.store(number, std::memory_order_release);
@@ -107,8 +132,13 @@ void Crew::lead(jk_steps run, const void* closure, jk_int count) {
         schedule_([board = board_, member] { board->help(member); });
     }
   }
-  board.awaited += members * kPieces - board.work(0, number);
-  while (board.finished.load(std::memory_order_acquire) != board.awaited) relax();
+  const auto is_over = [&] {
+    return board.finished.load(std::memory_order_acquire) == board.awaited;
+  };
+  board.awaited += members * kPieces - board.work_on_own(0, number, time);
+  while (are_all_here && !is_over() && Clock::now() < time) relax();
+  if (!is_over()) board.awaited -= board.work_on_others(0, number);
+  while (!is_over()) relax();
 }
 
 }  // namespace jk

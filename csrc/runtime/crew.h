@@ -12,6 +12,7 @@
 #include <memory>
 
 #include "../abi.h"
+#include "pace.h"
 
 namespace jk {
 
@@ -36,6 +37,7 @@ class Crew {
 
   const Schedule schedule_;
   const std::shared_ptr<Board> board_;
+  Pace* pace_ = nullptr;
 };
 
 }  // namespace jk

@@ -66,10 +66,11 @@ _GROUPS = GroupTarget(
     # The most nodes that giving edges a body of their own may lead to: those of an outer axis, and
     # those of the innermost.
     cut_nodes=(700, 8000),
-    # Handing a loop to other threads takes up to a microsecond, and this cost is about three. Once
-    # one nest is shared, so are those of the second cost.
-    worth_sharing=36_000,
-    least_shared=6000,
+    # Handing a loop to a core nearby takes half a microsecond, and this cost is about three times
+    # that. Once one nest is shared, so are those of the second cost. Where cores are far apart, the
+    # runtime finds that out, and keeps such loops to one.
+    worth_sharing=16_000,
+    least_shared=3000,
     # They must be this part of their loop's work.
     shared_part=0.5,
     least_tasks=16,

@@ -1,9 +1,10 @@
 """A CPU's kernel in which a thread takes one item, and each nest has vectors of its own."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from jaxkern.ir.code import variable
-from jaxkern.ir.graph import Node, has_tasks
+from jaxkern.ir.graph import Node, has_tasks, in_tasks
 from jaxkern.ir.loops import (
     Allocate,
     Buffer,
@@ -32,6 +33,8 @@ from jaxkern.schedule.target import VectorTarget
 from jaxkern.schedule.task import Task
 
 _LINE_BYTES = 64
+# Instructions to copy a vector.
+_COPY_COST = 2
 
 
 def item_on_each_thread(item: Item, vectors: Vectors, target: VectorTarget) -> Stage:
@@ -52,6 +55,8 @@ class _Group(GroupStatements):
         super().__init__(task, buffers, lambda _: False)
         self._lanes, self._target = lanes, target
         self._is_in_task = False
+        touched = (x.args[0] for x in in_tasks(task.graph) if x.writes or x.op is Op.LOAD)
+        self._shared = set(map(self.memory.home.get, touched))
         # A lane's own loop might never end on a value from beyond an array's ends.
         self._may_stray = not any(x.op is Op.WHILE and self.diverges(x) for x in task.graph.every)
 
@@ -100,15 +105,20 @@ class _Group(GroupStatements):
         return buffer, [Offset((), gap + i * step) for i in range(count)]
 
     def fill(self, to: View, source: View | None, storage: Storage) -> None:
-        code = self.code
-        with code.loop(Kind.SERIAL, code.const(-(-self.entries(storage) // self._lanes), I32)) as i:
-            here = Offset(((i, self._lanes),))
-            x = (
-                self._vector(source.buffer, source.start + here)
-                if source
-                else code.const(0, storage.dtype)
-            )
-            code.add(Store((x,), to.buffer, to.start + here, pattern=Pattern.NEXT))
+        """Threads that share an array share this too, or its lines would go back and forth."""
+        code, groups, lanes = self.code, self._target.groups, self._lanes
+        vectors, pitch = -(-self.entries(storage) // lanes), self.pitch(storage)
+        is_shared = storage in self._shared and not self._is_in_task
+        is_shared &= _COPY_COST * vectors >= groups.least_shared
+        # With few rows, its nests give each thread a part of every one.
+        rows = math.prod(storage.shape[:-1])
+        rows = rows if is_shared and rows < groups.least_tasks and not pitch % lanes else 1
+        kind = Kind.TASKS if is_shared else Kind.SERIAL
+        with code.loop(kind, code.const(vectors // rows, I32)) as i:
+            for here in (Offset(((i, lanes),), row * pitch) for row in range(rows)):
+                zero = code.const(0, storage.dtype)
+                x = self._vector(source.buffer, source.start + here) if source else zero
+                code.add(Store((x,), to.buffer, to.start + here, pattern=Pattern.NEXT))
 
     def _vector(self, buffer: Buffer, offset: Offset, guarded: bool = False) -> Value:
         result = variable(F32 if is_half(buffer.real) else buffer.real, True)

@@ -61,6 +61,10 @@ def _attention(x: Array) -> Array:
     return jax.grad(lambda x: (jax.nn.softmax(x @ x.T) @ x).var())(x)
 
 
+def _many_sums(x: Array) -> Array:
+    return functools.reduce(lambda y, _: y / y.sum() + 0.1, range(12), x)
+
+
 def _column_totals(x: Array) -> Array:
     return lax.fori_loop(1, len(x), lambda j, x: x.at[:, j].set(x[:, j] + x[:, j - 1] / 2), x)
 
@@ -133,6 +137,14 @@ _OF_ARRAYS: dict[str, tuple[Callable[[Array], Any], Sequence[tuple[tuple[int, ..
     "loop of sums": (
         functools.partial(repeat, 300, lambda x: jnp.sqrt(x / x.sum() + 0.1)),
         [((n,), 1) for n in (4, 100, 1000, 5000, 100_000)],
+    ),
+    "long loop": (
+        functools.partial(repeat, 300, _many_sums),
+        [((n,), 1) for n in (2, 10, 32, 300)],
+    ),
+    "long loop with a sort": (
+        functools.partial(repeat, 300, lambda x: _many_sums(jnp.sort(x))),
+        [((n,), 1) for n in (3, 8)],
     ),
     "loop of solves": (
         functools.partial(repeat, 100, lambda x: jnp.linalg.inv(_definite(x))),

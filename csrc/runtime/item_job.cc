@@ -1,5 +1,6 @@
 #include "item_job.h"
 
+#include <map>
 #include <stdexcept>
 #include <string>
 
@@ -18,6 +19,8 @@ constexpr double kShareOfSums = 0.1, kNanosecondsPerSum = 4;
 constexpr int64_t kMostSums = 4 << 20;
 constexpr int64_t kMostSummingTasks = 256;
 constexpr int64_t kChunk = 2048;
+// Outputs that lie closer than this have no page between them.
+constexpr uintptr_t kNeighbours = 4096;
 
 int parts_of(jk_dtype dtype) { return dtype == JK_C64 || dtype == JK_C128 ? 2 : 1; }
 
@@ -33,12 +36,31 @@ ItemJob::ItemJob(const jk_kernel& kernel, Span shape, Span strides,
   if (!valid) throw std::invalid_argument("its domain is empty, too large or without strides");
   for (size_t i = 0; i < buffers.size(); ++i)
     add_array(i, buffers[i], strides.data + i * shape.size);
+  advise_outputs();
 
   groups_in_run_ = ceil_div(shape_.back(), kernel.lanes * kernel.together);
   groups_ = items / shape_.back() * groups_in_run_;
   nanoseconds_ = kNanosecondsPerInstruction * (kernel.cost + 1.0) * kernel.together * groups_;
   for (const Array& x : arrays_) nanoseconds_ += kNanosecondsPerByte * x.size * bytes_of(x.dtype);
   choose_tasks();
+}
+
+// The many arrays that a loop keeps for its gradient lie side by side, and share their huge pages.
+void ItemJob::advise_outputs() const {
+  const auto bytes = [](const Array& x) { return x.size * bytes_of(x.dtype); };
+  const auto outputs = arrays_.begin() + kernel_.input_count;
+  int64_t total = 0;
+  for (auto x = outputs; x != arrays_.end(); ++x) total += bytes(*x);
+  if (total < kHugeBytes) return;
+  std::map<uintptr_t, int64_t> sizes;
+  for (auto x = outputs; x != arrays_.end(); ++x)
+    sizes[reinterpret_cast<uintptr_t>(x->data)] += bytes(*x);
+  for (auto x = sizes.begin(); x != sizes.end();) {
+    const uintptr_t start = x->first;
+    uintptr_t end = start;
+    for (; x != sizes.end() && x->first < end + kNeighbours; ++x) end = x->first + x->second;
+    advise_huge_pages(reinterpret_cast<char*>(start), end - start);
+  }
 }
 
 void ItemJob::add_array(int index, const Buffer& buffer, const int64_t* strides) {
@@ -65,8 +87,6 @@ void ItemJob::add_array(int index, const Buffer& buffer, const int64_t* strides)
     array.sums = sums_in_task_;
     sums_in_task_ += round_up(reals, JK_SLOT_BYTES / sizeof(double));
   }
-  if (index >= kernel_.input_count)
-    advise_huge_pages(array.data, array.size * bytes_of(array.dtype));
   const int64_t bytes =
       port.summed ? parts_of(array.dtype) * sizeof(double) : bytes_of(array.dtype);
   for (size_t d = 0; d < shape_.size(); ++d)

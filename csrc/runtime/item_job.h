@@ -37,6 +37,7 @@ class ItemJob final : public Work {
     int64_t first, count;
   };
 
+  void advise_outputs() const;
   void add_array(int index, const Buffer& buffer, const int64_t* strides);
   void choose_tasks();
   void run_groups(int64_t task) const;

@@ -32,7 +32,6 @@ PYBIND11_MODULE(_runtime, module, py::mod_gil_not_used()) {
   module.def("memory_file", &jk::memory_file);
   module.def("is_loaded", [](const std::string& key) { return jk::find_kernel(key) != nullptr; });
   module.def("enable_huge_pages", &jk::enable_huge_pages);
-  module.attr("HUGE_BYTES") = jk::kHugeBytes;
   module.def("simd_targets", &jk::simd_targets);
   py::class_<jk::Interpreter>(module, "Interpreter")
       .def(py::init<const std::vector<jk::Interpreter::Text>&, std::vector<uint64_t>, int64_t, int,

@@ -11,7 +11,7 @@ from jaxkern.frontend.steps import Step
 from jaxkern.ir.graph import Shape
 from jaxkern.ir.loops import Kernel
 from jaxkern.schedule.price import Work, vectors, xla
-from jaxkern.schedule.price.work import THREADS, fresh
+from jaxkern.schedule.price.work import THREADS
 
 Schedule = xla.OnCpu
 # A version of JAX that has not been measured is taken to be as fast as any that has.
@@ -36,11 +36,6 @@ def least(work: Work, arguments: Sequence[int]) -> float:
     for size in arguments:
         own.add(xla.moving(size), 1 / THREADS)
     return figures.KERNEL["call"] + _AT_BEST * of_xla(own)
-
-
-def new_pages(results: Sequence[int]) -> float:
-    """The small ones are all in one allocation of XLA's. A kernel's own price has the others."""
-    return of_xla(Work({"fresh": fresh(sum(x for x in results if x < _runtime.HUGE_BYTES))}))
 
 
 def handover(every: Iterable[Step], items: int = 1) -> float:

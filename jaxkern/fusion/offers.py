@@ -187,8 +187,7 @@ class Offer:
             work.add(xla.moving(size)).add({"start": 1, "fresh": fresh(size)})
         turned = (x for cut in self.cuts for x in cut.operands + cut.results if x.is_transposed)
         work["shuffle"] += sum(x.var.size for x in turned)
-        results = [x.var.nbytes for cut in self.cuts for x in cut.results]
-        return prices.of_xla(work) + prices.new_pages(results)
+        return prices.of_xla(work)
 
 
 def beats(offer: Offer, rivals: Sequence[Offer], market: Market) -> bool:

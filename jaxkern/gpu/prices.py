@@ -30,10 +30,6 @@ def least(work: Work, arguments: Sequence[int]) -> float:
     return Work({"launch": 1, "byte": sum(arguments)}).nanoseconds(figures.KERNEL)
 
 
-def new_pages(results: Sequence[int]) -> float:
-    return 0
-
-
 def handover(every: Iterable[Step], items: int = 1) -> float:
     return 0
 

@@ -35,9 +35,6 @@ class Prices(Protocol):
 
     def of_xla(self, work: Work) -> float: ...
 
-    def new_pages(self, results: Sequence[int]) -> float:
-        """What it takes to map the memory of a kernel's results of so many bytes."""
-
     def least(self, work: Work, arguments: Sequence[int]) -> float:
         """No kernel takes less over what is this work for XLA, with arguments of so many bytes."""
 

@@ -91,7 +91,7 @@ def work_of(
         again = run.missed[level] * groups * (size > room)
         work[level] = max(again, sum(moved) * (sum(moved) > room))
     made = (n for x, n in zip(kernel.arguments, moved, strict=True) if x.use is not loops.Use.READ)
-    work["fresh"] = sum(map(fresh, (*made, scratch)))
+    work["fresh"] = fresh(sum(made)) + fresh(scratch)
     work["summed entry"] = sum(
         math.prod(n)
         for x, n in zip(kernel.arguments, shapes, strict=True)

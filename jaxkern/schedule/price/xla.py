@@ -28,9 +28,10 @@ _SHARED_BYTES = 256 << 10, 20 << 10
 _IN_ORDER = ("scatter", "sort", "top", "lapack", "library", "start", "team", "thin", "updating")
 # JAX runs a computation of fewer on the caller's thread. It counts none for a custom call.
 INLINE_FLOPS = 1000
-# A user's loop is compiled as one function, if no array in it is larger and it has none of these.
-_SMALL_LOOP = 8 << 10
-_CALLS = ("lapack", "library", "sort", "scatter")
+# A loop is compiled as one function if it has no such call. The oldest JAX wants it to move no
+# more than so many bytes in a step.
+_TINY_LOOP = 1 << 10
+_CALLS = ("lapack", "library", "sort", "scatter", "total")
 _ON_GPU = {
     **dict.fromkeys(("start", "library", "lapack call"), "launch"),
     **dict.fromkeys(("quotient", "exp", "summed exp", "log", "sin", "pow", "bits"), "function"),
@@ -170,10 +171,10 @@ class OnCpu(Schedule):
 
     def _turn(self, step: Step, work: Work) -> None:
         work["start"] += 1
-        inner = (x for body in step.bodies for x in body.every_step())
-        largest = max((self._batch.nbytes(y) for x in inner for y in _written(x)), default=0)
-        if step.name != "cond" and largest <= _SMALL_LOOP and not any(map(work.get, _CALLS)):
-            work["small start"] += work.pop("start")
+        if any(map(work.get, _CALLS)):
+            return
+        kind = "tiny start" if work["first"] <= _TINY_LOOP else "small start"
+        work[kind] += work.pop("start")
 
     def _use_threads(self, last: Step, own: Sequence[Step]) -> None:
         moved = self.total(own)["first"]
@@ -198,8 +199,9 @@ class OnCpu(Schedule):
         if peak := fresh(max(accumulate(changes))):
             for step, size in sizes.items():
                 self.work[step]["fresh"] += size * peak / sizes.total()
-        for step, var in ((block.makers[x], x) for x in returned if x in block.makers):
-            self.work[step]["fresh"] += fresh(self._batch.nbytes(var))
+        made = {x: self._batch.nbytes(x) for x in returned if x in block.makers}
+        for var, size in made.items() if fresh(sum(made.values())) else ():
+            self.work[block.makers[var]]["fresh"] += size
 
 
 class OnGpu(Schedule):

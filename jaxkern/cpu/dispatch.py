@@ -12,9 +12,8 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxkern import jaxprs
 from jaxkern.frontend.program import Call
-from jaxkern.schedule.price.xla import INLINE_FLOPS
+from jaxkern.schedule.price import xla
 
 # On the key of such a call. csrc/runtime/handler.cc looks for it.
 _SUFFIX = "+ballast"
@@ -27,9 +26,9 @@ _BALLAST = 8
 
 
 def is_long(call: Call, work: int) -> bool:
-    names = {x.primitive.name for x in jaxprs.equations(call.program.jaxpr.jaxpr)}
-    if "while" in names:
-        return work >= INLINE_FLOPS
+    steps = xla.opened(call.program).steps
+    if xla.has_open_loop(steps) and xla.is_handed_over(steps, call.size // call.row_length):
+        return True
     return work >= (_LONG_IN_PLACE if call.donated else _LONG)
 
 

@@ -32,6 +32,8 @@ MAX_ENTRIES = 2**26
 _WORTH_STORING = ((2**13, 12), (2**16, 200), (math.inf, 4000))
 # The same for an item that is alone. Merging its nests afterwards undoes a needless store.
 _WORTH_STORING_ALONE = ((2**16, 2), (2**18, 6), (math.inf, 24))
+# And for its array that is vast, whose longest would take gigabytes.
+_WORTH_STORING_VAST = ((2**22, 200), (math.inf, 4000))
 # It also stores one that would cost this much to compute again for all its readers but the first.
 _WORTH_SPARING = 14
 # An array of this many entries, and this many times those that it is made from, is never stored.
@@ -289,7 +291,10 @@ class Scope:
     def reusable(self, x: Array, readings: int = 4) -> Array:
         """The array, for a reader that takes each entry several times."""
         is_vast = self.is_vast(x.volume, x.footprint)
+        ladder: Sequence[tuple[float, int]]
         ladder = _WORTH_STORING_ALONE if self.alone and not is_vast else _WORTH_STORING
+        if self.alone and is_vast and not x.is_blocked:
+            ladder = _WORTH_STORING_VAST
         worth = next(cost for size, cost in ladder if x.volume <= size or x.is_blocked)
         spares = self.alone and x.cost * (readings - 1) > (worth if is_vast else _WORTH_SPARING)
         is_endless = self.alone and is_vast and x.volume > MAX_ENTRIES

@@ -75,8 +75,10 @@ class Market:
 
     def spared(self, taken: Collection[Step]) -> float:
         """What JAX no longer adds to the computation once these steps are kernels."""
+        if not self._handover or xla.has_open_loop(taken):
+            return 0
         left = (x for x in self.block.steps if x not in taken)
-        return self._handover and self._handover - self.prices.handover(left)
+        return self._handover - self.prices.handover(left)
 
     @functools.cached_property
     def _handover(self) -> float:

@@ -13,7 +13,10 @@ import numpy as np
 from jax import lax
 
 from jaxkern.frontend.program import Call
+from jaxkern.ir.graph import Node, is_bounded
+from jaxkern.ir.ops import Op
 from jaxkern.schedule.price import xla
+from jaxkern.schedule.stages import Scheduled
 
 # On the key of such a call. csrc/runtime/handler.cc looks for it.
 _SUFFIX = "+ballast"
@@ -25,11 +28,20 @@ _LONG_IN_PLACE = 2**32
 _BALLAST = 8
 
 
-def is_long(call: Call, work: int) -> bool:
-    steps = xla.opened(call.program).steps
-    if xla.has_open_loop(steps) and xla.is_handed_over(steps, call.size // call.row_length):
-        return True
-    return work >= (_LONG_IN_PLACE if call.donated else _LONG)
+def is_long(call: Call, scheduled: Scheduled) -> bool:
+    """One with a loop of no known bound is handed over if XLA's computation would be."""
+    every = (x for stage in scheduled.stages for x in stage.task.graph.every)
+    if any(map(_is_open, every)):
+        items = call.size // call.row_length
+        if xla.is_handed_over(xla.opened(call.program).steps, items):
+            return True
+    return scheduled.work >= (_LONG_IN_PLACE if call.donated else _LONG)
+
+
+def _is_open(x: Node) -> bool:
+    if x.op is Op.CALL:
+        return any(map(_is_open, x.attr.every))
+    return bool(x.region) and not is_bounded(x)
 
 
 def with_ballast(key: str, operands: Sequence[Any]) -> tuple[str, list[jax.Array]]:

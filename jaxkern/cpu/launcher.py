@@ -139,11 +139,13 @@ def launch(
 
     summary = ", ".join(filter(None, [f"C++ on CPU ({compiler.target()})", plan.schedule]))
     run = functools.partial(_run, call, loaded)
-    return Launch(run, summary, lambda: made().source, price=plan.price, prepare=loaded)
+    return Launch(
+        run, summary, lambda: made().source, price=plan.price, prepare=loaded, is_long=plan.is_long
+    )
 
 
 def _planned(call: Call, scheduled: Scheduled) -> _Planned:
-    (stage,), is_long = scheduled.stages, dispatch.is_long(call, scheduled.work)
+    (stage,), is_long = scheduled.stages, dispatch.is_long(call, scheduled)
     kernel, domain = stage.kernel, stage.domain
     arrays = [x for x, buffer in stage.buffers.items() if buffer.place is Place.GLOBAL]
     layouts, tables = [x.layout for x in arrays], [x.values for x in arrays if x.values is not None]

@@ -75,10 +75,8 @@ class Market:
 
     def spared(self, taken: Collection[Step]) -> float:
         """What JAX no longer adds to the computation once these steps are kernels."""
-        if not self._handover or xla.has_open_loop(taken):
-            return 0
         left = (x for x in self.block.steps if x not in taken)
-        return self._handover - self.prices.handover(left)
+        return self._handover and self._handover - self.prices.handover(left)
 
     @functools.cached_property
     def _handover(self) -> float:
@@ -157,7 +155,9 @@ class Offer:
     @functools.cached_property
     def price(self) -> Price:
         given = [x.launch.price if x.launch else Price(math.inf) for x in self.kernels]
-        return Price(sum(x.ours for x in given) + self._around, self.least.xla)
+        is_long = any(x.launch and x.launch.is_long for x in self.kernels)
+        theirs = self.least.xla - is_long * self._market.spared(self.steps)
+        return Price(sum(x.ours for x in given) + self._around, theirs)
 
     @property
     def refusal(self) -> str:

@@ -170,12 +170,17 @@ def cost(nodes: Iterable[Node]) -> int:
     return total
 
 
+def is_bounded(node: Node) -> bool:
+    """Whether a region's `most` says how often it may run."""
+    most, is_sure = node.attr.most, node.op is not Op.FOR or node.args[0].op is Op.CONST
+    return most is not None and (is_sure or most <= _LOOSE_BOUND)
+
+
 def steps_of(node: Node) -> int:
     """How often a region's body runs, roughly."""
-    most, is_sure = node.attr.most, node.op is not Op.FOR or node.args[0].op is Op.CONST
     if node.op is Op.NEST and node.args[0].dtype.kind == "i":
-        return most // 2
-    return most if most is not None and (is_sure or most <= _LOOSE_BOUND) else GUESSED_STEPS
+        return node.attr.most // 2
+    return node.attr.most if is_bounded(node) else GUESSED_STEPS
 
 
 def dependents(

@@ -91,7 +91,7 @@ def choose(call: Call, operands: Sequence[Any], site: Site) -> Outcome:
     if call.backend == "auto" and not (call.is_chosen or launch.price.wins):
         handover, items = site.back_end(call.backend).prices.handover, call.size // call.row_length
         every = xla.opened(call.program).steps
-        spared = site.is_whole and not xla.has_open_loop(every) and handover(every, items)
+        spared = site.is_whole and not launch.is_long and handover(every, items)
         if not (Price(launch.price.ours, launch.price.xla + spared).wins or must_be_native(call)):
             return plain(call, str(error := slower(launch.price))), error
     return (launch, error) if launch.plain else prepared(call, launch)

@@ -16,6 +16,7 @@ class Launch:
 
     Attributes:
       prepare: compiles it, or raises `Unsupported`. Until then it has only been scheduled.
+      is_long: JAX will hand it to another thread, as it does XLA's computations.
     """
 
     run: Callable[..., Sequence[jax.Array]]
@@ -24,6 +25,7 @@ class Launch:
     plain: bool = False
     price: Price = dataclasses.field(default_factory=Price)
     prepare: Callable[[], object] = lambda: None
+    is_long: bool = False
 
     def noted(self, note: str) -> "Launch":
         return dataclasses.replace(self, summary=f"{self.summary}, {note}")

@@ -288,11 +288,6 @@ def is_handed_over(every: Iterable[Step], items: int) -> bool:
     return any(items * total >= INLINE_FLOPS for total in accumulate(map(_flops, inner)))
 
 
-def has_open_loop(every: Iterable[Step]) -> bool:
-    """A kernel that has one is handed over whenever XLA's computation would be."""
-    return any(x.name == "while" for x in Block([], list(every), []).every_step())
-
-
 def _flops(step: Step) -> int:
     """As XLA counts them: a loop's body once, and a running total in windows of 16."""
     if not step.outputs or step.is_control or step.name in (*MOVES, *KEPT_WHOLE):

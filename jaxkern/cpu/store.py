@@ -23,6 +23,11 @@ PREBUILT = Path(__file__).with_name("prebuilt")
 INDEX = "index.json"
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+# No file takes less of a disk.
+_BLOCK_BYTES = 4096
+# To look through a full folder takes longer than to compile a kernel. So that is done by chance,
+# about this many times while as many bytes as the cap are written.
+_LOOKS = 256
 # The folder may hold the user's other files, which are never evicted.
 _OURS = re.compile(r"[0-9a-f]{32}\.(so|plan)(\.[0-9a-f]{16})?")
 
@@ -115,7 +120,9 @@ def put(folder: Path, name: str, content: bytes) -> None:
     path = folder / name
     partial = folder / f"{path.name}.{secrets.token_hex(8)}"
     try:
-        _evict(folder, config.cache_bytes() - len(content))
+        size, most = max(len(content), _BLOCK_BYTES), config.cache_bytes()
+        if secrets.randbelow(most // _LOOKS + 1) <= size:
+            _evict(folder, most - size)
         with open(partial, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
             file.write(_sealed(name, content))
         os.replace(partial, path)
@@ -131,7 +138,7 @@ def _evict(folder: Path, room: int) -> None:
     for name in filter(_OURS.fullmatch, os.listdir(folder)):
         with contextlib.suppress(FileNotFoundError):
             status = (folder / name).lstat()
-            entries.append((status.st_mtime_ns, status.st_size, name))
+            entries.append((status.st_mtime_ns, max(status.st_size, _BLOCK_BYTES), name))
     for _, size, name in sorted(entries, reverse=True):
         room -= size
         if room < 0:

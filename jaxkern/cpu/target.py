@@ -34,9 +34,9 @@ _GROUPS = GroupTarget(
     # Their rows are a multiple of the next number, and so whole tiles whichever way those lie.
     block_bytes=192 << 10,
     block_rows=48,
-    # Stages that pass each other so many bytes would leave the last cache. They run in strips of
+    # With their operands, stages that pass so many bytes leave the last cache. They run in strips of
     # about the next size, which the second holds, and of which threads need several each.
-    worth_stripping=12 << 20,
+    worth_stripping=6 << 20,
     strip_bytes=256 << 10,
     least_strips=12,
     # The rows that strips repeat may multiply the work by this.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -64,6 +64,7 @@ class Scope:
       alone: it has the lanes to itself, and its long arrays are made by nests.
       is_joined: it is to be one with other items, and so goes in step with them as in a lane.
       repeats: as in `Program`.
+      extremes: the maxima and minima that have been made, by what each is of.
       expand: turns a block into nodes; rules for control flow recurse through it.
     """
 
@@ -77,6 +78,7 @@ class Scope:
     is_joined: bool = False
     repeats: bool = False
     pulls: bool = False
+    extremes: dict[Hashable, Array] = dataclasses.field(default_factory=dict)
 
     def replace(self, **changes: Any) -> Scope:
         return dataclasses.replace(self, **changes)

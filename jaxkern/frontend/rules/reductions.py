@@ -1,5 +1,6 @@
 """Reductions, and products of arrays."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -82,7 +83,18 @@ def _reduced(
 
 
 def _reduce(op: Op, scope: Scope, step: Step, x: Array) -> Array:
+    if op in (Op.MAX, Op.MIN):
+        return _extreme(op, scope, step, x)
     return _reduced(scope, op, step, step.output, x, lambda _, index: x.at(index))
+
+
+def _extreme(op: Op, scope: Scope, step: Step, x: Array) -> Array:
+    """A maximum and its place are often wanted together, and then share a pass."""
+    key = op, x, tuple(step.params["axes"]), scope.active, scope.b.open_formula
+    if not scope.alone or key not in scope.extremes:
+        like = dataclasses.replace(step.output, dtype=x.dtype)
+        scope.extremes[key] = _reduced(scope, op, step, like, x, lambda _, index: x.at(index))
+    return scope.extremes[key]
 
 
 def _arg_reduce(op: Op, scope: Scope, step: Step, x: Array) -> Array:
@@ -109,7 +121,7 @@ def _arg_reduce_twice(op: Op, scope: Scope, step: Step, x: Array) -> Array:
     """One pass finds the extreme, and the next its place."""
     b, result, (axis,) = scope.b, step.output, step.params["axes"]
     dtype = result.dtype if result.dtype.itemsize >= I32.itemsize else I32
-    extreme = _reduced(scope, op, step, Var(step.output.shape, x.dtype), x, lambda _, i: x.at(i))
+    extreme = _extreme(op, scope, step, x)
 
     def place(kept: Index, index: Index) -> Node:
         (value,), (best,) = parts(x.at(index)), parts(extreme.at(kept))

@@ -28,6 +28,8 @@ _SHARED_BYTES = 256 << 10, 20 << 10
 _IN_ORDER = ("scatter", "sort", "top", "lapack", "library", "start", "team", "thin", "updating")
 # JAX runs a computation of fewer on the caller's thread. It counts none for a custom call.
 INLINE_FLOPS = 1000
+# It counts about so many for the bounds of an index.
+_INDEX_FLOPS = 30
 # A loop is compiled as one function if it has no such call. The oldest JAX wants it to move no
 # more than so many bytes in a step.
 _TINY_LOOP = 1 << 10
@@ -295,7 +297,7 @@ def _flops(step: Step) -> int:
     if step.name == "dot_general":
         return 2 * step.output.size * product_sides(step)[2]
     if is_update(step) or step.name == "gather":
-        return (step.inputs[2] if is_update(step) else step.output).size
+        return _INDEX_FLOPS + (step.inputs[2] if is_update(step) else step.output).size
     return max(x.size for x in (*step.inputs, *step.outputs)) * (1 + 15 * (step.name in RUNNING))
 
 

@@ -34,7 +34,7 @@ _GROUPS = GroupTarget(
     # Their rows are a multiple of the next number, and so whole tiles whichever way those lie.
     block_bytes=192 << 10,
     block_rows=48,
-    # With their operands, stages that pass so many bytes leave the last cache. They run in strips of
+    # With its operands, a stencil that passes so many bytes leaves the cache. It runs in strips of
     # about the next size, which the second holds, and of which threads need several each.
     worth_stripping=6 << 20,
     strip_bytes=256 << 10,

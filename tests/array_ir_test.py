@@ -31,6 +31,10 @@ class TextTest(harness.TestCase):
         graph = graph_of(call_of(jnp.sum, jnp.ones(8, jnp.float32)), "cpu", alone=True)
         self.assertEqual(graph_text.text_of(graph), graph_text.__doc__.partition("\n\n")[2])
 
+    def test_a_maximum_and_its_place_share_a_pass(self):
+        call = call_of(lambda x: (x.max(0), x.argmax(0)), jnp.ones((40, 50), jnp.float32))
+        self.assertEqual(graph_text.text_of(graph_of(call, "cpu", alone=True)).count("by max"), 1)
+
     def test_a_loop_that_carries_a_buffer(self):
         def function(x):
             return jax.lax.while_loop(lambda x: x[0] < 9, lambda x: x * x, x)

@@ -210,6 +210,12 @@ class CacheTest(machine.TestCase):
             [p.exists() for p in (used, notes, old, recent)], [True, True, False, True]
         )
 
+    def test_small_entries_seldom_look_through_the_folder(self):
+        with store.user_folder() as folder, mock.patch("os.listdir", wraps=os.listdir) as listed:
+            for i in range(200):
+                store.put(folder, f"{i:032x}.plan", b"plan")
+        self.assertLess(listed.call_count, 20)
+
 
 class CompilerTest(machine.TestCase):
     def test_a_failure_shows_the_command_and_the_output(self):

@@ -276,6 +276,20 @@ class DispatchTest(machine.TestCase):
         process.send_signal(signal.SIGINT)
         self.assertEqual(self.output(process), "interrupted")
 
+    def test_a_loop_changes_threads_only_if_it_has_no_bound(self):
+        def flops(count):
+            def item(x):
+                def inner(i, y):
+                    return lax.fori_loop(0, count(i, y), lambda _, z: jnp.sin(z), y)
+
+                return lax.fori_loop(0, 9, inner, x)
+
+            compiled = jax.jit(jk.vmap(item)).lower(jnp.ones(2000)).compile()
+            return compiled.cost_analysis().get("flops", 0)
+
+        self.assertLess(flops(lambda i, y: i), 1000)
+        self.assertGreaterEqual(flops(lambda i, y: y.astype(int)), 1000)
+
     def test_only_a_long_kernel_changes_threads(self):
         def flops(steps):
             kernel = jk.vmap(lambda x: lax.fori_loop(0, steps, lambda _, y: jnp.sin(y), x))

@@ -93,7 +93,6 @@ class Flow:
         self.apart = self.remade if keeps_remade_apart else set()
         self.native = set[Step]()
         self.returned = {x: i for i, x in enumerate(block.outputs)}
-        self.producer = {x: step for step in block.steps for x in step.outputs}
         self.cones: dict[Step, Cone] = {}
         self.refusals: dict[Step, str] = {}
         self.formulas: dict[Var, Formula] = {}
@@ -135,7 +134,7 @@ class Flow:
         least = max((x.size for x in given.values()), default=0)
         self.scores.update(x for x in step.outputs if x.size >= least and not step.is_control)
         for k, var in given.items():
-            maker = self.producer[var]
+            maker = self.block.makers[var]
             own = [x for x in own if x.before(k, earlier[maker], maker.outputs.index(var))]
         is_made = self._makes_scores(step)
         return [x for x in own if not (x.is_summed or (is_made and None in x.inputs))]

@@ -49,10 +49,11 @@ class Region(Span):
         """Its batch axes, in the order of its largest array, less tiny ones beside own axes."""
         step = max(self.steps, key=lambda x: _largest(x).size)
         k = (*step.inputs, *step.outputs).index(largest := _largest(step))
-        places = [(x.inputs + x.outputs)[k] for x in self.passages(step, self.axes)]
-        order = dict(
-            zip(self.axes, (largest.ndim if d is None else d for d in places), strict=True)
+        rank, places = (
+            largest.ndim,
+            [(x.inputs + x.outputs)[k] for x in self.passages(step, self.axes)],
         )
+        order = {x: rank if d is None else d for x, d in zip(self.axes, places, strict=True)}
         batch = sorted(self.axes, key=order.__getitem__)
         if self.has_scores or self.has_rows:
             return batch
@@ -90,7 +91,7 @@ class _Regions:
         self._read(flow.block.outputs, by=None)
 
     def _home(self, var: Var) -> Region | None:
-        producer = self._flow.producer.get(var)
+        producer = self._flow.block.makers.get(var)
         return self.of.get(producer) if producer else None
 
     def _depth(self, var: Var) -> int:

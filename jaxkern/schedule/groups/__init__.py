@@ -37,11 +37,13 @@ def item_of(
     call: Call, operands: Sequence[Any], block: Shape, platform: str, target: GroupTarget
 ) -> Item:
     """With the nests that are to run, before any is given lanes. See `Alone` for `block`."""
-    item = (
-        joined_item(call, operands, block, platform) if block else _single(call, operands, platform)
-    )
-    graph = item.graph
-    graph = factor_axes(graph)
+    if block:
+        item = joined_item(call, operands, block, platform)
+    else:
+        graph = graph_of(call, platform, alone=True)
+        layouts = [*call.operand_layouts(operands), *call.result_layouts()]
+        item = Item(graph, call.shape, arrays_for(graph, layouts))
+    graph = factor_axes(item.graph)
     # Early, while each sum has a nest that only stores it.
     graph = run_in_blocks(graph, target)
     # Before merging: an array of points, and one of a number for each point, then have one shape.
@@ -49,12 +51,6 @@ def item_of(
     graph = merge_nests(graph, target)
     graph = run_in_strips(graph, target)
     return dataclasses.replace(item, graph=graph)
-
-
-def _single(call: Call, operands: Sequence[Any], platform: str) -> Item:
-    graph = graph_of(call, platform, alone=True)
-    layouts = [*call.operand_layouts(operands), *call.result_layouts()]
-    return Item(graph, call.shape, arrays_for(graph, layouts))
 
 
 def lowered(item: Item, axes_for: Callable[[int], Axes], threads: int, target: Target) -> Scheduled:
@@ -67,9 +63,8 @@ def lowered(item: Item, axes_for: Callable[[int], Axes], threads: int, target: T
         how = "vectors along its own axes" if axes.along else "scalar code"
         return Scheduled.of([stage], f"{who} for each item, with {how}", work)
     assert isinstance(target, ThreadTarget)
-    item = dataclasses.replace(
-        item, graph=lay_out(item.graph, axes_for(threads or target.busy_threads))
-    )
+    axes = axes_for(threads or target.busy_threads)
+    item = dataclasses.replace(item, graph=lay_out(item.graph, axes))
     if threads:
         who = "a warp" if threads == WARP else f"a block of {threads:,} threads"
         return Scheduled.of([_on_threads(Job(item, threads), target)], f"{who} for each item", work)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from jaxkern.frontend.program import Layout
 from jaxkern.ir.attributes import Nest, Part
@@ -116,18 +115,12 @@ class _Cut(Rewriter):
         def array(x: Node | Port) -> Array:
             return Array(x.dtype, Layout((), self._item.shape, x.shape))
 
-        changes: dict[int, dict[str, Any]] = {
-            i: {"seed": arrays.get(x) or array(x)} for i, x in seeds.items()
-        }
-        if nest:
-            changes |= {
-                i: {"fold": nest.attr.traits.folds[x.attr]}
-                for i, x in enumerate(makes)
-                if not x.shape
-            }
+        totals = {i: x.attr for i, x in enumerate(makes) if not x.shape}
+        folds = {i: nest.attr.traits.folds[k] for i, k in totals.items()} if nest else {}
+        started = {i: arrays.get(x) or array(x) for i, x in seeds.items()}
         arrays.update(zip(makes, map(array, outputs), strict=True))
         given = [*self._item.arrays[: len(old.inputs)], *(arrays[x] for x in (*reads, *makes))]
-        return Job(Item(graph, self._item.shape, given), threads, bool(nest), changes)
+        return Job(Item(graph, self._item.shape, given), threads, bool(nest), folds, started)
 
 
 def _threads(node: Node, target: ThreadTarget) -> int:

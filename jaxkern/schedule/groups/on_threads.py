@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from jaxkern.errors import Unsupported
 from jaxkern.ir.attributes import Sharing
@@ -38,18 +37,23 @@ class Job:
 
     Attributes:
       is_grid: the threads are those of many blocks. A scalar result then has a share for each warp.
-      changes: for some results by their position, the `fold` of those shares, or a `seed`.
+      folds: by its position, the operation that joins a result's shares.
+      seeds: as in `Output`, for the results that have one.
     """
 
     item: Item
     threads: int
     is_grid: bool = False
-    changes: Mapping[int, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    folds: Mapping[int, Op] = dataclasses.field(default_factory=dict)
+    seeds: Mapping[int, Array] = dataclasses.field(default_factory=dict)
 
 
 def item_on_each_group(job: Job, target: ThreadTarget) -> Stage:
     task = job.item.task()
-    outputs = [dataclasses.replace(x, **job.changes.get(i, {})) for i, x in enumerate(task.outputs)]
+    outputs = [
+        dataclasses.replace(x, fold=job.folds.get(i, x.fold), seed=job.seeds.get(i))
+        for i, x in enumerate(task.outputs)
+    ]
     task = dataclasses.replace(task, outputs=outputs)
     partials = {x: job.threads // WARP for x in outputs if job.is_grid and not x.array.has_items}
     buffers = arguments.of_all_items(task, partials)

@@ -110,7 +110,7 @@ _WITHOUT_OTHERS = {
 
 def _alone(name):
     changes, threads = GROUPS[name]
-    on_cpu = dataclasses.replace(cpu.TARGET.groups, **changes)
+    on_cpu = dataclasses.replace(cpu.TARGET.groups, worth_waking=0, **changes)
     target = dataclasses.replace(cpu.TARGET, groups=on_cpu, few_items=math.inf)
     if name == "pieces":
         target = dataclasses.replace(target, whole_statements=12, piece_statements=12)

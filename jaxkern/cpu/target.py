@@ -71,7 +71,8 @@ _GROUPS = GroupTarget(
     # runtime finds that out, and keeps such loops to one.
     worth_sharing=16_000,
     least_shared=3000,
-    # They must be this part of their loop's work.
+    # In all they must take longer than to wake a thread, and be this part of their loop's work.
+    worth_waking=250_000,
     shared_part=0.5,
     least_tasks=16,
 )

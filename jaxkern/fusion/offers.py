@@ -73,6 +73,10 @@ class Market:
     def time_of(self, some: Iterable[Step]) -> float:
         return sum(self.times[x] for x in some)
 
+    def asked_for(self, some: Iterable[Step]) -> float:
+        """What a kernel must beat. A loop is seldom at its best: XLA copies what it carries."""
+        return sum(self.times[x] * (self.prices.USUAL if x.is_control else 1) for x in some)
+
     def spared(self, taken: Collection[Step]) -> float:
         """What JAX no longer adds to the computation once these steps are kernels."""
         left = (x for x in self.block.steps if x not in taken)
@@ -149,7 +153,7 @@ class Offer:
         """The best that it could be. That takes no scheduling, and so spares the hopeless ones."""
         market, worth = self._market, _WORTH_OF_MEMORY if self.saves_memory else 1
         own = market.prices.least(self._work, self._sizes) + self._around
-        theirs = worth * market.time_of(self.steps)
+        theirs = worth * market.asked_for(self.steps)
         return Price(own, theirs + market.spared(self.steps))
 
     @functools.cached_property

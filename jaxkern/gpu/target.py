@@ -52,6 +52,7 @@ _GROUPS = GroupTarget(
     cut_nodes=(0, 0),
     worth_sharing=0,
     least_shared=0,
+    worth_waking=0,
     shared_part=0,
     least_tasks=0,
 )

@@ -55,6 +55,7 @@ class GroupTarget:
     cut_nodes: tuple[int, int]
     worth_sharing: int
     least_shared: int
+    worth_waking: int
     shared_part: float
     least_tasks: int
 

@@ -53,7 +53,7 @@ def _shared_nests(graph: Graph, width: int, target: GroupTarget) -> set[Node]:
         nests = [(x, count, _work([x], width)) for x, count in runs if x not in taken]
         shared = sum(count * work for _, count, work in nests if work >= target.least_shared)
         is_worth = any(work >= target.worth_sharing for *_, work in nests)
-        if is_worth and shared >= target.shared_part * _work(part, width):
+        if is_worth and shared >= max(target.shared_part * _work(part, width), target.worth_waking):
             found.update(x for x, *_ in nests)
     return found
 
